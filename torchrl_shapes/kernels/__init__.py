@@ -1,0 +1,3 @@
+from .reference import sample, score
+
+__all__ = ["sample", "score"]
