@@ -1,0 +1,245 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict import TensorDict
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
+from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
+
+from torchrl_shapes.errors import ShapeError
+from torchrl_shapes.timeline import find_timeline
+
+from .episodes import EVIDENCE, IDS, MASK, four_fragments, make_rollout, rollouts, true_fragments
+
+WITH_IDS = [("ids",), ("ids", "counts"), ("ids", "is_init"), ("ids", "observation"), tuple(EVIDENCE)]
+WITHOUT_IDS = [("counts",), ("observation",), ("counts", "is_init", "observation")]
+LAYOUTS = {
+    "env-major": lambda b: b,
+    "flat": lambda b: b.reshape(-1),
+    "time-major": lambda b: b.transpose(0, 1),
+    "interleaved": lambda b: b.transpose(0, 1).reshape(-1),
+    "column": lambda b: b.reshape(-1, 1),
+    "interleaved column": lambda b: b.transpose(0, 1).reshape(-1, 1),
+    "size-1 axes": lambda b: b.transpose(0, 1).unsqueeze(1).unsqueeze(-1),
+}
+
+
+def fragments(batch, **kwargs):
+    timeline = find_timeline(batch, **kwargs)
+    serials = batch["serial"].flatten()[timeline.order]
+    return sorted(part.tolist() for part in serials.tensor_split(timeline.last.nonzero()[:-1, 0] + 1))
+
+
+def permutation(n, seed=0):
+    return torch.randperm(n, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@given(data=st.data())
+def test_ids_give_the_same_fragments_in_any_layout(layout, data):
+    rollout = data.draw(rollouts(data.draw(st.sampled_from(WITH_IDS))))
+    assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
+
+
+@given(data=st.data())
+def test_environments_may_be_merged_in_any_order(data):
+    rollout = data.draw(rollouts(data.draw(st.sampled_from(WITH_IDS))))
+    envs, time = rollout.batch_size
+    turns = torch.tensor(data.draw(st.permutations(list(range(envs)) * time)))
+    merged = rollout.reshape(-1)[turns.argsort(stable=True).argsort()]
+    assert fragments(merged) == true_fragments(rollout)
+
+
+@pytest.mark.parametrize("keep", WITHOUT_IDS)
+@pytest.mark.parametrize("layout", ["env-major", "flat", "time-major", "column", "size-1 axes"])
+def test_counts_or_observations_stand_in_for_ids(layout, keep):
+    rollout = four_fragments(keep)
+    assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
+
+
+def test_is_init_alone_finds_the_axis_and_the_joins():
+    rollout = make_rollout(four_fragments()["next", "done"][..., 0], keep=["is_init"])
+    for layout in ("env-major", "time-major", "flat"):
+        assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
+
+
+@pytest.mark.parametrize("keep", WITH_IDS + WITHOUT_IDS)
+def test_time_between_two_other_axes(keep):
+    rollout = four_fragments(keep)
+    batch = rollout.reshape(2, 2, 22).transpose(1, 2)
+    assert fragments(batch) == true_fragments(rollout)
+    assert find_timeline(batch).time_dim == 1
+
+
+def test_an_agent_axis_is_not_taken_for_time():
+    batch = four_fragments().unsqueeze(-1).expand(4, 22, 3)
+    assert find_timeline(batch).time_dim == 1
+
+
+def test_time_dim_is_given_only_for_a_plain_layout():
+    rollout = four_fragments()
+    found = [find_timeline(LAYOUTS[name](rollout)).time_dim for name in list(LAYOUTS)[:4]]
+    assert found == [1, 0, 0, None]
+    assert find_timeline(rollout.set(MASK, rollout["serial"] != 87)).time_dim is None
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (3, 3), (4, 1), (5,)])
+def test_without_evidence_time_is_the_last_axis(shape):
+    batch = TensorDict({"observation": torch.randn(*shape, 2)}, shape)
+    batch["next", "observation"] = torch.randn(*shape, 2)
+    timeline = find_timeline(batch)
+    assert timeline.time_dim == len(shape) - 1
+    assert timeline.last.tolist() == [(i + 1) % shape[-1] == 0 for i in range(batch.numel())]
+
+
+@pytest.mark.parametrize("keep", [("is_init",), ("counts",), ("ids",)])
+def test_one_step_from_each_environment_is_not_joined(keep):
+    assert find_timeline(make_rollout([[0]] * 4, [3, 9, 2, 7], keep)).last.all()
+
+
+def test_a_declared_axis_is_used():
+    rollout = four_fragments(keep=())
+    batch = rollout.transpose(0, 1)
+    assert fragments(batch, time_dim=-2) == true_fragments(rollout)
+    assert fragments(batch.refine_names("time", None)) == true_fragments(rollout)
+
+
+def test_conflicts_are_refused():
+    batch = four_fragments().transpose(0, 1)
+    with pytest.raises(ShapeError, match=r"(?s)\[22, 4\].*traj_ids.*along axis 0.*time_dim=0"):
+        find_timeline(batch, time_dim=-1)
+    with pytest.raises(ShapeError, match="time runs along axis 0"):
+        find_timeline(batch.transpose(0, 1).reshape(88, 1), time_dim=1)
+    with pytest.raises(ShapeError, match=r"time_dim=2 is not an axis of batch size \[22, 4\]"):
+        find_timeline(batch, time_dim=2)
+    with pytest.raises(ShapeError, match=r"done \[22, 4, 1\]"):
+        find_timeline(batch, done=batch["next", "done"])
+    batch.names = [None, "time"]
+    with pytest.raises(ShapeError, match=r'axis 1 is named "time".*along axis 0'):
+        find_timeline(batch)
+    with pytest.raises(ShapeError, match=r'time_dim=0, but axis 1 .* is named "time"'):
+        find_timeline(batch, time_dim=0)
+
+
+@pytest.mark.parametrize("keep", [*WITH_IDS, *WITHOUT_IDS, ("is_init",)])
+@pytest.mark.parametrize("seed", range(3))
+def test_shuffled_steps_are_refused(keep, seed):
+    rollout = four_fragments(keep)
+    with pytest.raises(ShapeError, match=r"(?s)shuffled.*shuffle afterwards"):
+        find_timeline(rollout.reshape(-1)[permutation(88, seed)])
+
+
+@pytest.mark.parametrize("keep", [("ids", "counts"), ("ids", "observation"), *WITHOUT_IDS])
+def test_other_kinds_of_disorder_are_refused(keep):
+    rollout = four_fragments(keep)
+    swapped = torch.arange(88)
+    swapped[[50, 51]] = swapped[[51, 50]]
+    for batch in (
+        rollout.reshape(-1)[swapped],
+        rollout.reshape(-1)[permutation(88)[:24]],
+        rollout[:, permutation(22)],
+        rollout[:, permutation(22)].transpose(0, 1),
+        rollout[:, torch.arange(21, -1, -1)],
+    ):
+        with pytest.raises(ShapeError, match="shuffled"):
+            find_timeline(batch)
+
+
+@pytest.mark.parametrize("envs", [2, 4])
+@pytest.mark.parametrize("keep", WITHOUT_IDS)
+def test_interleaved_steps_without_ids_are_refused(keep, envs):
+    batch = LAYOUTS["interleaved"](make_rollout(torch.zeros(envs, 9), keep=keep))
+    with pytest.raises(ShapeError, match=r"interleaved, keep .*traj_ids"):
+        find_timeline(batch)
+
+
+@pytest.mark.parametrize("keep", [(), *WITH_IDS, *WITHOUT_IDS])
+def test_padding_is_left_out_and_cuts(keep):
+    batch = make_rollout(torch.zeros(2, 6), keep=keep)
+    batch[MASK] = torch.tensor([[1, 1, 0, 1, 1, 0], [0, 1, 1, 1, 1, 1]]).bool()
+    assert fragments(batch) == [[0, 1], [3, 4], [7, 8, 9, 10, 11]]
+
+
+def test_missing_steps_cut():
+    batch = make_rollout(torch.zeros(1, 9))[0, [0, 1, 4, 6, 7]]
+    assert fragments(batch) == [[0, 1], [4], [6, 7]]
+
+
+def test_done_can_be_given():
+    batch = make_rollout(torch.zeros(1, 4))
+    assert fragments(batch, done=batch["serial"] == 1) == [[0, 1], [2, 3]]
+
+
+def test_stray_axes_on_the_evidence_change_nothing():
+    rollout = four_fragments()
+    batch = rollout.transpose(0, 1).apply(lambda x: x.unsqueeze(2))
+    batch[MASK] = torch.ones(22, 4, 1, 1, dtype=torch.bool)
+    assert fragments(batch) == true_fragments(rollout)
+
+
+@pytest.mark.parametrize("keep", [("ids", "counts"), ("ids", "observation"), tuple(EVIDENCE)])
+@pytest.mark.parametrize("layout", ["env-major", "time-major", "flat"])
+def test_workers_may_use_the_same_ids(layout, keep):
+    rollout = four_fragments(keep)
+    rollout[IDS] = rollout[IDS] - rollout[IDS][:, :1]
+    assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
+
+
+def test_observations_part_workers_whose_ids_and_counts_line_up():
+    rollout = make_rollout(torch.zeros(2, 4), [0, 4])
+    rollout[IDS] = torch.zeros(2, 4, dtype=torch.int64)
+    assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
+
+
+def test_ids_and_counts_outrank_n_step_observations():
+    rollout = four_fragments()
+    rollout["next", "observation"] = rollout["observation"].roll(-3, 1)
+    assert fragments(rollout) == true_fragments(rollout)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,)])
+def test_degenerate_batches(shape):
+    timeline = find_timeline(TensorDict({IDS: torch.zeros(shape, dtype=torch.int64)}, shape))
+    assert timeline.last.tolist() == [True] * torch.Size(shape).numel()
+
+
+@pytest.fixture(scope="module")
+def collected():
+    def make_env():
+        env = GymEnv("CartPole-v1", categorical_action_encoding=True)
+        return TransformedEnv(env, Compose(StepCounter(17), InitTracker()))
+
+    torch.manual_seed(0)
+    env = SerialEnv(4, make_env)
+    env.set_seed(0)
+    *_, batch = Collector(
+        env, None, frames_per_batch=88, total_frames=176, auto_register_policy_transforms=False
+    )
+    return batch.set("serial", torch.arange(88).reshape(4, 22))
+
+
+@pytest.mark.parametrize("dropped", [(), ("step_count", "is_init")])
+def test_collector_output(collected, dropped):
+    batch = collected.exclude(*dropped)
+    for layout in LAYOUTS.values():
+        assert fragments(layout(batch)) == true_fragments(collected)
+    with pytest.raises(ShapeError, match="shuffled"):
+        find_timeline(batch[:, permutation(22)])  # It keeps the name "time".
+
+
+@pytest.mark.parametrize("buffer_class", [ReplayBuffer, TensorDictReplayBuffer])
+@pytest.mark.parametrize("dropped", [(), ("step_count", "is_init")])
+def test_overlapping_slices_join_only_true_successors(collected, buffer_class, dropped):
+    torch.manual_seed(0)
+    sampler = SliceSampler(slice_len=4, traj_key=IDS)
+    buffer = buffer_class(storage=LazyTensorStorage(88), sampler=sampler, batch_size=120)
+    buffer.extend(collected.reshape(-1).exclude(*dropped))
+    sample = buffer.sample()
+    for batch in (sample, sample.reshape(30, 4), sample.reshape(30, 4).transpose(0, 1)):
+        found = fragments(batch)
+        assert sum(map(len, found)) == 120
+        for fragment in found:
+            assert len(fragment) % 4 == 0
+            assert fragment == list(range(fragment[0], fragment[-1] + 1))
+            assert len(collected[IDS].flatten()[fragment].unique()) == 1
