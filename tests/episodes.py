@@ -7,6 +7,15 @@ from tensordict import TensorDict
 IDS = ("collector", "traj_ids")
 MASK = ("collector", "mask")
 EVIDENCE = {"ids": IDS, "counts": "step_count", "is_init": "is_init", "observation": "observation"}
+LAYOUTS = {
+    "env-major": lambda b: b,
+    "flat": lambda b: b.reshape(-1),
+    "time-major": lambda b: b.transpose(0, 1),
+    "interleaved": lambda b: b.transpose(0, 1).reshape(-1),
+    "column": lambda b: b.reshape(-1, 1),
+    "interleaved column": lambda b: b.transpose(0, 1).reshape(-1, 1),
+    "size-1 axes": lambda b: b.transpose(0, 1).unsqueeze(1).unsqueeze(-1),
+}
 
 
 def make_rollout(done, first_counts=None, keep=tuple(EVIDENCE)):

@@ -10,19 +10,10 @@ from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, T
 from torchrl_shapes.errors import ShapeError
 from torchrl_shapes.timeline import find_timeline
 
-from .episodes import EVIDENCE, IDS, MASK, four_fragments, make_rollout, rollouts, true_fragments
+from .episodes import EVIDENCE, IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
 
 WITH_IDS = [("ids",), ("ids", "counts"), ("ids", "is_init"), ("ids", "observation"), tuple(EVIDENCE)]
 WITHOUT_IDS = [("counts",), ("observation",), ("counts", "is_init", "observation")]
-LAYOUTS = {
-    "env-major": lambda b: b,
-    "flat": lambda b: b.reshape(-1),
-    "time-major": lambda b: b.transpose(0, 1),
-    "interleaved": lambda b: b.transpose(0, 1).reshape(-1),
-    "column": lambda b: b.reshape(-1, 1),
-    "interleaved column": lambda b: b.transpose(0, 1).reshape(-1, 1),
-    "size-1 axes": lambda b: b.transpose(0, 1).unsqueeze(1).unsqueeze(-1),
-}
 
 
 def fragments(batch, **kwargs):

@@ -7,19 +7,30 @@ whether the second continues the first. Steps that do not continue are never joi
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
 from .errors import ShapeError
+from .nested import as_tensor, leaves, lookup
 
 TRAJ_IDS = ("collector", "traj_ids")
 MASK = ("collector", "mask")
 DONE = ("next", "done")
 
+_OTHER_EVIDENCE: tuple[NestedKey, ...] = (
+    MASK,
+    "is_init",
+    "step_count",
+    "observation",
+    *(("next", name) for name in ("terminated", "truncated", "step_count", "observation")),
+)
 _HASHED_FEATURES = 256  # Of each observation entry, so that images cost little.
 _PROBED_STEPS = 1 << 15
 
@@ -65,6 +76,22 @@ def find_timeline(batch: TensorDictBase, time_dim: int | None = None, done: Tens
     return Timeline(reading.order, last, reading.axis if is_plain else None)
 
 
+def time_evidence(
+    data: Any, size: tuple[int, ...], traj_key: NestedKey = TRAJ_IDS, done_key: NestedKey = DONE
+) -> TensorDictBase:
+    """The entries that :func:`find_timeline` reads, from a TensorDict or plain dicts ``[*size, ...]``."""
+    sources = {TRAJ_IDS: traj_key, DONE: done_key} | {key: key for key in _OTHER_EVIDENCE}
+    evidence = TensorDict({}, size, names=data.names if isinstance(data, TensorDictBase) else None)
+    for key, source in sources.items():
+        entry = lookup(data, source)
+        is_readable = isinstance(entry, Tensor | np.ndarray | Mapping | TensorDictBase)
+        for path, leaf in leaves(entry) if is_readable else ():
+            if key != TRAJ_IDS and isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "biuf":
+                continue  # Ids may be strings; other text says nothing about order.
+            evidence[(key, *map(str, path))] = leaf if isinstance(leaf, TensorDictBase) else as_tensor(leaf)
+    return evidence
+
+
 def _declared_axis(batch: TensorDictBase, time_dim: int | None) -> int | None:
     named = batch.names.index("time") if "time" in batch.names else None
     if time_dim is None:
@@ -91,8 +118,8 @@ class _Evidence:
                 f"done {list(done.shape)} must have the batch size {list(batch.batch_size)}. "
                 "Give one flag a step."
             )
-        leaves = (v for v in batch.values(True, True) if isinstance(v, Tensor))
-        self.device = next(leaves, torch.empty(0)).device if done is None else done.device
+        tensors = (v for v in batch.values(True, True) if isinstance(v, Tensor))
+        self.device = next(tensors, torch.empty(0)).device if done is None else done.device
         never = torch.zeros(self.rows, dtype=torch.bool, device=self.device)
         self.truncated = self._flag(("next", "truncated"), never)
         ended = self._flag(DONE, self._flag(("next", "terminated"), never) | self.truncated)
@@ -155,10 +182,10 @@ class _Evidence:
         """Hashes of each step's observation and next observation, if the one is ever a copy of the other."""
         observation = self._batch.get("observation", None)
         is_nested = isinstance(observation, TensorDictBase)
-        leaves = observation.keys(True, True) if is_nested else [()]
+        names = observation.keys(True, True) if is_nested else [()]
         here, after = torch.zeros(2, self.rows, dtype=torch.int64, device=self.device)
         generator, found = torch.Generator().manual_seed(0), False
-        for leaf in leaves:
+        for leaf in names:
             key = ("observation", *((leaf,) if isinstance(leaf, str) else leaf))
             now, then = self._columns(key), self._columns(("next", *key))
             if now is None or then is None or now.shape != then.shape:

@@ -1,0 +1,98 @@
+"""One way to move the rows of a TensorDict, a tensor, an array, or nested dicts of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from .errors import ShapeError
+
+
+def leaves(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each tensor, array or TensorDict in plain dicts, tuples and lists, with the keys that lead to it."""
+    if isinstance(data, Tensor | np.ndarray | TensorDictBase):
+        yield path, data
+    elif isinstance(data, Mapping | tuple | list):
+        for key, value in data.items() if isinstance(data, Mapping) else enumerate(data):
+            yield from leaves(value, (*path, key))
+    else:
+        raise ShapeError(
+            f"{_name(path)} is of type {type(data).__name__}, which has no rows. "
+            "Give a tensor or an array with one row a step, or leave it out."
+        )
+
+
+def lookup(data: Any, key: NestedKey) -> Any:
+    """The entry at ``key``, or None."""
+    for part in (key,) if isinstance(key, str) else key:
+        data = data.get(part, None) if isinstance(data, Mapping | TensorDictBase) else None
+    return data
+
+
+def as_tensor(value: Tensor | np.ndarray) -> Tensor:
+    """``value`` as a tensor to read from. Strings and other objects become one integer for each."""
+    if isinstance(value, Tensor):
+        return value
+    if value.dtype.kind in "OSU":
+        return torch.from_numpy(np.unique(value.astype(str), return_inverse=True)[1].reshape(value.shape))
+    is_wide_unsigned = value.dtype.kind == "u" and value.itemsize > 1  # Torch can hardly compute on these.
+    return torch.from_numpy(np.require(value, np.int64 if is_wide_unsigned else None, ["C", "W"]))
+
+
+def leading_dims(data: Any, ndim: int) -> tuple[int, ...]:
+    """The first ``ndim`` dims, which every entry must share."""
+    groups: dict[tuple[int, ...], list[str]] = {}
+    for path, leaf in leaves(data):
+        groups.setdefault(tuple(leaf.shape[:ndim]), []).append(f"{_name(path)} {list(leaf.shape)}")
+    if not groups:
+        raise ShapeError("The batch has no entries. Give tensors or arrays with one row a step.")
+    if len(groups) > 1 or len(next(iter(groups))) < ndim:
+        lines = "".join(f"\n  {list(dims)}: {', '.join(names)}" for dims, names in groups.items())
+        raise ShapeError(
+            f"Entries must share {ndim} leading dim(s), but they start with{lines}\n"
+            "  Store every entry, recurrent states too, once for each step."
+        )
+    return next(iter(groups))
+
+
+def take_rows(data: Any, ndim: int, index: Tensor) -> Any:
+    """Gather rows of ``data`` ``[*lead, ...]`` into a copy ``[*index.shape, ...]`` of the same kind.
+
+    ``index`` counts row-major over the first ``ndim`` dims. Where it is -1 the copy holds zeros.
+    """
+    return _take(data, ndim, index.clamp(min=0).flatten(), (index.flatten() < 0).nonzero()[:, 0], index.shape)
+
+
+def _take(data: Any, ndim: int, rows: Tensor, blank: Tensor, shape: torch.Size) -> Any:
+    if not isinstance(data, Tensor | np.ndarray | TensorDictBase):
+        if isinstance(data, Mapping):
+            return {key: _take(value, ndim, rows, blank, shape) for key, value in data.items()}
+        values = [_take(value, ndim, rows, blank, shape) for value in data]
+        return values if isinstance(data, list) else getattr(data, "_make", tuple)(values)
+    tail = data.shape[ndim:]
+    flat_shape = (math.prod(data.shape[:ndim]), *tail)
+    if isinstance(data, np.ndarray):
+        array = data.reshape(flat_shape)[rows.cpu().numpy()]
+        array[blank.cpu().numpy()] = np.zeros((), data.dtype)
+        return array.reshape(*shape, *tail)
+    if isinstance(data, Tensor):
+        tensor = data.reshape(flat_shape).index_select(0, rows.to(data.device))
+        return tensor.index_fill_(0, blank.to(data.device), 0).reshape(*shape, *tail)
+    # A lazy stack would be indexed row by row, and its rows are the caller's own.
+    taken = data.contiguous().reshape(flat_shape)[rows.cpu()]
+    for value in taken.values(True, True):
+        if isinstance(value, Tensor):
+            value.index_fill_(0, blank.to(value.device), 0)
+    taken.names = None
+    return taken.reshape(*shape, *tail)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return repr(path[0] if len(path) == 1 else path) if path else "the input"
