@@ -1,0 +1,8 @@
+"""Masked distributions: one a file, over the shared core in `base`."""
+
+from . import kl  # noqa: F401  (registers the divergences)
+from .categorical import MaskedCategorical
+from .multi import MaskedMultiCategorical
+from .one_hot import MaskedOneHotCategorical
+
+__all__ = ["MaskedCategorical", "MaskedMultiCategorical", "MaskedOneHotCategorical"]

@@ -1,0 +1,176 @@
+"""What all masked distributions share. A subclass says only how its actions are written."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from math import inf, nan
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.distributions import Distribution
+
+from .. import values
+from .._upstream import in_transform
+from ..errors import ShapeError
+from ..rows import Rows
+
+OnEmpty = Literal["zero", "raise"]
+_Self = TypeVar("_Self", bound="MaskedDistribution")
+
+
+def _mode() -> tuple[bool, ...]:
+    """Everything ambient that a cached result depends on."""
+    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    return modes if is_compiling() else (*modes, torch.is_inference_mode_enabled(), in_transform())
+
+
+class MaskedDistribution(Distribution):
+    """A batch of masked softmaxes, with one or several heads."""
+
+    # A wrapped loss sets this to its action key. A forbidden action is then an error.
+    _stored_as: str | None = None
+    # The action of each slot, `[*batch, slots]`, if only listed actions have one.
+    _indices: Tensor | None = None
+    # The last sample, as given out and as drawn, with its log-prob.
+    _drawn: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def _setup(self, rows: Rows, event: Sequence[int], neg_inf: float, on_empty: OnEmpty) -> None:
+        if on_empty not in ("zero", "raise"):
+            raise ValueError(f'on_empty must be "zero" or "raise", but is {on_empty!r}.')
+        if on_empty == "raise":
+            empty = rows.empty().any(-1)
+            if values.may_check("empty", empty, rows.validate):
+                values.refuse(empty, "mask allows no action", 'Mend the mask, or pass on_empty="zero".')
+            else:
+                rows.poison(empty.unsqueeze(-1))
+        self._rows = rows
+        self.neg_inf = neg_inf
+        # The entropy that came with the last log-prob, and the mode that it was computed in.
+        self._spare: list[tuple[Tensor, tuple[bool, ...]]] = []
+        # Not `Categorical.__init__`: it would normalise the logits, and so cancel the fusion.
+        Distribution.__init__(self, torch.Size(rows.batch), torch.Size(event), validate_args=False)
+
+    def _encode(self, index: Tensor) -> Tensor:
+        """From slots `[*sample, *batch, heads]` to actions."""
+        raise NotImplementedError
+
+    def _decode(self, action: Tensor) -> Tensor:
+        """From actions to int64 `[*sample, *batch, heads]`, with -1 for one that cannot be read."""
+        raise NotImplementedError
+
+    def _score(self, index: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self._rows.score(index)
+
+    def _refuse(self, index: Tensor, action: Tensor) -> None:
+        """Raise for whatever is wrong with `index`, which was decoded from `action`."""
+        values.refuse_out_of_range(index, action, self._rows.nvec, self._stored_as or "action")
+        if self._stored_as:
+            values.refuse_forbidden(self._rows.forbids(index), self._stored_as)
+
+    def _dense(self) -> Rows:
+        """The same distribution with one slot for each action."""
+        return self._rows
+
+    def sample(self, sample_shape: Sequence[int] | None = None) -> Tensor:
+        """Legal actions, `[*sample_shape, *batch]` and then the action's own axis, if it has one."""
+        index, log_prob = self._rows.sample(tuple(sample_shape or ()))
+        action = self._encode(index)
+        if not is_compiling() and not in_transform():
+            self._drawn = action, action.clone(), log_prob
+        return action
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """`[*sample, *batch]`: `neg_inf` for a forbidden action, 0 in a row with no legal action."""
+        drawn = self._drawn
+        # The comparison catches a sample that was edited in place. It would cost a sync on a GPU.
+        if (
+            drawn
+            and value is drawn[0]
+            and not torch.is_grad_enabled()
+            and value.is_cpu
+            and value.equal(drawn[1])
+        ):
+            self._rows.require_unchanged()
+            return self._rows.cast(drawn[2].clone())
+
+        index = self._decode(value)
+        log_prob, entropy = self._score(index)
+        if self._rows.suspect(log_prob):
+            self._refuse(index, torch.as_tensor(value))
+        elif self._stored_as and (is_compiling() or not log_prob.is_cpu or in_transform()):
+            log_prob = torch.where(log_prob == -inf, nan, log_prob)
+        if entropy is not None:
+            self._spare = spare = [(entropy, _mode())]
+            if not is_compiling() and log_prob.grad_fn is not None:
+                _forget_after_backward(log_prob.grad_fn, spare)
+        if self.neg_inf == -inf:
+            return log_prob
+        return torch.where(log_prob == -inf, self._floor(log_prob), log_prob)
+
+    def entropy(self) -> Tensor:
+        """`[*batch]`. Free after `log_prob`, whose pass computes it too."""
+        if self._spare:
+            entropy, mode = self._spare.pop()
+            if mode == _mode():
+                self._rows.require_unchanged()
+                return entropy
+        return self._rows.entropy()
+
+    @property
+    def mode(self) -> Tensor:
+        """The most likely legal action; the first one on a tie."""
+        return self._encode(self._rows.mode())
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mode
+
+    def _floor(self, like: Tensor) -> float:
+        return -inf if self.neg_inf == -inf else max(self.neg_inf, torch.finfo(like.dtype).min)
+
+    @property
+    def logits(self) -> Tensor:
+        """Normalised log-probs `[*batch, n]`, with `neg_inf` in masked slots."""
+        floor = self._floor(self._rows.source)
+        return self._rows.cast(
+            torch.cat([torch.where(live, log, floor) for log, live in self._rows.heads()], -1)
+        )
+
+    @property
+    def probs(self) -> Tensor:
+        """`[*batch, n]`, with 0 in masked slots."""
+        return self._rows.cast(
+            torch.cat([torch.where(live, log.exp(), 0) for log, live in self._rows.heads()], -1)
+        )
+
+    @property
+    def mask(self) -> Tensor:
+        """Bool `[*batch, n]`."""
+        return self._rows.mask
+
+    def expand(self: _Self, batch_shape: Sequence[int], _instance: Any = None) -> _Self:
+        try:
+            return self._rebatch(lambda tensor: tensor.expand(*batch_shape, tensor.shape[-1]))
+        except RuntimeError:
+            raise ShapeError(
+                f"Batch shape {list(self.batch_shape)} cannot expand to {list(batch_shape)}. Only new leading axes "
+                "and axes of size 1 can grow."
+            ) from None
+
+    def _rebatch(self: _Self, move: Callable[[Tensor], Tensor]) -> _Self:
+        """A copy with `move` applied to each `[*batch, slots]` tensor."""
+        old, new = self._rows, copy(self)
+        rows = Rows(move(old.logits), move(old.mask), old.nvec, old.validate)
+        new._drawn = None
+        new._indices = None if self._indices is None else move(self._indices)
+        new._setup(rows, self.event_shape, self.neg_inf, "zero")
+        return new
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(logits: {[*self._rows.batch, self._rows.n]})"
+
+
+def _forget_after_backward(node: Any, spare: list[Any]) -> None:
+    """Backward frees the graph that the spare entropy shares with its log-prob."""
+    node.register_prehook(lambda _: spare.clear())

@@ -1,0 +1,168 @@
+"""A drop-in for TorchRL's `MaskedCategorical`."""
+
+from collections.abc import Sequence
+from math import inf, nan
+from typing import Any
+
+import torch
+import torchrl.modules
+from torch import Tensor
+from torch.distributions import constraints
+
+from .. import values
+from ..errors import ShapeError
+from ..functional import align_index
+from ..rows import Rows, require_tensors
+from ..shapes import pair
+from .base import MaskedDistribution, OnEmpty
+
+
+class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
+    """A categorical distribution over the legal actions, whose actions are indices `[*batch]`.
+
+    Args:
+        logits: `[*L, n]`. Give these or `probs`.
+        probs: `[*L, n]`, renormalised over the legal actions.
+        mask: `[*M, n]`, True or 1 where legal. Give this or `indices`.
+        indices: the legal actions, `[*M, k]`. `logits` and `probs` then have one slot for each index.
+        neg_inf: the log-prob reported for a forbidden action. Its probability is always exactly 0.
+        padding_value: a value in `indices` that stands for no action.
+        use_cross_entropy: kept from TorchRL; it changes nothing.
+        padding_side: kept from TorchRL; it changes nothing.
+        on_empty: a row with no legal action gives zeros (`"zero"`) or an error (`"raise"`).
+        validate_args: True checks values on a GPU and under `torch.compile` too, at the cost of a sync.
+    """
+
+    def __init__(
+        self,
+        logits: Tensor | None = None,
+        probs: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        indices: Tensor | None = None,
+        neg_inf: float = -inf,
+        padding_value: int | None = None,
+        use_cross_entropy: bool = True,
+        padding_side: str = "left",
+        on_empty: OnEmpty = "zero",
+        validate_args: bool | None = None,
+    ) -> None:
+        scores = _one_of(logits=logits, probs=probs)
+        legal = _one_of(mask=mask, indices=indices)
+        require_tensors(scores, legal)
+        if indices is None:
+            rows = Rows(scores if probs is None else _log(scores), legal, None, validate_args)
+        else:
+            rows, self._indices = _gather(scores, indices, padding_value, probs is not None, validate_args)
+        self.num_samples = scores.shape[-1]
+        self.use_cross_entropy = use_cross_entropy
+        # What TorchRL's and PyTorch's inherited members read.
+        self._padding_value, self._padding_side, self._num_events = padding_value, padding_side, rows.n
+        self._sparse_mask, self._mask = indices is not None, legal
+        self._setup(rows, (), neg_inf, on_empty)
+
+    @property
+    def _param(self) -> Tensor:
+        return self._rows.logits
+
+    @property
+    def mask(self) -> Tensor:
+        """Bool `[*batch, n]`. As in TorchRL, a distribution built from `indices` has none."""
+        if self._indices is not None:
+            raise ValueError("MaskedCategorical.mask does not support sparse masks")
+        return self._rows.mask
+
+    @property
+    def support(self) -> Any:
+        return constraints.integer_interval(0, self.num_samples - 1)
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        """Every action, legal or not: `[n, *batch]`, or `[n, 1, ...]`."""
+        every = torch.arange(self.num_samples, device=self._rows.source.device)
+        every = every.reshape(-1, *[1] * len(self.batch_shape))
+        return every.expand(-1, *self.batch_shape) if expand else every
+
+    def _encode(self, index: Tensor) -> Tensor:
+        if self._indices is not None:
+            index = self._indices.expand(*index.shape[:-1], -1).gather(-1, index)
+        return index.squeeze(-1)
+
+    def _decode(self, action: Tensor) -> Tensor:
+        sampled = self._drawn is not None and action is self._drawn[0]
+        return values.read_index(align_index(self._rows, action, self.num_samples, sampled)).unsqueeze(-1)
+
+    def _score(self, index: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self._indices is None:
+            return self._rows.score(index)
+        match = (self._indices == index) & self._rows.mask
+        slot = torch.where(
+            (index >= 0) & (index < self.num_samples), match.byte().argmax(-1, keepdim=True), -1
+        )
+        log_prob, entropy = self._rows.score(slot)
+        unlisted = ~match.any(-1) & self._rows.mask.any(-1) & ~log_prob.isnan()
+        return torch.where(unlisted, -inf, log_prob), entropy
+
+    def _refuse(self, index: Tensor, action: Tensor) -> None:
+        values.refuse_out_of_range(index, action, (self.num_samples,), self._stored_as or "action")
+        if self._stored_as:
+            values.refuse_forbidden(self._dense().forbids(index), self._stored_as)
+
+    def _dense(self) -> Rows:
+        rows = self._rows
+        if self._indices is None:
+            return rows
+        # Padding and duplicates land in one extra slot, which is cut off.
+        slots, shape = (
+            torch.where(rows.mask, self._indices, self.num_samples),
+            (*rows.batch, self.num_samples + 1),
+        )
+        logits = rows.logits.new_zeros(shape).scatter(-1, slots, rows.logits)
+        return Rows(logits[..., :-1], rows.mask.new_zeros(shape).scatter(-1, slots, rows.mask)[..., :-1])
+
+
+def _one_of(**given: Tensor | None) -> Tensor:
+    first, second = given.values()
+    found = second if first is None else first
+    if found is None or (first is not None and second is not None):
+        raise ShapeError(
+            f"Give exactly one of {' and '.join(given)}, not {'neither' if found is None else 'both'}. In an "
+            "actor, in_keys maps these names to entries, and each entry must be in the TensorDict."
+        )
+    return found
+
+
+def _log(probs: Tensor) -> Tensor:
+    """`log`, with a zero gradient wherever the result is not finite."""
+    usable = (probs > 0) & (probs < inf)
+    return torch.where(usable, torch.where(usable, probs, 1).log(), probs.detach().log())
+
+
+def _gather(
+    scores: Tensor, indices: Tensor, padding: int | None, are_probs: bool, validate: bool | None
+) -> tuple[Rows, Tensor]:
+    """Pick the listed slots of `scores [*L, n]`. Returns them and their actions, both `[*batch, k]`."""
+    plan = pair(scores.shape, indices.shape, "logits", "indices", False)
+    if indices.dtype == torch.bool:
+        raise ShapeError(f"indices {list(indices.shape)} has dtype bool. Pass a mask as mask=.")
+    n, found = scores.shape[-1], f"indices {list(indices.shape)}"
+    listed = torch.ones_like(indices, dtype=torch.bool) if padding is None else indices != padding
+    index = values.read_index(indices)
+    if not index.shape[-1]:  # one padded slot stands for an empty list
+        index, listed = index.new_zeros(*plan.mask, 1), listed.new_zeros(*plan.mask, 1)
+    shape: Sequence[int] = (*plan.mask, index.shape[-1])
+    index, listed = index.reshape(shape), listed.reshape(shape)
+    bad = listed & ((index < 0) | (index >= n))
+    checked = values.may_check("indices", index, validate)
+    if checked:
+        values.refuse(bad.any(-1), f"{found} is not a whole number from 0 to {n - 1}", "Set padding_value.")
+
+    ranked, order = torch.where(listed, index, -1).sort(dim=-1, stable=True)
+    first = ranked.diff(dim=-1, prepend=torch.full_like(ranked[..., :1], -2)) != 0
+    listed = listed & first.scatter(-1, order, first)
+    index = torch.where(listed & ~bad, index, 0).expand(*plan.batch, -1)
+    picked = scores.reshape(*plan.logits, n).expand(*plan.batch, n).gather(-1, index)
+    picked = _log(picked) if are_probs else picked
+    rows = Rows(picked if checked else torch.where(bad, nan, picked), listed, None, validate)
+    if plan.repaired:
+        rows.warn(found, f"logits {list(scores.shape)}")
+    return rows, index

@@ -1,0 +1,189 @@
+"""Logits and their mask, paired by the contract and handed to the kernels as `[rows, n]`."""
+
+import warnings
+from contextvars import ContextVar
+from math import inf, isfinite, nan, prod
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from . import kernels, values
+from ._upstream import version
+from .errors import ShapeError, ShapeWarning
+from .kernels import reference
+from .shapes import Shape, pair, read_action
+
+# True while a wrapped loss runs: it aligns whatever a repaired shape would meet.
+quiet = ContextVar("quiet", default=False)
+
+
+class Rows:
+    """A batch of masked softmaxes. Building one makes no pass over the logits.
+
+    Args:
+        logits: `[*L, n]`.
+        mask: `[*M, n]`.
+        nvec: the widths of the heads that the last axis is cut into. One head by default.
+        validate: check values even where that costs a host sync.
+    """
+
+    def __init__(
+        self, logits: Tensor, mask: Tensor, nvec: Shape | None = None, validate: bool | None = None
+    ) -> None:
+        require_tensors(logits, mask)
+        self.plan = pair(logits.shape, mask.shape, "logits", "mask", True)
+        self.batch = self.plan.batch
+        self.n = logits.shape[-1]
+        self.nvec = nvec or (self.n,)
+        self.validate = validate
+        self.source = logits
+        self.source_mask, odd = values.read_mask(mask, "mask", validate)
+        if odd is not None:
+            self.poison(odd.reshape(*self.plan.mask, 1))
+        self.versions = self._versions()
+        self.warned = False
+        if self.plan.repaired:
+            self.warn(f"mask {list(mask.shape)}", f"logits {list(logits.shape)}")
+
+    def poison(self, bad: Tensor) -> None:
+        """Make NaN of every result in the rows `bad [*batch, 1]`, which may be shared."""
+        logits = self.source.reshape(*self.plan.logits, self.n)
+        self.source = torch.where(bad, nan, logits)
+        self.source_mask = self.source_mask.reshape(*self.plan.mask, self.n) | bad
+        self.plan = pair(self.source.shape, self.source_mask.shape, "logits", "mask", True)
+        self.versions = self._versions()
+
+    def warn(self, found: str, against: str) -> None:
+        if is_compiling() or self.warned or quiet.get():
+            return
+        if torch.is_grad_enabled() and self.source.requires_grad:
+            self.warned = True
+            warnings.warn(
+                f"{found} was matched row by row with {against}, so results have the shape {list(self.batch)}. "
+                "An unwrapped loss may broadcast them against other entries: use torchrl_shapes.wrap(loss).",
+                ShapeWarning,
+                stacklevel=2,
+            )
+
+    def _versions(self) -> tuple[int, int]:
+        return (0, 0) if is_compiling() else (version(self.source), version(self.source_mask))
+
+    def require_unchanged(self) -> None:
+        if not is_compiling() and self.versions != self._versions():
+            raise ShapeError(
+                "The logits or the mask were changed in place after this distribution was built, and it keeps "
+                "no copy of them. Build it from `.clone()`s, or build it again."
+            )
+
+    @property
+    def logits(self) -> Tensor:
+        """`[*batch, n]`, as given."""
+        self.require_unchanged()
+        return self.source.reshape(*self.plan.logits, self.n).expand(*self.batch, self.n)
+
+    @property
+    def mask(self) -> Tensor:
+        """Bool `[*batch, n]`."""
+        self.require_unchanged()
+        return self.source_mask.reshape(*self.plan.mask, self.n).expand(*self.batch, self.n)
+
+    def empty(self) -> Tensor:
+        """Bool `[*batch, heads]`: no action is legal."""
+        return torch.stack([~part.any(-1) for part in self.mask.split(self.nvec, -1)], -1)
+
+    def forbids(self, index: Tensor) -> Tensor:
+        """Bool `[*sample, *batch]` for in-range `index [*sample, *batch, heads]`. An empty head forbids nothing."""
+        starts = index.new_tensor([sum(self.nvec[:head]) for head in range(len(self.nvec))])
+        legal = self.mask.expand(*index.shape[:-1], self.n).gather(-1, index + starts)
+        return (~legal & ~self.empty()).any(-1)
+
+    def heads(self) -> list[tuple[Tensor, Tensor]]:
+        """For each head, `reference.log_softmax`: log-probs that are 0 in dead slots, and the live slots."""
+        parts = zip(self.logits.split(self.nvec, -1), self.mask.split(self.nvec, -1), strict=True)
+        return [reference.log_softmax(logits, mask) for logits, mask in parts]
+
+    def cast(self, result: Tensor) -> Tensor:
+        """Give a result the dtype that `log_softmax` would: the logits', or float32 under autocast."""
+        dtype = self.source.dtype
+        return (
+            result
+            if result.dtype == dtype or torch.is_autocast_enabled(result.device.type)
+            else result.to(dtype)
+        )
+
+    def _flat(self) -> tuple[Tensor, Tensor, int]:
+        self.require_unchanged()
+        logits, mask, repeat = self.source, self.source_mask, self.plan.repeat
+        if logits.ndim != 2 or len(self.batch) != 1 or self.plan.logits != self.batch:
+            logits = self.logits.reshape(-1, self.n)
+        if not repeat:
+            mask, repeat = self.mask, 1
+        return logits, mask if mask.ndim == 2 else mask.reshape(-1, self.n), repeat
+
+    def _unflat(self, result: Tensor, shape: Shape) -> Tensor:
+        return self.cast(result if len(shape) == 1 == result.ndim else result.reshape(shape))
+
+    def entropy(self) -> Tensor:
+        """`[*batch]`."""
+        logits, mask, repeat = self._flat()
+        return self._unflat(kernels.score(logits, mask, None, repeat, self.nvec)[1], self.batch)
+
+    def align(self, action: Tensor, event: Shape) -> Tensor:
+        """Return `action` as `[*sample, *batch, *event]`."""
+        if not isinstance(action, Tensor):
+            action = torch.as_tensor(action, device=self.source.device)
+        shape, repaired = read_action(action.shape, self.batch, event)
+        if repaired:
+            self.warn(f"action {list(action.shape)}", f"a distribution of batch shape {list(self.batch)}")
+            return action.reshape((*shape, *event))
+        return action if action.ndim - len(event) == len(shape) else action.expand((*shape, *event))
+
+    def score(self, index: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Score int64 `index [*sample, *batch, heads]`: NaN if out of range, `-inf` if forbidden.
+
+        Returns the log-prob `[*sample, *batch]`, and the entropy `[*batch]` if it came for free.
+        """
+        shape = index.shape[:-1]
+        if prod(shape[: len(shape) - len(self.batch)]) != 1:
+            picks = [reference.pick(*head, index[..., at]) for at, head in enumerate(self.heads())]
+            return self.cast(torch.stack(picks).sum(0)), None
+        logits, mask, repeat = self._flat()
+        index = index if index.ndim == 2 else index.reshape(-1, len(self.nvec))
+        log_prob, entropy = kernels.score(logits, mask, index, repeat, self.nvec)
+        return self._unflat(log_prob, shape), self._unflat(entropy, self.batch)
+
+    def suspect(self, log_prob: Tensor) -> bool:
+        """Whether the actions behind `log_prob` need a closer look. One reduction clears them all."""
+        if not values.may_check("action", log_prob, self.validate) or not log_prob.numel():
+            return False
+        return not isfinite(log_prob.detach().min().item())
+
+    def sample(self, sample_shape: Shape) -> tuple[Tensor, Tensor]:
+        """Return an index `[*sample, *batch, heads]` and its log-prob `[*sample, *batch]`, without gradient."""
+        logits, mask, repeat = self._flat()
+        index, log_prob = kernels.sample(logits, mask, repeat, self.nvec, prod(sample_shape))
+        shape = (*sample_shape, *self.batch)
+        return index.reshape(*shape, len(self.nvec)), log_prob.reshape(shape)
+
+    def mode(self) -> Tensor:
+        """The most likely index, `[*batch, heads]`."""
+        logits = self.logits.detach()
+        ranked = torch.where(self.mask, logits.clamp_min(torch.finfo(logits.dtype).min), -inf)
+        return torch.stack([part.argmax(-1) for part in ranked.split(self.nvec, -1)], -1)
+
+
+def require_tensors(logits: Tensor, mask: Tensor) -> None:
+    if isinstance(logits, Tensor) and isinstance(mask, Tensor):
+        if not logits.is_floating_point():
+            raise ShapeError(
+                f"logits have dtype {logits.dtype}. Pass floating-point logits, and the mask as mask=."
+            )
+        if logits.device != mask.device:
+            raise ShapeError(
+                f"mask is on {mask.device} and logits on {logits.device}. Move one with `.to()`."
+            )
+        return
+    name, found = ("mask", mask) if isinstance(logits, Tensor) else ("logits", logits)
+    fix = "Check that its key is in the TensorDict." if found is None else "Convert it with torch.as_tensor."
+    raise ShapeError(f"{name} must be a tensor, but is {type(found).__name__}. {fix}")

@@ -1,0 +1,107 @@
+"""The value contract: which masks and actions are accepted, and when it is affordable to look."""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ._upstream import in_transform
+from .errors import ShapeError
+
+_checked_once: set[tuple[str, torch.device]] = set()
+
+
+def may_check(what: str, tensor: Tensor, asked: bool | None = None) -> bool:
+    """Whether to read `tensor` on the host now. If not, the caller lets a bad value surface as NaN."""
+    if asked:
+        return True
+    if is_compiling() or in_transform():
+        return False
+    if tensor.is_cpu:
+        return True
+    if tensor.is_meta or (what, tensor.device) in _checked_once:
+        return False
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    _checked_once.add((what, tensor.device))
+    return True
+
+
+def name_rows(bad: Tensor) -> str:
+    """Count the True entries of `bad [*batch]` and list the first few."""
+    first = [index[0] if len(index) == 1 else tuple(index) for index in bad.nonzero()[:5].tolist()]
+    return f"{int(bad.sum())} of {bad.numel()} rows" + (f" (first: {first})" if bad.ndim else "")
+
+
+def refuse(bad: Tensor, found: str, fix: str) -> None:
+    """Raise if any row of `bad [*batch]` is True."""
+    if bad.any():
+        raise ShapeError(f"{found} in {name_rows(bad)}. {fix}")
+
+
+def read_mask(mask: Tensor, name: str = "mask", asked: bool | None = None) -> tuple[Tensor, Tensor | None]:
+    """Return `mask [*batch, n]` as bool, and the rows `[*batch, 1]` with other values than 0 and 1.
+
+    The second result is None if there are no such rows for certain.
+    """
+    if mask.dtype == torch.bool:
+        return mask, None
+    check = may_check("mask", mask, asked)
+    if (
+        check
+        and mask.dtype in (torch.int8, torch.uint8)
+        and mask.numel()
+        and mask.view(torch.uint8).max() <= 1
+    ):
+        return mask.view(torch.bool), None
+    legal = mask != 0
+    odd = legal & (mask != 1)
+    if not check:
+        return legal, odd.any(-1, keepdim=True)
+    if odd.any():
+        raise ShapeError(
+            f"{name} {list(mask.shape)} holds {mask[odd][0].item()}, but a mask holds 1 or True where allowed "
+            f"and 0 or False elsewhere. Convert an additive mask (0 where allowed) with `{name} == 0`, and "
+            f"weights or counts with `{name} > 0`."
+        )
+    return legal, None
+
+
+def read_index(action: Tensor) -> Tensor:
+    """Return `action` as int64, with -1, which is never in range, for anything but a whole number."""
+    if action.dtype == torch.int64:
+        return action
+    index = action.detach().long()
+    return torch.where(index == action, index, -1) if action.is_floating_point() else index
+
+
+def read_one_hot(action: Tensor) -> Tensor:
+    """Return the index `[*batch]` of one-hot `action [*batch, n]`, with -1 for a row that is not one-hot."""
+    action = action.detach().float()
+    top, index = action.max(-1)
+    slack = 1e-2  # straight-through samples carry rounding noise, in half precision too
+    return torch.where(((top - 1).abs() < slack) & (action.abs().sum(-1) - top < slack), index, -1)
+
+
+def refuse_out_of_range(index: Tensor, action: Tensor, nvec: tuple[int, ...], name: str) -> None:
+    """Raise unless each head of `index [*batch, heads]`, read from `action`, names one of its actions."""
+    bad = (index < 0) | (index >= index.new_tensor(nvec))
+    if bad.any():
+        top = [n - 1 for n in nvec] if len(nvec) > 1 else nvec[0] - 1
+        example = (
+            f" holds {action.reshape(bad.shape)[bad][0].item()}, and" if action.numel() == bad.numel() else ""
+        )
+        refuse(
+            bad.any(-1),
+            f"{name} {list(action.shape)}{example} is not a whole number from 0 to {top}",
+            "Store the index that the policy chose. For padding, use 0 and a loss mask.",
+        )
+
+
+def refuse_forbidden(bad: Tensor, name: str) -> None:
+    """Raise for the rows `[*batch]` whose stored action is forbidden by their stored mask."""
+    refuse(
+        bad,
+        f"{name} is forbidden by its mask",
+        "Store the mask that the policy saw when it acted, draw random actions under it (TorchRL's "
+        "ActionMask), and exclude padding with a loss mask.",
+    )
