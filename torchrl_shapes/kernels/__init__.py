@@ -1,3 +1,6 @@
-from .reference import sample, score
+"""The masked softmax on `[rows, n]`, fused: Numba on the CPU, Triton on CUDA, and a PyTorch reference."""
 
-__all__ = ["sample", "score"]
+from .backends import last_backend, use_backend
+from .ops import sample, score
+
+__all__ = ["last_backend", "sample", "score", "use_backend"]

@@ -1,0 +1,155 @@
+"""The CPU back end: lays tensors out for the Numba loops, and shares the rows among threads."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import mmap
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import cpu_loops
+from .simd import LANES
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set, and the loops cannot run uncompiled")
+
+_ELEMENT = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
+_GRAIN = 1 << 18  # logits that repay waking a thread
+_HUGE_PAGE = 1 << 21
+
+
+@functools.cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """One pool a process, as threads do not survive a fork. Numba's own pools abort on a fork or on two callers."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchrl_shapes")
+
+
+def _share(logits: Tensor, run: Callable[[int, int], None]) -> None:
+    """Call `run(first, last)` on slices that cover the rows, from up to `torch.get_num_threads()` threads."""
+    rows, grains = logits.shape[0], logits.numel() // _GRAIN
+    threads = min(torch.get_num_threads(), grains, rows) if grains > 1 else 1
+    if threads == 1:
+        return run(0, rows)
+    parts = min(4 * threads, grains, rows)  # spare slices, so that a late thread delays nobody
+    slices = iter([(rows * part // parts, rows * (part + 1) // parts) for part in range(parts)])
+
+    def work() -> None:
+        for first, last in slices:
+            run(first, last)
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # a pool takes no work once the main thread has ended
+        for _ in range(threads - 1):
+            helpers.append(_pool(os.getpid()).submit(work))
+    work()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+
+
+def _use_huge_pages(tensor: Tensor) -> None:
+    """Faulting in a fresh gradient 4 KiB at a time takes longer than computing it. NumPy gives the same advice."""
+    if sys.platform == "linux" and tensor.nbytes >= 2 * _HUGE_PAGE:
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+
+
+@functools.lru_cache(256)
+def _bounds(nvec: tuple[int, ...]) -> Any:
+    return (ctypes.c_int64 * (len(nvec) + 1))(0, *itertools.accumulate(nvec))
+
+
+class _Rows:
+    """The arguments that all loops share. It keeps alive the memory that they point to."""
+
+    def __init__(
+        self, logits: Tensor, mask: Tensor, action: Tensor | None, repeat: int, nvec: tuple[int, ...]
+    ):
+        logits = logits if logits.stride(1) == 1 else logits.contiguous()
+        mask = mask if mask.stride(1) == 1 else mask.contiguous()
+        bounds = _bounds(nvec)
+        self.owners = logits, mask, action, bounds
+        like = _ELEMENT[logits.dtype]
+        self.inputs = (
+            like,
+            logits.data_ptr(),
+            logits.stride(0),
+            mask.data_ptr(),
+            mask.stride(0),
+            mask.shape[0],
+            repeat,
+        )
+        self.heads = ctypes.addressof(bounds), len(nvec)
+        self.actions = (0, 0, 0) if action is None else (action.data_ptr(), *action.stride())
+
+
+def forward(
+    logits: Tensor, mask: Tensor, action: Tensor | None, repeat: int, nvec: tuple[int, ...]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the log-prob `[rows]`, the entropy `[rows]`, and `[rows, heads, 3]` for `backward`."""
+    given, rows = _Rows(logits, mask, action, repeat, nvec), logits.shape[0]
+    log_prob = logits.new_empty(rows, dtype=torch.float32)
+    entropy, stats = torch.empty_like(log_prob), log_prob.new_empty((rows, len(nvec), 3))
+
+    def run(first: int, last: int) -> None:
+        outputs = log_prob.data_ptr(), entropy.data_ptr(), stats.data_ptr()
+        cpu_loops.forward(first, last, given.inputs, given.heads, given.actions, outputs)
+
+    _share(logits, run)
+    return log_prob, entropy, stats
+
+
+def backward(
+    logits: Tensor,
+    mask: Tensor,
+    action: Tensor | None,
+    repeat: int,
+    nvec: tuple[int, ...],
+    stats: Tensor,
+    d_log_prob: Tensor,
+    d_entropy: Tensor,
+) -> Tensor:
+    """Return the gradient `[rows, n]`, given those of the results, `[rows]` each."""
+    given = _Rows(logits, mask, action, repeat, nvec)
+    grad = logits.new_empty(logits.shape)
+    _use_huge_pages(grad)
+
+    def run(first: int, last: int) -> None:
+        saved = (
+            stats.data_ptr(),
+            d_log_prob.data_ptr(),
+            d_log_prob.stride(0),
+            d_entropy.data_ptr(),
+            d_entropy.stride(0),
+        )
+        cpu_loops.backward(first, last, given.inputs, given.heads, given.actions, saved, grad.data_ptr())
+
+    _share(logits, run)
+    return grad
+
+
+def sample(
+    logits: Tensor, mask: Tensor, repeat: int, nvec: tuple[int, ...], noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Turn float64 uniform `noise [draws, rows, heads]` into actions of that shape and log-probs `[draws, rows]`."""
+    given, (draws, rows, _) = _Rows(logits, mask, None, repeat, nvec), noise.shape
+    action = torch.empty_like(noise, dtype=torch.int64)
+    log_prob = noise.new_empty((draws, rows), dtype=torch.float32)
+
+    def run(first: int, last: int) -> None:
+        scratch = noise.new_empty(2 * (logits.shape[1] + 2 * LANES))
+        uniforms, outputs = (noise.data_ptr(), draws, rows), (action.data_ptr(), log_prob.data_ptr())
+        cpu_loops.sample(first, last, given.inputs, given.heads, uniforms, outputs, scratch.data_ptr())
+
+    _share(logits, run)
+    return action, log_prob

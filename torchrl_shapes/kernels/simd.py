@@ -1,0 +1,271 @@
+"""A vector of 16 floats for Numba, which LLVM maps to one AVX-512, two AVX2 or four NEON registers.
+
+Numba's auto-vectoriser gives up on masked reductions and on short rows. Nothing here uses fast-math, so NaN and
+infinity keep their meaning. Memory is reached through raw pointers; a `uint16` pointer holds bfloat16.
+"""
+
+import operator
+from collections.abc import Callable
+from math import inf, log
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+EXP_FLOOR = -88.0  # `exp` takes nothing lower, and is exactly 0 here
+
+# A minimax fit of exp on +-ln(2)/2, highest power first. Its relative error is 1e-7, and exp(0) is exactly 1.
+_EXP_POLYNOMIAL = (0.008290272, 0.04189816, 0.16667639, 0.49999148, 0.9999997, 1.0)
+
+_I32 = ir.IntType(32)
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
+_LANE = ir.Constant(_INTS, list(range(LANES)))
+
+
+class _Vector(types.Type):
+    pass
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+_vector = _Vector("float32x16")
+
+
+def _floats(value: float) -> Any:
+    return ir.Constant(_FLOATS, [value] * LANES)
+
+
+def _ints(value: int) -> Any:
+    return ir.Constant(_INTS, [value] * LANES)
+
+
+def _broadcast(builder: Any, scalar: Any) -> Any:
+    blank = ir.Constant(ir.VectorType(scalar.type, LANES), None)
+    return builder.shuffle_vector(builder.insert_element(blank, scalar, _I32(0)), blank, _ints(0))
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
+
+
+def _maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _emits(signature: Any, emit: Callable[..., Any]) -> Any:
+    """Make the result of an `@intrinsic` from `emit(builder, *llvm_values)`."""
+    return signature, lambda context, builder, _, args: emit(builder, *args)
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    type_callable(function)(lambda context: lambda a, b: _vector if a == b == _vector else None)
+    lower_builtin(function, _Vector, _Vector)(
+        lambda context, builder, _, args: getattr(builder, instruction)(*args)
+    )
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """Put a number in every lane."""
+    return _emits(_vector(types.float32), _broadcast)
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`."""
+    return _emits(_vector(a, b, c), _fma)
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    """The larger of `a` and `b`; `b` if either is NaN."""
+    return _emits(_vector(a, b), _maximum)
+
+
+@intrinsic
+def exp(_: Any, x: Any) -> Any:
+    """The exponential of `EXP_FLOOR <= x <= 0`, or NaN for NaN, as `2**k * exp(x - k ln 2)`."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        # Adding this rounds to a whole k, and leaves the exponent field of 2**k in the low bits.
+        rounder = _floats(1.5 * 2**23 + 127)
+        biased = _fma(builder, x, _floats(1 / log(2)), rounder)
+        rest = _fma(builder, builder.fsub(biased, rounder), _floats(-log(2)), x)
+        value = _floats(_EXP_POLYNOMIAL[0])
+        for coefficient in _EXP_POLYNOMIAL[1:]:
+            value = _fma(builder, value, rest, _floats(coefficient))
+        return builder.fmul(
+            value, builder.bitcast(builder.shl(builder.bitcast(biased, _INTS), _ints(23)), _FLOATS)
+        )
+
+    return _emits(_vector(x), emit)
+
+
+@intrinsic
+def where_live(_: Any, logits: Any, value: Any) -> Any:
+    """`value`, but 0 where `logits` is `-inf`."""
+
+    def emit(builder: Any, logits: Any, value: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("==", logits, _floats(-inf)), _floats(0), value)
+
+    return _emits(_vector(logits, value), emit)
+
+
+@intrinsic
+def add_at(_: Any, value: Any, lane: Any, amount: Any) -> Any:
+    """Add `amount` to one lane of `value`, or to none if there is no such lane."""
+
+    def emit(builder: Any, value: Any, lane: Any, amount: Any) -> Any:
+        chosen = builder.icmp_signed("==", _LANE, _broadcast(builder, lane))
+        return builder.select(chosen, builder.fadd(value, amount), value)
+
+    return _emits(_vector(value, types.int32, amount), emit)
+
+
+def _reduce(builder: Any, value: Any, combine: Callable[..., Any]) -> Any:
+    for step in (8, 4, 2, 1):
+        partners = ir.Constant(_INTS, [lane ^ step for lane in range(LANES)])
+        value = combine(builder, value, builder.shuffle_vector(value, value, partners))
+    return builder.extract_element(value, _I32(0))
+
+
+@intrinsic
+def lane_sum(_: Any, value: Any) -> Any:
+    """The sum of the lanes."""
+    return _emits(types.float32(value), lambda builder, value: _reduce(builder, value, ir.IRBuilder.fadd))
+
+
+@intrinsic
+def lane_max(_: Any, value: Any) -> Any:
+    """The largest lane of a vector without NaN."""
+    return _emits(types.float32(value), lambda builder, value: _reduce(builder, value, _maximum))
+
+
+@intrinsic
+def pointer(_: Any, address: Any, like: Any, offset: Any) -> Any:
+    """Point `offset` elements past `address`, in an array of elements of the type of `like`."""
+    element = getattr(like, "instance_type", like)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(
+            builder.inttoptr(args[0], context.get_value_type(signature.return_type)), [args[2]]
+        )
+
+    return types.CPointer(element)(types.intp, like, types.intp), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Ask for `array[index]` in the L2 cache. It is harmless out of bounds."""
+
+    def emit(builder: Any, array: Any, index: Any) -> None:
+        address = builder.bitcast(builder.gep(array, [index]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+
+    return _emits(types.none(array, types.intp), emit)
+
+
+def _window(builder: Any, array: Any, start: Any) -> tuple[Any, Any, str]:
+    """Return the address of the vector at `array[start]`, its type, and the name of that type in LLVM."""
+    element = array.type.pointee
+    kind = ir.VectorType(element, LANES)
+    return (
+        builder.bitcast(builder.gep(array, [start]), kind.as_pointer()),
+        kind,
+        f"v{LANES}{element.intrinsic_name}",
+    )
+
+
+def _whole_or_tail(builder: Any, start: Any, stop: Any, emit: Callable[[Any], Any]) -> Any:
+    """Run `emit(None)` if a whole vector fits before `stop`, else `emit(the lanes that fit)`."""
+    count = builder.sub(stop, start)
+    result = cgutils.alloca_once(builder, _FLOATS)
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (whole, tail):
+        with whole:
+            builder.store(emit(None), result)
+        with tail:
+            builder.store(
+                emit(builder.icmp_signed("<", _LANE, _broadcast(builder, builder.trunc(count, _I32)))), result
+            )
+    return builder.load(result)
+
+
+@intrinsic
+def load_legal(_: Any, logits: Any, mask: Any, start: Any, stop: Any) -> Any:
+    """Read a vector from `logits[start:stop]`, with `-inf` in masked slots and past `stop`."""
+
+    def emit(builder: Any, logits: Any, mask: Any, start: Any, stop: Any) -> Any:
+        def read(array: Any, lanes: Any) -> Any:
+            address, kind, name = _window(builder, array, start)
+            if lanes is None:
+                return builder.load(address, align=1)
+            return _call(builder, f"llvm.masked.load.{name}.p0", kind, address, _I32(1), lanes, kind(None))
+
+        def read_both(lanes: Any) -> Any:
+            value, legal = read(logits, lanes), read(mask, lanes)
+            if value.type != _FLOATS:
+                value = builder.bitcast(builder.shl(builder.zext(value, _INTS), _ints(16)), _FLOATS)
+            return builder.select(builder.icmp_unsigned("!=", legal, legal.type(None)), value, _floats(-inf))
+
+        return _whole_or_tail(builder, start, stop, read_both)
+
+    return _emits(_vector(logits, mask, types.intp, types.intp), emit)
+
+
+@intrinsic
+def load_one(_: Any, logits: Any, mask: Any, index: Any) -> Any:
+    """Read `logits[index]`, or `-inf` if it is masked."""
+
+    def emit(builder: Any, logits: Any, mask: Any, index: Any) -> Any:
+        value, legal = builder.load(builder.gep(logits, [index])), builder.load(builder.gep(mask, [index]))
+        if value.type != ir.FloatType():
+            value = builder.bitcast(builder.shl(builder.zext(value, _I32), _I32(16)), ir.FloatType())
+        return builder.select(builder.icmp_unsigned("!=", legal, legal.type(0)), value, value.type(-inf))
+
+    return _emits(types.float32(logits, mask, types.intp), emit)
+
+
+def _round_to_bfloat16(builder: Any, value: Any) -> Any:
+    """Round to nearest, ties to even, as PyTorch does."""
+    bits = builder.bitcast(value, _INTS)
+    half = builder.add(builder.and_(builder.lshr(bits, _ints(16)), _ints(1)), _ints(0x7FFF))
+    rounded = builder.lshr(builder.add(bits, half), _ints(16))
+    rounded = builder.select(builder.fcmp_unordered("uno", value, value), _ints(0x7FC0), rounded)
+    return builder.trunc(rounded, ir.VectorType(ir.IntType(16), LANES))
+
+
+@intrinsic
+def store(_: Any, array: Any, start: Any, stop: Any, value: Any) -> Any:
+    """Write the lanes of `value` that fit in `array[start:stop]`."""
+
+    def emit(builder: Any, array: Any, start: Any, stop: Any, value: Any) -> Any:
+        address, kind, name = _window(builder, array, start)
+        stored = value if kind == _FLOATS else _round_to_bfloat16(builder, value)
+
+        def write(lanes: Any) -> Any:
+            if lanes is None:
+                builder.store(stored, address, align=1)
+            else:
+                _call(builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), stored, address, _I32(1), lanes)
+            return value
+
+        return _whole_or_tail(builder, start, stop, write)
+
+    return _emits(_vector(array, types.intp, types.intp, value), emit)
