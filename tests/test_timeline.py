@@ -89,6 +89,11 @@ def test_one_step_from_each_environment_is_not_joined(keep):
     assert find_timeline(make_rollout([[0]] * 4, [3, 9, 2, 7], keep)).last.all()
 
 
+def test_one_step_episodes_do_not_hide_the_axis():
+    rollout = make_rollout([[1, 1], [0, 0]], keep=["ids"])
+    assert fragments(rollout.transpose(0, 1)) == [[0], [1], [2, 3]]
+
+
 def test_a_declared_axis_is_used():
     rollout = four_fragments(keep=())
     batch = rollout.transpose(0, 1)

@@ -281,15 +281,16 @@ def _best_reading(evidence: _Evidence, shape: tuple[int, ...], declared: int | N
     # Without ids a last axis of size 1 may be one step from each of many environments.
     usual = long_axes[-1] if long_axes and evidence.ids is not None else len(shape) - 1
     first = _Reading(evidence, shape, usual if declared is None else declared)
-    if not evidence.names or first.misfit == 0 or (named and not first.pairs):
+    if not evidence.names or (first.misfit == 0 and first.linked.any()) or (named and not first.pairs):
         return first
     others = [_Reading(evidence, shape, axis) for axis in reversed(long_axes) if axis != first.axis]
     rivals = others
-    if not first.pairs:  # Nothing speaks against the first reading, so a rival must show steps that connect.
+    if not first.pairs or first.misfit == 0:  # Nothing speaks against it: a rival needs steps that connect.
         has_links = evidence.ids is not None or evidence.knows_successors
         rivals = [r for r in others if (r.linked if has_links else r.explained & ~r.linked).any()]
+        rivals = rivals if has_links or not first.pairs else []
     best = min(rivals, key=lambda reading: reading.misfit, default=first)
-    if best.misfit >= first.misfit / 2:
+    if best is first or (best.misfit > 0 and best.misfit >= first.misfit / 2):
         if first.pairs and first.misfit > 0.5:  # Time may be shuffled along another axis.
             for reading in (first, *others):
                 reading.refuse_disorder()
