@@ -3,14 +3,24 @@
 from .distributions import MaskedCategorical, MaskedMultiCategorical, MaskedOneHotCategorical
 from .errors import ShapeError, ShapeWarning
 from .functional import masked_entropy, masked_log_prob, masked_log_prob_and_entropy
+from .objectives import ClipPPOLoss, wrap
+from .sequences import from_sequences, initial_state, to_sequences
+from .time_major import from_time_major, to_time_major
 
 __all__ = [
+    "ClipPPOLoss",
     "MaskedCategorical",
     "MaskedMultiCategorical",
     "MaskedOneHotCategorical",
     "ShapeError",
     "ShapeWarning",
+    "from_sequences",
+    "from_time_major",
+    "initial_state",
     "masked_entropy",
     "masked_log_prob",
     "masked_log_prob_and_entropy",
+    "to_sequences",
+    "to_time_major",
+    "wrap",
 ]

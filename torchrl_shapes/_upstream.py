@@ -22,3 +22,17 @@ def has_plain_memory(tensor: Tensor) -> bool:
         or tensor._is_zerotensor()
         or tensor.is_neg()
     )
+
+
+# Methods of TorchRL's losses and estimators that wrapping intercepts, with what is relied on.
+LOG_WEIGHT = "_log_weight"  # -> log-ratio [*S, 1], distribution, KL estimate [*S, 1], log of a further weight
+ENTROPY = "_get_entropy"  # -> [*S, 1], or a TensorDict of heads
+CRITIC_INPUTS = "_critic_loss_inputs"  # (target, value, old value) -> the same, normalised
+STANDARDIZE = "_standardize_advantage"  # (advantage, batch) -> advantage
+SCALE = "_scale_advantage"  # (advantage, batch, update=) -> advantage
+VALUES = "_call_value_nets"  # (data=, params=, next_params=, single_call=, ...) -> value, next value, valid
+
+# Attributes of TorchRL's losses.
+CLIP_BOUNDS = "_clip_bounds"  # the bounds of the log-ratio
+SAC_ENSEMBLE = "_vmap_qnetworkN0"  # (batch, params) -> the Q-networks' outputs, [networks, *batch]
+IQL_ENSEMBLE = "_vmap_qvalue_networkN0"  # the same

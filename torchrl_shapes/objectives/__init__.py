@@ -1,0 +1,5 @@
+"""`wrap`, for TorchRL's losses and value estimators."""
+
+from .wrapping import ClipPPOLoss, wrap
+
+__all__ = ["ClipPPOLoss", "wrap"]

@@ -1,0 +1,114 @@
+"""Keeps rows that a loss mask excludes out of gradients, statistics and metrics.
+
+Nothing here depends on values for its shapes, so it compiles and needs no host sync.
+"""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase, is_tensor_collection
+from torch import Tensor
+
+from ..shapes import Shape, solid
+
+PADDING = ("collector", "mask")
+
+
+def spread(valid: Tensor, like: Tensor) -> Tensor:
+    """`valid [*S]`, with a size-1 axis for each further axis of `like [*S, ...]`."""
+    return valid.reshape(valid.shape + (1,) * (like.ndim - valid.ndim))
+
+
+def keep(valid: Tensor | None, tensor: Tensor, fill: float = 0) -> Tensor:
+    """`tensor [*S, ...]`, with `fill` in the excluded rows."""
+    return tensor if valid is None else torch.where(spread(valid, tensor), tensor, tensor.new_full((), fill))
+
+
+def any_agent(valid: Tensor, batch: Shape) -> Tensor:
+    return valid.flatten(len(batch)).any(-1) if valid.ndim > len(batch) else valid
+
+
+def without_junk(data: TensorDictBase, masks: dict[NestedKey, Tensor], valid: Tensor) -> TensorDictBase:
+    """A shallow copy of `data` that networks can read without making NaN gradients.
+
+    Padding becomes zeros. Other excluded rows may be real inputs to valid ones, as a burn-in step or a dead
+    agent's observation is, so there only numbers that cannot be real are replaced.
+    """
+    batch, clean = tuple(data.batch_size), data.copy()
+    team, agents = any_agent(valid, batch), solid(valid.shape[len(batch) :])
+    real = any_agent(masks[PADDING], batch) if PADDING in masks else None
+    if real is not None and batch and data.get("is_init", None) is not None:
+        real = real.flip(-1).cumsum(-1).flip(-1) > 0  # a recurrent state carries earlier steps forward
+    for key, tensor in data.items(True, True):
+        if key in masks or not isinstance(tensor, Tensor) or not tensor.numel():
+            continue
+        tensor = keep(real, tensor)
+        if tensor.is_floating_point():
+            rows = valid if solid(tensor.shape[len(batch) :])[: len(agents)] == agents else team
+            table, used = tensor.reshape(rows.numel(), -1), rows.reshape(-1, 1)
+            size = table.detach().abs().float()
+            limit = 1e6 * (1 + torch.where(used & (size < inf), size, 0).max())
+            tensor = torch.where(used | (size < limit), table, 0).reshape(tensor.shape)
+        clean.set(key, tensor)
+    return clean
+
+
+def mean(valid: Tensor, tensor: Tensor, dims: Sequence[int] | None = None, less: int = 0) -> Tensor:
+    """The mean of `tensor [*S, ...]` over valid rows, or 0 if there are none. `dims` are kept at size 1."""
+    used = spread(valid, tensor).expand(tensor.shape)
+    total, count = (
+        x.sum() if dims is None else x.sum(dims, keepdim=True) for x in (keep(valid, tensor), used)
+    )
+    return total / (count - less).clamp_min(1)
+
+
+def standardize(valid: Tensor, advantage: Tensor, exclude_dims: Sequence[int]) -> Tensor:
+    """What TorchRL's advantage normalisation gives on the valid rows alone."""
+    excluded = [dim % advantage.ndim for dim in exclude_dims]
+    dims = [dim for dim in range(advantage.ndim) if dim not in excluded]
+    if not dims:
+        return advantage
+    centred = advantage - mean(valid, advantage, dims)
+    scale = mean(valid, centred.square(), dims, less=1).sqrt().clamp_min(1e-6)
+    several = spread(valid, advantage).expand(advantage.shape).sum(dims, keepdim=True) > 1
+    return torch.where(several, centred / scale, advantage)
+
+
+def metrics(loss: Any, valid: Tensor, seen: dict[str, Any]) -> dict[str, Tensor]:
+    """TorchRL's logged metrics by its own definitions, over the valid rows of the per-row values `seen`."""
+    found = {
+        name: mean(valid, seen[name]) for name in ("kl_approx", "pred_value", "target_value") if name in seen
+    }
+    if "entropy" in seen:
+        entropy = seen["entropy"]
+        if is_tensor_collection(entropy):
+            found["composite_entropy"] = entropy.apply(lambda head: keep(valid, head))
+            entropy = entropy.sum(dim="feature", reduce=True)
+        found["entropy"] = mean(valid, entropy)
+    if "td_error" in seen:
+        found["td_error"] = mean(valid, seen["td_error"], [0])[0]
+    if "log_weight" in seen:
+        log_weight, bounds = seen["log_weight"], seen["clip_bounds"]
+        behaviour = log_weight if seen["log_is_weight"] is None else log_weight + seen["log_is_weight"]
+        live = keep(valid, behaviour, -inf).squeeze(-1)
+        ess = (2 * live.logsumexp(0) - (2 * live).logsumexp(0)).exp() / valid.sum(0)
+        found["ESS"] = torch.where(valid.any(0), ess, 0)
+        found["max_ratio"], found["mean_ratio"] = live.exp().max(), mean(valid, behaviour.exp())
+        if bounds is not None:
+            found["clip_fraction"] = mean(
+                valid, (log_weight.clamp(*bounds) != log_weight).to(log_weight.dtype)
+            )
+    if "critic" in seen:
+        target, value, old = seen["critic"]
+        residual, total = (
+            mean(valid, (x - mean(valid, x, [0])).square(), [0])[0] for x in (target - value, target)
+        )
+        explained = 1 - residual / (total + torch.finfo(target.dtype).eps)
+        found["explained_variance"] = keep(valid.any(0), explained)
+        if old is not None and loss.clip_value is not None:
+            found["value_clip_fraction"] = mean(
+                valid, ((value - old).abs() > loss.clip_value).to(value.dtype)
+            )
+    return found

@@ -1,0 +1,136 @@
+"""Reads from a network's structure which actions it takes, without running it."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torchrl.modules
+from tensordict import NestedKey, unravel_key
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictSequential,
+)
+from torch import distributions, nn
+
+from ..distributions import MaskedMultiCategorical
+
+_ONE_HOT = (
+    torchrl.modules.MaskedOneHotCategorical,
+    torchrl.modules.OneHotCategorical,
+    distributions.OneHotCategorical,
+)
+_JOINT = (
+    MaskedMultiCategorical,
+    torchrl.modules.TanhNormal,
+    distributions.Independent,
+    distributions.MultivariateNormal,
+)
+_STOCK_FORWARD = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
+
+
+class Head(NamedTuple):
+    """One stored action, and what is known of the distribution behind it."""
+
+    key: NestedKey
+    log_prob: NestedKey | None
+    # "index", "one-hot", "joint" (a vector with one log-prob) or "other".
+    kind: str
+    mask: NestedKey | None = None
+
+
+def kind_of(cls: Any) -> str:
+    cls = cls.func if isinstance(cls, partial) else cls
+    if not isinstance(cls, type):
+        return "other"
+    if issubclass(cls, _ONE_HOT):
+        return "one-hot"
+    if issubclass(cls, distributions.Categorical):
+        return "index"
+    return "joint" if issubclass(cls, _JOINT) else "other"
+
+
+def is_composite(cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, CompositeDistribution)
+
+
+def steps(network: nn.Module) -> list[nn.Module]:
+    """The modules that `network` runs in turn, opened just far enough to show those that pick an action."""
+    if not isinstance(network, TensorDictSequential):
+        return [network]
+    found = []
+    for module in network.module.values() if isinstance(network.module, nn.ModuleDict) else network.module:
+        inner = steps(module) if type(module).forward in _STOCK_FORWARD else []
+        found += inner if any([picks_action(step) for step in inner]) else [module]  # noqa: C419
+    return found
+
+
+def picks_action(module: nn.Module) -> bool:
+    return isinstance(module, (ProbabilisticTensorDictModule, torchrl.modules.QValueModule))
+
+
+def join(*parts: NestedKey) -> NestedKey:
+    return unravel_key(parts)
+
+
+def suffixed(key: NestedKey, suffix: str) -> NestedKey:
+    return key + suffix if isinstance(key, str) else (*key[:-1], key[-1] + suffix)
+
+
+def components(
+    module: ProbabilisticTensorDictModule,
+) -> list[tuple[NestedKey, NestedKey, Any, Mapping[str, Any]]]:
+    """For each head of a composite module: its action's key, its parameters' key, its class and its arguments."""
+    kwargs = module.distribution_kwargs
+    names = {join(name): join(key) for name, key in (kwargs.get("name_map") or {}).items()}
+    extra = {join(name): value for name, value in (kwargs.get("extra_kwargs") or {}).items()}
+    return [
+        (names.get(join(name), join(name)), join(name), cls, extra.get(join(name), {}))
+        for name, cls in kwargs["distribution_map"].items()
+    ]
+
+
+def policy_heads(actor: nn.Module, action: Any, log_prob: Any) -> tuple[list[Head], bool]:
+    """The heads that `actor.get_dist` covers, and whether it gives a composite distribution.
+
+    `action` and `log_prob` are the loss's keys, each one key or a list of them.
+    """
+    modules = [step for step in steps(actor) if isinstance(step, ProbabilisticTensorDictModule)]
+    actions = action if isinstance(action, list) else [action]
+    if not modules:
+        if len(actions) == 1:
+            return [
+                Head(join(actions[0]), log_prob[0] if isinstance(log_prob, list) else log_prob, "other")
+            ], False
+        return [Head(join(key), suffixed(join(key), "_log_prob"), "other") for key in actions], True
+    several = len(actions) > 1 or getattr(actor, "return_composite", False)
+    composite = several or is_composite(modules[-1].distribution_class)
+    heads = []
+    for module in modules if several else modules[-1:]:
+        if is_composite(module.distribution_class):
+            for key, params, cls, _ in components(module):
+                mask = join(module.in_keys[0], params, "mask")
+                heads.append(Head(key, suffixed(key, "_log_prob"), kind_of(cls), mask))
+            continue
+        key = join(module.dist_sample_keys[0] if composite else actions[0])
+        stored = suffixed(key, "_log_prob") if composite else log_prob
+        mask = dict(zip(module.dist_keys, module.in_keys, strict=True)).get("mask")
+        heads.append(
+            Head(
+                key,
+                stored[0] if isinstance(stored, list) else stored,
+                kind_of(module.distribution_class),
+                mask,
+            )
+        )
+    return heads, composite
+
+
+def q_head(network: nn.Module, action: NestedKey, action_space: str) -> Head:
+    """The action of a loss that has Q-values and no policy."""
+    masks = [
+        step.action_mask_key for step in steps(network) if isinstance(step, torchrl.modules.QValueModule)
+    ]
+    kind = {"categorical": "index", "one_hot": "one-hot"}.get(action_space, "joint")
+    return Head(join(action), None, kind, masks[-1] if masks else None)

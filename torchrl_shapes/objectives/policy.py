@@ -1,0 +1,215 @@
+"""Builds a policy's distribution from aligned parameters, with one log-prob for each row of `S`."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import torchrl.modules
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from ..distributions import MaskedCategorical, MaskedOneHotCategorical
+from ..distributions.base import MaskedDistribution
+from ..errors import ShapeError
+from ..shapes import Shape, fit, solid, width
+from . import excluded
+from .call import Call
+from .heads import components, is_composite, join, kind_of, steps
+from .layout import Entry, conform, label, not_an_index
+
+_OURS = {
+    torchrl.modules.MaskedCategorical: MaskedCategorical,
+    torchrl.modules.MaskedOneHotCategorical: MaskedOneHotCategorical,
+}
+# Its exponential is exactly 0, and it stays finite in half precision, so `probs * logits` is never NaN.
+_FINITE_NEG_INF = -1e4
+
+
+class _Joint(CompositeDistribution):
+    """A composite that knows of agent axes, which the stored actions' TensorDict may not."""
+
+    def log_prob(self, sample: TensorDictBase) -> Any:
+        batch = sample.batch_size if sample.ndim > len(self.batch_shape) else self.batch_shape
+        return super().log_prob(TensorDict({key: sample.get(key) for key in self.dists}, batch))
+
+
+def get_dist(call: Call, actor: Any, data: TensorDictBase, run: bool = True) -> Distribution:
+    """Run `actor` on `data`, or with `run=False` read its stored outputs, and build its distribution.
+
+    A head that depends on an earlier head sees the stored action, not a fresh sample.
+    """
+    found, modules = {}, steps(actor)
+    keys = [head.key for head in call.layout.heads]
+    if call.layout.composite:
+        data = data.copy()
+    for module in modules:
+        if not isinstance(module, ProbabilisticTensorDictModule):
+            tolerant = getattr(actor, "partial_tolerant", False)
+            if run and not (tolerant and any(data.get(key, None) is None for key in module.in_keys)):
+                data = module(data)
+            continue
+        composite = is_composite(module.distribution_class)
+        own = [part[0] for part in components(module)] if composite else module.dist_sample_keys
+        if not call.layout.composite and module is modules[-1]:
+            return _build_one(call, module, data, keys[0])
+        if own[0] in keys:
+            found.update(
+                _build_many(call, module, data)
+                if composite
+                else {own[0]: _build_one(call, module, data, own[0])}
+            )
+        if run and module is not modules[-1]:
+            stored = {key: call.inputs.get(key, None) for key in own}
+            usable = data.batch_size == call.layout.batch and all(
+                value is not None for value in stored.values()
+            )
+            data = data.copy().update(stored) if usable else module(data)
+    return _compose(call, found, tuple(data.batch_size))
+
+
+def adapt(call: Call, dist: Distribution, batch: Shape) -> Distribution:
+    """Hold a distribution that the actor built in its own way to the same contract."""
+    if isinstance(dist, CompositeDistribution):
+        return _compose(
+            call, {key: _adapt_one(call, part, key, batch) for key, part in dist.dists.items()}, batch
+        )
+    return _adapt_one(call, dist, call.layout.heads[0].key, batch)
+
+
+def _compose(call: Call, parts: dict[NestedKey, Distribution], batch: Shape) -> Distribution:
+    return _Joint.from_distributions(TensorDict({}, (*batch, *call.layout.agents)), parts)
+
+
+def _build_many(call: Call, module: Any, data: TensorDictBase) -> dict[NestedKey, Distribution]:
+    batch, built = tuple(data.batch_size), {}
+    if module.distribution_class is not CompositeDistribution or not _is_stock(module):
+        return dict(adapt(call, module.get_dist(data), batch).dists)
+    for key, name, cls, kwargs in components(module):
+        at = join(module.in_keys[0], name)
+        params = _align(call, data, {param: join(at, param) for param in data[at].keys()}, key, cls)  # noqa: SIM118
+        built[key] = _adapt_one(call, _OURS.get(cls, cls)(**params, **kwargs), key, batch)
+    return built
+
+
+def _is_stock(module: Any) -> bool:
+    return type(module).get_dist is ProbabilisticTensorDictModule.get_dist
+
+
+def _build_one(call: Call, module: Any, data: TensorDictBase, key: NestedKey) -> Distribution:
+    cls = module.distribution_class
+    names = [name if isinstance(name, str) else name[-1] for name in module.dist_keys]
+    keys = dict(zip(names, module.in_keys, strict=True))
+    params = _align(call, data, keys, key, cls)
+    if _is_stock(module):
+        dist = _OURS.get(cls, cls)(**params, **module.distribution_kwargs)
+    else:
+        dist = module.get_dist(
+            data.copy().update({keys[name]: x for name, x in params.items() if x is not None})
+        )
+    return _adapt_one(call, dist, key, tuple(data.batch_size))
+
+
+def _action(call: Call, key: NestedKey) -> Entry:
+    if key not in call.layout.actions:
+        raise ShapeError(
+            f"The batch has no tensor {label(key)}. Name the stored action with set_keys(action=...)."
+        )
+    return call.layout.actions[key]
+
+
+def _align(
+    call: Call, data: TensorDictBase, keys: Mapping[str, NestedKey], key: NestedKey, cls: Any
+) -> dict[str, Any]:
+    """Read a distribution's parameters, in the shapes that the stored action asks for."""
+    action, batch = _action(call, key), tuple(data.batch_size)
+    params = {name: data.get(at, None) for name, at in keys.items()}
+    tensors = {name: value for name, value in params.items() if isinstance(value, Tensor)}
+    valid = call.valid_in(batch)
+    scores = "logits" if "logits" in tensors else "probs"
+    if scores not in tensors:
+        for name, tensor in tensors.items():
+            aligned = _align_continuous(name, keys[name], tensor, batch, action)
+            # Ones are a valid location, scale or concentration.
+            params[name] = tensor if aligned is None else excluded.keep(valid, aligned, 1)
+        return params
+
+    def classes(name: str) -> int:
+        return width(label(keys[name]), tensors[name].shape, batch, action.agents)
+
+    n, rest = classes(scores), tensors[scores].shape[len(batch) :]
+    legal = "mask" if "mask" in tensors else "indices"
+    # Agents may share logits only if their masks show that they are agents.
+    share = legal in tensors and len(solid(tensors[legal].shape[len(batch) :])) > len(solid(action.agents))
+    if kind_of(cls) == "index" and n > 1 and not share and len(solid(rest)) == len(solid(action.agents)):
+        raise not_an_index(
+            key, action.tensor.shape, f"the batch of {label(keys[scores])} {list(tensors[scores].shape)}"
+        )
+    params[scores] = excluded.keep(
+        valid, conform(keys[scores], tensors[scores], batch, action.agents, (n,), share), 1
+    )
+    if "mask" in tensors:
+        params["mask"] = excluded.keep(
+            valid, call.action_mask(keys["mask"], tensors["mask"], batch, action.agents, n), 1
+        )
+    if "indices" in tensors:
+        indices = conform(keys["indices"], tensors["indices"], batch, action.agents, (classes("indices"),))
+        params["indices"] = excluded.keep(valid, indices)
+    return params
+
+
+def _align_continuous(
+    name: str, key: NestedKey, tensor: Tensor, batch: Shape, action: Entry
+) -> Tensor | None:
+    """Return a parameter as `[*S, *event]` or `[*S, 1]`, or None if it has a form of its own."""
+    rest, agents = solid(tensor.shape[len(batch) :]), solid(action.agents)
+    if rest == agents + solid(action.event):
+        return conform(key, tensor, batch, action.agents, action.event)
+    if name != "loc" and rest == agents:
+        return conform(key, tensor, batch, action.agents, (1,) * len(action.event))
+    if name not in ("loc", "scale") or len(rest) > len(agents) + len(action.event):
+        return None  # such as the components of a mixture
+    if name == "scale" and tensor.ndim == len(batch) + len(action.agents) + len(action.event):
+        fit(label(key), tensor.shape, batch, action.agents, action.event, True)
+        return tensor
+    raise _wrong_width(f"{label(key)} {list(tensor.shape)}", prod(rest[len(agents) :]), action)
+
+
+def _wrong_width(found: str, head: int, action: Entry) -> ShapeError:
+    size = prod(action.event)
+    return ShapeError(
+        f"The policy head is {head} wide, as {found} shows, but {label(action.key)} {list(action.tensor.shape)} is "
+        f"{size} wide. Give the last layer {size} outputs for each parameter: {2 * size} before a "
+        "NormalParamExtractor."
+    )
+
+
+def _adapt_one(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribution:
+    action = _action(call, key)
+    rows = (*batch, *action.agents)
+    if type(dist) in _OURS and dist.num_samples == dist.logits.shape[-1]:
+        dist = _OURS[type(dist)](dist.logits, mask=dist.mask, neg_inf=dist.neg_inf)
+    if isinstance(dist, MaskedDistribution):
+        if dist.batch_shape != rows and solid(dist.batch_shape) == solid(rows):
+            dist = dist._rebatch(lambda tensor: tensor.reshape(*rows, tensor.shape[-1]))
+        if call.reads_logits and isinstance(dist, MaskedCategorical):
+            dense = dist._dense()
+            dist = MaskedCategorical(dense.logits, mask=dense.mask, neg_inf=_FINITE_NEG_INF)
+        dist._stored_as = label(key)
+    if isinstance(dist, (MaskedDistribution, distributions.Categorical, distributions.OneHotCategorical)):
+        if dist.batch_shape == rows:
+            if not isinstance(dist, MaskedDistribution):
+                call.check_stored(call.head(key), getattr(dist, "num_samples", dist.param_shape[-1]))
+            return dist
+    elif dist.batch_shape[: len(rows)] == rows:
+        shape = dist.batch_shape + dist.event_shape
+        if shape[len(rows) :] != action.event:
+            raise _wrong_width(f"its distribution {list(shape)}", prod(shape[len(rows) :]), action)
+        components = len(dist.batch_shape) - len(rows)
+        return distributions.Independent(dist, components, validate_args=False) if components else dist
+    raise ShapeError(
+        f"The policy's {type(dist).__name__} has batch shape {list(dist.batch_shape)}, but {label(key)} "
+        f"{list(action.tensor.shape)} has the rows {list(rows)}. Give each parameter those leading axes, and "
+        "keep per-agent entries in a nested TensorDict whose batch size includes the agents."
+    )

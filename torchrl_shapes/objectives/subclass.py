@@ -1,0 +1,54 @@
+"""Makes the subclass that a wrapped object becomes, so that it stays the object and is not put in a box."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+# Called as `hook(self, method, *args, **kwargs)` in place of `method(self, *args, **kwargs)`.
+Hook = Callable[..., Any]
+
+
+class Wrapped:
+    """The base of everything that `wrap` returns."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = vars(type(self)).get("_plain_class")
+        if plain is None:
+            return super().__reduce_ex__(protocol)
+        return _revive, (plain,), self.__getstate__()  # type: ignore[attr-defined, unused-ignore]
+
+
+def _revive(plain: type) -> Any:
+    """Pickles of wrapped objects name this function: it must keep its name and module."""
+    from .wrapping import wrapped_class
+
+    return object.__new__(wrapped_class(plain))
+
+
+def subclass(cls: type, mixin: type, hooks: Mapping[str, Hook], **attributes: Any) -> type:
+    """`cls` under `mixin`, with each hook around the method of its name, if `cls` has one."""
+    methods = {name: _around(getattr(cls, name), hook) for name, hook in hooks.items() if hasattr(cls, name)}
+    namespace = {"_plain_class": cls, "__module__": "torchrl_shapes", "__doc__": cls.__doc__}
+    return type(cls.__name__, (mixin, cls), namespace | methods | attributes)
+
+
+def _around(method: Any, hook: Hook) -> Any:
+    @wraps(method)
+    def hooked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return hook(self, method, *args, **kwargs)
+
+    return hooked
+
+
+@contextmanager
+def overriding(target: Any, **values: Any) -> Iterator[None]:
+    """Set attributes for a while."""
+    old = {name: getattr(target, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(target, name, value)
+        yield
+    finally:
+        for name, value in old.items():
+            setattr(target, name, value)

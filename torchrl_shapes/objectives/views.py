@@ -1,0 +1,179 @@
+"""Stand-ins for a loss's networks. They align outputs during a call, and leave the networks as they are."""
+
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
+from tensordict.nn import (
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictSequential,
+)
+from torch import Tensor, nn
+from torchrl.modules import QValueModule
+
+from ..shapes import solid, width
+from . import policy
+from .call import Call, Scope
+from .heads import steps
+from .layout import conform, label, not_an_index
+
+_STOCK_GET_DIST = (ProbabilisticTensorDictSequential.get_dist, ProbabilisticTensorDictModule.get_dist)
+
+
+class View:
+    """A second face of a network: another class over the very same `__dict__`, so it is never out of date."""
+
+    __slots__ = ()
+    _plain: Any
+    _scope: Scope
+    _gives: str
+    _output: str
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Copies and pickles are of the network alone.
+        return itemgetter(0), ((self._plain,),)
+
+    def _run(self, call: Call, data: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
+        return self._plain(data, *args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._scope.call
+        if call is None or not args or not is_tensor_collection(args[0]):
+            return self._plain(*args, **kwargs)
+        data = args[0]
+        is_module = isinstance(self._plain, nn.Module)
+        inputs = call.restore(data, self._plain.in_keys if is_module else list(data.keys(True, True)))
+        out = self._run(call, inputs, *args[1:], **kwargs)
+        if out is inputs and inputs is not data:
+            out = data.update(out.select(*self._plain.out_keys, strict=False))
+        if self._gives != "policy":
+            self._align_output(call, out)
+        return out
+
+    def _align_output(self, call: Call, out: TensorDictBase) -> None:
+        key = getattr(call.keys, self._output)
+        tensor = out.get(key, None)
+        if tensor is None:
+            return
+        if self._gives == "q":
+            aligned = _q_values(call, key, tensor, out)
+            call.check_stored(call.layout.heads[0], aligned.shape[-1])
+        else:
+            call.note_sharing("critic", tensor)
+            aligned = conform(key, tensor, tuple(out.batch_size), call.layout.agents, (1,))
+            target = call.aligned.get(getattr(call.keys, "value_target", None))
+            if call.valid is not None and target is not None:
+                call.seen["critic"] = target, aligned.detach(), call.aligned.get(key)
+        if aligned is not tensor:
+            out.set(key, aligned)
+
+
+def _q_values(call: Call, key: Any, tensor: Tensor, data: TensorDictBase) -> Tensor:
+    batch, agents, head = tuple(data.batch_size), call.layout.agents, call.layout.heads[0]
+    n = width(label(key), tensor.shape, batch, agents)
+    if head.kind == "index" and n > 1 and len(solid(tensor.shape[len(batch) :])) == len(solid(agents)):
+        shape = call.layout.actions[head.key].tensor.shape
+        raise not_an_index(head.key, shape, f"the batch of {label(key)} {list(tensor.shape)}")
+    return conform(key, tensor, batch, agents, (n,), share=False)
+
+
+class _QView(View):
+    __slots__ = ()
+
+    def _run(self, call: Call, data: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
+        """Align the mask where it meets the Q-values, which is inside the network."""
+        modules = steps(self._plain)
+        if args or kwargs or type(self._plain).forward is not TensorDictSequential.forward:
+            return self._plain(data, *args, **kwargs)
+        for module in modules:
+            if not isinstance(module, QValueModule):
+                data = module(data)
+                continue
+            key, mask_key = module.action_value_key, module.action_mask_key
+            q = _q_values(call, key, data[key], data)
+            own = data.select(*module.in_keys)
+            if mask_key is not None:
+                mask = call.action_mask(
+                    mask_key, data[mask_key], tuple(data.batch_size), call.layout.agents, q.shape[-1]
+                )
+                # A state with no legal action is worth 0, not the lowest float.
+                empty = ~mask.any(-1, keepdim=True)
+                q = torch.where(empty, 0, q)
+                own.set(mask_key, mask | empty)
+            data.update(module(own.set(key, q)).select(*module.out_keys))
+            action = data.get(module.out_keys[0])
+            if module.action_space == "categorical":
+                data.set(module.out_keys[0], action.reshape(q.shape[:-1]))
+            else:
+                data.set(module.out_keys[0], action.reshape(q.shape))
+        return data
+
+
+class _PolicyView(View):
+    __slots__ = ()
+
+    def get_dist(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
+        call = self._scope.call
+        if call is None:
+            return self._plain.get_dist(tensordict, *args, **kwargs)
+        inputs = call.restore(tensordict, self._plain.in_keys)
+        own = getattr(type(self._plain), "get_dist", None)
+        if own in _STOCK_GET_DIST and not args and not kwargs:
+            dist = policy.get_dist(call, self._plain, inputs)
+        else:
+            # Through the view, so that an override which calls `super()` reaches the method below.
+            dist = (
+                self._plain.get_dist(inputs, *args, **kwargs)
+                if own is None
+                else own(self, inputs, *args, **kwargs)
+            )
+            dist = policy.adapt(call, dist, tuple(inputs.batch_size))
+        if inputs is not tensordict:
+            # A critic may read what the actor's trunk wrote.
+            tensordict.update(inputs.exclude(*self._plain.in_keys))
+        return dist
+
+    def build_dist_from_params(self, tensordict: TensorDictBase) -> Any:
+        call = self._scope.call
+        if call is None:
+            return self._plain.build_dist_from_params(tensordict)
+        if getattr(type(self._plain), "build_dist_from_params", None) in _STOCK_BUILD:
+            return policy.get_dist(call, self._plain, tensordict, run=False)
+        return policy.adapt(
+            call, self._plain.build_dist_from_params(tensordict), tuple(tensordict.batch_size)
+        )
+
+
+_STOCK_BUILD = (
+    ProbabilisticTensorDictSequential.build_dist_from_params,
+    ProbabilisticTensorDictModule.build_dist_from_params,
+)
+
+
+@cache
+def _view_class(cls: type, gives: str) -> type:
+    slots = {"__slots__": ("_plain", "_scope", "_gives", "_output"), "__module__": cls.__module__}
+    if not issubclass(cls, nn.Module):
+        return type("View", (View,), slots)
+    mixin = {"policy": _PolicyView, "q": _QView, "v": View}[gives]
+    return type(cls.__name__, (mixin, cls), slots)
+
+
+def plain(network: Any) -> Any:
+    return network._plain if isinstance(network, View) else network
+
+
+def view(network: Any, scope: Scope, gives: str, output: str = "") -> Any:
+    """Return a view of `network`, a module or a function of a TensorDict. See `table.Needs.networks`."""
+    if network is None or (isinstance(network, View) and network._scope is scope):
+        return network
+    network = plain(network)
+    new: Any = object.__new__(_view_class(type(network), gives))
+    if isinstance(network, nn.Module):
+        object.__setattr__(new, "__dict__", network.__dict__)
+    for name, value in (("_plain", network), ("_scope", scope), ("_gives", gives), ("_output", output)):
+        object.__setattr__(new, name, value)
+    return new
