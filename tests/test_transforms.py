@@ -114,6 +114,9 @@ def test_a_vector_environment_that_resets_itself():
     env = vector(lambda: Bits("info"), AutoresetMode.SAME_STEP)
     check_env_specs(env)
     assert_right(collect(env))
+    for _ in range(10):  # Some of these resets come just after one of the environments reset itself.
+        start = env.rollout(3, break_when_any_done=False)[:, 0]
+        assert torch.equal(start["action_mask"], legal(start["observation"]))
 
 
 def test_parallel_env():

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey, unravel_key
 from torch import Tensor
 from torchrl.data import Binary, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, TensorSpec
@@ -53,6 +53,7 @@ class ReadActionMask(Transform):
         super().__init__()
         self.key, self.action_key = key, action_key
         self._targets: list[_Target] = []
+        self._has_stepped = False
 
     def set_container(self, container: Transform | EnvBase) -> None:
         super().set_container(container)
@@ -76,10 +77,14 @@ class ReadActionMask(Transform):
                 action_spec[target.action_key] = MultiCategorical(nvec, spec.shape, spec.device, spec.dtype)
         return action_spec
 
-    def _reset_env_preprocess(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         base = _base_env(self.container)
         if isinstance(base, GymLikeEnv) and _last_info(base) is None:
             base.set_info_dict_reader(_InfoKeeper())
+        if self._has_stepped and _resets_itself(base) and (tensordict is None or "_reset" not in tensordict):
+            # Unless told that all are reset, TorchRL puts back the observations from before the reset.
+            tensordict = TensorDict({}, base.batch_size) if tensordict is None else tensordict.copy()
+            tensordict["_reset"] = torch.ones(*base.batch_size, 1, dtype=torch.bool)
         return tensordict
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
@@ -89,6 +94,7 @@ class ReadActionMask(Transform):
         return self._write(tensordict_reset, rows, is_step=False)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        self._has_stepped = True
         return self._write(next_tensordict, None, is_step=True)
 
     def _write(self, data: TensorDictBase, rows: Tensor | None, is_step: bool) -> TensorDictBase:
@@ -313,7 +319,8 @@ def _last_info(base: EnvBase) -> dict[str, Any] | None:
 
 
 def _resets_itself(base: EnvBase) -> bool:
-    return isinstance(base, GymWrapper) and bool(base.batch_size) and base.autoreset_mode.name != "DISABLED"
+    mode = getattr(base, "autoreset_mode", None) if isinstance(base, GymWrapper) else None
+    return mode is not None and mode.name != "DISABLED"
 
 
 def _gym_nvec(base: EnvBase) -> list[int]:
