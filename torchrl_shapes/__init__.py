@@ -1,26 +1,35 @@
 """Action masks, time axes and losses for TorchRL that are right on any tensor layout."""
 
+from .diagnostics import Finding, Report, check
 from .distributions import MaskedCategorical, MaskedMultiCategorical, MaskedOneHotCategorical
 from .errors import ShapeError, ShapeWarning
 from .functional import masked_entropy, masked_log_prob, masked_log_prob_and_entropy
+from .kernels import last_backend, use_backend
 from .objectives import ClipPPOLoss, wrap
 from .sequences import from_sequences, initial_state, to_sequences
 from .time_major import from_time_major, to_time_major
+from .transforms import ReadActionMask
 
 __all__ = [
     "ClipPPOLoss",
+    "Finding",
     "MaskedCategorical",
     "MaskedMultiCategorical",
     "MaskedOneHotCategorical",
+    "ReadActionMask",
+    "Report",
     "ShapeError",
     "ShapeWarning",
+    "check",
     "from_sequences",
     "from_time_major",
     "initial_state",
+    "last_backend",
     "masked_entropy",
     "masked_log_prob",
     "masked_log_prob_and_entropy",
     "to_sequences",
     "to_time_major",
+    "use_backend",
     "wrap",
 ]

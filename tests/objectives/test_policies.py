@@ -115,6 +115,7 @@ def composite(rows):
     layers += [TensorDictModule(lambda x: x, [name + "_mask"], [("params", name, "mask")]) for name in heads]
     kwargs = {
         "distribution_map": {name: head[0] for name, head in heads.items()},
+        "name_map": {name: ("action", name) for name in heads},
         "extra_kwargs": {name: head[2] for name, head in heads.items()},
     }
     actor = ProbabilisticActor(
@@ -140,16 +141,18 @@ def test_every_distribution_is_a_head_of_a_composite(rows, cls, aggregate):
         log_prob = entropy = 0
         for name, nvec in heads.items():
             logits, mask = batch["params", name, "logits"], batch[name + "_mask"]
-            log_prob += oracle.log_prob(
-                logits, mask, batch[name].argmax(-1) if name == "hot" else batch[name], nvec
-            )
+            action = batch["action", name]
+            log_prob += oracle.log_prob(logits, mask, action.argmax(-1) if name == "hot" else action, nvec)
             entropy += oracle.entropy(logits, mask, nvec)
         if aggregate:
             batch["sample_log_prob"] = log_prob.float()
         loss = wrap(cls(actor, layer(1, "state_value")))
-        loss.set_keys(action=list(heads))
         advantage = batch["advantage"][..., 0]
-        for key in [*heads, *(name + "_mask" for name in heads), "advantage", "index_log_prob"]:
+        for key in [
+            "advantage",
+            *(name + "_mask" for name in heads),
+            *(("action", x) for x in [*heads, "index_log_prob"]),
+        ]:
             batch[key] = batch[key].unsqueeze(1)
         found = loss(batch.exclude("params"))
     objective = -(advantage if cls is ClipPPOLoss else advantage * log_prob).mean().float()
@@ -171,13 +174,15 @@ def autoregressive():
     def head(name):
         keys = {"logits": name + "_logits", "mask": name + "_mask"}
         return ProbabilisticTensorDictModule(
-            keys, [name], distribution_class=MaskedCategorical, return_log_prob=True
+            keys, [("action", name)], distribution_class=MaskedCategorical, return_log_prob=True
         )
 
     return ProbabilisticTensorDictSequential(
         layer(3, "first_logits"),
         head("first"),
-        TensorDictModule(lambda first: torch.arange(3) != first.unsqueeze(-1), ["first"], ["second_mask"]),
+        TensorDictModule(
+            lambda first: torch.arange(3) != first.unsqueeze(-1), [("action", "first")], ["second_mask"]
+        ),
         layer(3, "second_logits"),
         head("second"),
         return_composite=True,
@@ -189,12 +194,11 @@ def test_a_later_head_is_scored_under_the_stored_action(cls):
     actor = autoregressive()
     batch = collect(actor, first_mask=torch.ones(32, 3, dtype=torch.bool))
     loss = wrap(cls(actor, layer(1, "state_value")))
-    loss.set_keys(action=["second", "first"])
     found = loss(batch)["loss_objective"]
 
     logits = [actor[at](batch.copy())[key] for at, key in ((0, "first_logits"), (3, "second_logits"))]
     log_prob = sum(
-        oracle.log_prob(x, batch[name + "_mask"], batch[name])
+        oracle.log_prob(x, batch[name + "_mask"], batch["action", name])
         for x, name in zip(logits, ("first", "second"), strict=True)
     )
     weight = (log_prob - log_prob.detach()).exp() if cls is ClipPPOLoss else log_prob

@@ -112,7 +112,9 @@ def test_only_td_error_reaches_the_callers_batch(name):
 
 def test_keyword_call():
     case, batch = contract_case()
-    batch, clean = (data.exclude("advantage", "value_target") for data in (batch, case.batch))
+    batch, clean = (
+        data.exclude("advantage", "value_target") for data in (batch, case.batch.exclude("state_value"))
+    )
     loss = wrap(case.loss())
     expected = case.loss()(clean)
     found = loss(**batch.select(*loss.in_keys).flatten_keys("_"))
@@ -188,7 +190,9 @@ def test_an_actor_with_its_own_get_dist():
 
 def test_a_delayed_actor_and_an_advantage_made_by_the_loss():
     case, batch = contract_case()
-    batch, clean = (data.exclude("advantage", "value_target") for data in (batch, case.batch))
+    batch, clean = (
+        data.exclude("advantage", "value_target") for data in (batch, case.batch.exclude("state_value"))
+    )
     batch["next", "reward"] = batch["next", "reward"][:, 0]
     losses = wrap(case.loss({"state_value": ()}, delay_actor=True)), case.loss(delay_actor=True)
     for loss in losses:
@@ -201,7 +205,9 @@ def test_rows_off_turn_still_feed_the_advantage():
     batch = case.batch.exclude("advantage", "value_target").set("on_turn", torch.arange(8) % 2 == 0)
     loss, plain = wrap(case.loss()), case.loss()
     loss.loss_mask_key = "on_turn"
-    assert_same(results(loss, batch), results(plain, plain.value_estimator(batch.clone())[::2]))
+    assert_same(
+        results(loss, batch), results(plain, plain.value_estimator(batch.exclude("state_value").clone())[::2])
+    )
 
 
 def test_a_mistyped_loss_mask_key_lists_near_names():

@@ -31,6 +31,7 @@ class Call:
         valid: bool `[*S]`, or None if no row is excluded.
         shared: the keys of entries and outputs that were team-wide.
         seen: per-row values, kept to compute metrics over the valid rows.
+        met: for action masks and network outputs, the shape after the batch dims, and the agents and event due.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Call:
         self.layout, self.keys, self.reads_logits = layout, keys, reads_logits
         self.shared: list[NestedKey] = []
         self.seen: dict[str, Any] = {}
+        self.met: dict[NestedKey, tuple[Shape, Shape, Shape]] = {}
         self.masks = {entry.key: self._read_mask(entry) for entry in layout.entries if entry.role == "mask"}
         self.valid: Tensor | None = None
         for mask in self.masks.values():
@@ -53,6 +55,7 @@ class Call:
         self.inputs = data if self.valid is None else excluded.without_junk(data, self.masks, self.valid)
         self.data = self.inputs.copy()
         self.aligned: dict[NestedKey, Tensor] = {}
+        self.checks_actions = True  # `check` turns it off, to count bad actions and carry on
         self._moved: list[tuple[Tensor, Tensor]] = []
         for entry in layout.entries:
             original = entry.tensor if self.valid is None else self.inputs.get(entry.key)
@@ -98,6 +101,13 @@ class Call:
             return torch.where(excluded.spread(self.valid, tensor), tensor, first)
         return excluded.keep(self.valid, tensor)
 
+    def conform(
+        self, key: NestedKey, tensor: Tensor, batch: Shape, agents: Shape, event: Shape, share: bool = True
+    ) -> Tensor:
+        """`layout.conform` for a tensor that turns up while the networks run."""
+        self.met[key] = tuple(tensor.shape[len(batch) :]), agents, event
+        return conform(key, tensor, batch, agents, event, share)
+
     def head(self, key: NestedKey) -> Head:
         for head in self.layout.heads:
             if head.key == key:
@@ -123,7 +133,7 @@ class Call:
 
     def action_mask(self, key: NestedKey, mask: Tensor, batch: Shape, agents: Shape, n: int) -> Tensor:
         """Return an action mask as bool `[*batch, *agents, n]`. Excluded rows may hold anything."""
-        mask, valid = conform(key, mask, batch, agents, (n,)), self.valid_in(batch)
+        mask, valid = self.conform(key, mask, batch, agents, (n,)), self.valid_in(batch)
         if valid is not None and mask.dtype != torch.bool:
             mask = torch.where(excluded.spread(valid, mask), mask, mask != 0)
         mask, odd = values.read_mask(mask, label(key))
@@ -142,7 +152,7 @@ class Call:
                 f"{name} {list(entry.tensor.shape)} is not one-hot over the network's {n} actions. For index "
                 'actions use MaskedCategorical (action_space="categorical" for Q-values).'
             )
-        if head.kind not in ("index", "one-hot"):
+        if head.kind not in ("index", "one-hot") or not self.checks_actions:
             return
         index = (values.read_one_hot(action) if entry.event else action).unsqueeze(-1)
         mask = None if head.mask is None else self.inputs.get(head.mask, None)

@@ -208,7 +208,8 @@ def _values(self: Any, method: Any, *, data: TensorDictBase, **kwargs: Any) -> A
             value, next_value, valid = method(self, data=inputs, **kwargs)
     else:
         # The critic sees the caller's layout, as it does in the loss.
-        wanted = [join(*prefix, key) for prefix in ((), ("next",)) for key in (*network.in_keys, keys.value)]
+        wanted = [*network.in_keys] + [keys.value] * (join("next", keys.value) in data and keys.value in data)
+        wanted += [join("next", key) for key in wanted]
         inputs = steps.restore(data.select(*wanted, strict=False)).copy()
         inputs.names = None
         value, next_value = (steps.arrange(x) for x in method(self, data=inputs, **kwargs)[:2])

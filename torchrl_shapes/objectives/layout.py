@@ -116,7 +116,7 @@ class Layout:
         others: list[tuple[NestedKey, str, Shape]] = [(key, "mask", ()) for key in masks]
         others += [(getattr(keys, name), "column", (1,)) for name in needs.columns]
         others += [(join("next", getattr(keys, name)), "signal", (1,)) for name in needs.next_columns]
-        if needs.next_columns and loss.use_prioritized_weights:
+        if hasattr(keys, "priority_weight") and loss.use_prioritized_weights:
             others.append((keys.priority_weight, "column", ()))
         if log_prob is None:
             heads = [head._replace(log_prob=None) for head in heads]

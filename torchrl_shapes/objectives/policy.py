@@ -17,7 +17,7 @@ from ..shapes import Shape, fit, solid, width
 from . import excluded
 from .call import Call
 from .heads import components, is_composite, join, kind_of, steps
-from .layout import Entry, conform, label, not_an_index
+from .layout import Entry, label, not_an_index
 
 _OURS = {
     torchrl.modules.MaskedCategorical: MaskedCategorical,
@@ -130,7 +130,7 @@ def _align(
     scores = "logits" if "logits" in tensors else "probs"
     if scores not in tensors:
         for name, tensor in tensors.items():
-            aligned = _align_continuous(name, keys[name], tensor, batch, action)
+            aligned = _align_continuous(call, name, keys[name], tensor, batch, action)
             # Ones are a valid location, scale or concentration.
             params[name] = tensor if aligned is None else excluded.keep(valid, aligned, 1)
         return params
@@ -147,27 +147,29 @@ def _align(
             key, action.tensor.shape, f"the batch of {label(keys[scores])} {list(tensors[scores].shape)}"
         )
     params[scores] = excluded.keep(
-        valid, conform(keys[scores], tensors[scores], batch, action.agents, (n,), share), 1
+        valid, call.conform(keys[scores], tensors[scores], batch, action.agents, (n,), share), 1
     )
     if "mask" in tensors:
         params["mask"] = excluded.keep(
             valid, call.action_mask(keys["mask"], tensors["mask"], batch, action.agents, n), 1
         )
     if "indices" in tensors:
-        indices = conform(keys["indices"], tensors["indices"], batch, action.agents, (classes("indices"),))
+        indices = call.conform(
+            keys["indices"], tensors["indices"], batch, action.agents, (classes("indices"),)
+        )
         params["indices"] = excluded.keep(valid, indices)
     return params
 
 
 def _align_continuous(
-    name: str, key: NestedKey, tensor: Tensor, batch: Shape, action: Entry
+    call: Call, name: str, key: NestedKey, tensor: Tensor, batch: Shape, action: Entry
 ) -> Tensor | None:
     """Return a parameter as `[*S, *event]` or `[*S, 1]`, or None if it has a form of its own."""
     rest, agents = solid(tensor.shape[len(batch) :]), solid(action.agents)
     if rest == agents + solid(action.event):
-        return conform(key, tensor, batch, action.agents, action.event)
+        return call.conform(key, tensor, batch, action.agents, action.event)
     if name != "loc" and rest == agents:
-        return conform(key, tensor, batch, action.agents, (1,) * len(action.event))
+        return call.conform(key, tensor, batch, action.agents, (1,) * len(action.event))
     if name not in ("loc", "scale") or len(rest) > len(agents) + len(action.event):
         return None  # such as the components of a mixture
     if name == "scale" and tensor.ndim == len(batch) + len(action.agents) + len(action.event):
@@ -196,7 +198,7 @@ def _adapt_one(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
         if call.reads_logits and isinstance(dist, MaskedCategorical):
             dense = dist._dense()
             dist = MaskedCategorical(dense.logits, mask=dense.mask, neg_inf=_FINITE_NEG_INF)
-        dist._stored_as = label(key)
+        dist._stored_as = label(key) if call.checks_actions else None
     if isinstance(dist, (MaskedDistribution, distributions.Categorical, distributions.OneHotCategorical)):
         if dist.batch_shape == rows:
             if not isinstance(dist, MaskedDistribution):

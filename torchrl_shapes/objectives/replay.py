@@ -13,17 +13,22 @@ from .layout import label
 from .views import view
 
 
-def replay(call: Call, actor: Any, total_key: NestedKey | None = None) -> tuple[Any, Tensor, Tensor]:
-    """Return the distribution, and the stored actions' joint log-prob `[*S]` now and as stored.
+def distribution(call: Call, actor: Any) -> Any:
+    """The distribution that a wrapped loss would get from `actor`."""
+    scope = Scope()
+    scope.call, token = call, quiet.set(True)
+    try:
+        return view(actor, scope, "policy").get_dist(call.data.copy())
+    finally:
+        quiet.reset(token)
+
+
+def replay(call: Call, actor: Any, total_key: NestedKey | None = None) -> tuple[Tensor, Tensor]:
+    """Return the stored actions' joint log-prob `[*S]`, now and as stored.
 
     `total_key` names the stored log-prob of a composite that keeps only the sum over its heads.
     """
-    scope, layout = Scope(), call.layout
-    scope.call, token = call, quiet.set(True)
-    try:
-        dist = view(actor, scope, "policy").get_dist(call.data.copy())
-    finally:
-        quiet.reset(token)
+    layout, dist = call.layout, distribution(call, actor)
     parts = dist.dists if layout.composite else {layout.heads[0].key: dist}
     now = [part.log_prob(call.aligned[key]) for key, part in parts.items()]
     keys = [head.log_prob for head in layout.heads]
@@ -39,4 +44,4 @@ def replay(call: Call, actor: Any, total_key: NestedKey | None = None) -> tuple[
     def total(terms: list[Tensor]) -> Tensor:
         return torch.stack([x.flatten(len(rows)).sum(-1) if x.ndim > len(rows) else x for x in terms]).sum(0)
 
-    return dist, total(now), total([call.aligned[key] for key in keys])
+    return total(now), total([call.aligned[key] for key in keys])

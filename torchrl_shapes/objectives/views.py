@@ -18,7 +18,7 @@ from ..shapes import solid, width
 from . import policy
 from .call import Call, Scope
 from .heads import steps
-from .layout import conform, label, not_an_index
+from .layout import label, not_an_index
 
 _STOCK_GET_DIST = (ProbabilisticTensorDictSequential.get_dist, ProbabilisticTensorDictModule.get_dist)
 
@@ -63,7 +63,7 @@ class View:
             call.check_stored(call.layout.heads[0], aligned.shape[-1])
         else:
             call.note_sharing("critic", tensor)
-            aligned = conform(key, tensor, tuple(out.batch_size), call.layout.agents, (1,))
+            aligned = call.conform(key, tensor, tuple(out.batch_size), call.layout.agents, (1,))
             target = call.aligned.get(getattr(call.keys, "value_target", None))
             if call.valid is not None and target is not None:
                 call.seen["critic"] = target, aligned.detach(), call.aligned.get(key)
@@ -77,7 +77,7 @@ def _q_values(call: Call, key: Any, tensor: Tensor, data: TensorDictBase) -> Ten
     if head.kind == "index" and n > 1 and len(solid(tensor.shape[len(batch) :])) == len(solid(agents)):
         shape = call.layout.actions[head.key].tensor.shape
         raise not_an_index(head.key, shape, f"the batch of {label(key)} {list(tensor.shape)}")
-    return conform(key, tensor, batch, agents, (n,), share=False)
+    return call.conform(key, tensor, batch, agents, (n,), share=False)
 
 
 class _QView(View):

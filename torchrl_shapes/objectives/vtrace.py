@@ -80,7 +80,7 @@ class StoredActionVTrace(VTrace):
         if composite and total is not None and all(total != head.log_prob for head in heads):
             others.append((total, "log_prob", ()))
         with set_recurrent_mode(True):
-            _, now, then = replay(Call(inputs, Layout(inputs, heads, composite, others)), actor, total)
+            now, then = replay(Call(inputs, Layout(inputs, heads, composite, others)), actor, total)
         return (now - then).reshape(*data.batch_size, *now.shape[1:]) if resets else steps.arrange(now - then)
 
     def _estimate(self, steps: Steps, data: TensorDictBase) -> tuple[Tensor, Tensor]:

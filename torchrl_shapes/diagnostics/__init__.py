@@ -1,0 +1,6 @@
+"""`check`: one small function for each kind of finding, and the report."""
+
+from .report import Finding, Report
+from .run import check
+
+__all__ = ["Finding", "Report", "check"]

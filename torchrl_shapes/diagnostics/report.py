@@ -1,0 +1,89 @@
+"""What `check` returns."""
+
+from dataclasses import dataclass
+from html import escape
+from textwrap import fill
+
+from ..errors import ShapeError
+from ..shapes import Shape
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault, or one thing worth knowing if `failure` is False.
+
+    Attributes:
+        kind: "shape", "action", "mask", "non-finite", "log-prob", "spec", "broadcast" or "loss".
+        entry: the key in the batch; for a broadcast, the file and line.
+        found: what was found.
+        effect: what it does to training.
+        fix: how to mend it at its source.
+    """
+
+    kind: str
+    entry: str
+    found: str
+    effect: str
+    fix: str
+    failure: bool = True
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """All findings, and for each entry that was looked at, its shape and the one expected."""
+
+    findings: tuple[Finding, ...]
+    shapes: tuple[tuple[str, Shape, Shape], ...]
+
+    @property
+    def ok(self) -> bool:
+        return not any(finding.failure for finding in self.findings)
+
+    def raise_if_failed(self) -> None:
+        """Raise `ShapeError`, with this report as its message, unless it is `ok`."""
+        if not self.ok:
+            raise ShapeError(str(self))
+
+    def _title(self) -> str:
+        count = sum(finding.failure for finding in self.findings)
+        return f"check: {count} fault{'s' * (count > 1)}" if count else "check: ok"
+
+    def _table(self) -> list[tuple[str, ...]]:
+        rows = [(name, str(list(found)), str(list(expected))) for name, found, expected in self.shapes]
+        return [("entry", "found", "expected"), *rows] if rows else []
+
+    def _sections(self) -> list[tuple[str, list[tuple[str, str]]]]:
+        return [
+            (
+                f"{'FAULT' if finding.failure else 'note'} ({finding.kind}): {finding.entry}",
+                [("Found", finding.found), ("Effect", finding.effect), ("Fix", finding.fix)],
+            )
+            for finding in self.findings
+        ]
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        blocks = [self._title(), "\n".join(rows)]
+        for title, lines in self._sections():
+            wrapped = [
+                fill(text, 100, initial_indent=f"  {name + ':':8}", subsequent_indent=" " * 10)
+                for name, text in lines
+            ]
+            blocks.append("\n".join([title, *wrapped]))
+        return "\n\n".join(filter(None, blocks))
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+            for at, row in enumerate(self._table())
+            for tag in ["td" if at else "th"]
+        )
+        sections = "".join(
+            f"<p><b>{escape(title)}</b></p><ul>"
+            + "".join(f"<li><i>{name}:</i> {escape(text)}</li>" for name, text in lines)
+            + "</ul>"
+            for title, lines in self._sections()
+        )
+        return f"<div><p><b>{self._title()}</b></p><table>{rows}</table>{sections}</div>"
