@@ -36,7 +36,7 @@ _faults: dict[tuple[str, torch.device, torch.dtype], str | None] = {}
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Force a back end in this thread: `"reference"`, `"numba"`, `"triton"`, or `"auto"` for the usual choice.
+    """Force a back end in this thread: `"reference"`, `"numba"` or `"triton"`. `"auto"` is the default.
 
     A call that the forced back end cannot serve raises a `RuntimeError` with the reason.
     """
@@ -50,7 +50,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def last_backend() -> str | None:
-    """Name the back end of this thread's latest log-prob, entropy or sample, or return None before the first."""
+    """Name the back end of this thread's latest log-prob, entropy or sample. None before the first."""
     return state.last
 
 
@@ -99,13 +99,13 @@ def _obstacle(name: str, device: torch.device, dtype: torch.dtype, plain: bool) 
 
 
 def _self_check(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
-    """Compare with the reference on one head and on two, with a fully masked row and a fully masked first tile."""
+    """Compare each tile size with the reference, with a fully masked row and a fully masked first tile."""
     generator = torch.Generator(device).manual_seed(0)  # the caller's random stream must not move
 
     def uniform(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.rand(shape, generator=generator, device=device, dtype=dtype)
 
-    for nvec in ((7,), (3, 2500)):
+    for nvec in ((7,), (300,), (3, 2500)):
         logits, mask = (4 * uniform(5, sum(nvec))).to(dtype), uniform(5, sum(nvec)) < 0.5
         mask[0], mask[1, :-2], mask[1:, -1], logits[2, 0] = False, False, True, -inf
         logits.masked_fill_(~mask, nan)

@@ -24,12 +24,13 @@ if numba.config.DISABLE_JIT:
 
 _ELEMENT = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
 _GRAIN = 1 << 18  # logits that repay waking a thread
+_NARROW = 96  # the widest head for which transposing pays
 _HUGE_PAGE = 1 << 21
 
 
 @functools.cache
 def _pool(pid: int) -> ThreadPoolExecutor:
-    """One pool a process, as threads do not survive a fork. Numba's own pools abort on a fork or on two callers."""
+    """One a process, as threads do not survive a fork. Numba's pools abort on a fork or on two callers."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchrl_shapes")
 
 
@@ -57,7 +58,7 @@ def _share(logits: Tensor, run: Callable[[int, int], None]) -> None:
 
 
 def _use_huge_pages(tensor: Tensor) -> None:
-    """Faulting in a fresh gradient 4 KiB at a time takes longer than computing it. NumPy gives the same advice."""
+    """Faulting in a fresh gradient 4 KiB at a time takes longer than computing it. NumPy does this too."""
     if sys.platform == "linux" and tensor.nbytes >= 2 * _HUGE_PAGE:
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
@@ -91,6 +92,15 @@ class _Rows:
         )
         self.heads = ctypes.addressof(bounds), len(nvec)
         self.actions = (0, 0, 0) if action is None else (action.data_ptr(), *action.stride())
+        self.narrow = max(nvec) <= _NARROW
+
+    def scratch(self) -> Tensor:
+        """Room for one thread: 16 padded rows for narrow heads, else a row of weights and its CDFs."""
+        logits = self.owners[0]
+        n = logits.shape[1]
+        return logits.new_empty(
+            LANES * (n + LANES) if self.narrow else n + n // 8 + 5 * LANES, dtype=torch.float32
+        )
 
 
 def forward(
@@ -103,7 +113,9 @@ def forward(
 
     def run(first: int, last: int) -> None:
         outputs = log_prob.data_ptr(), entropy.data_ptr(), stats.data_ptr()
-        cpu_loops.forward(first, last, given.inputs, given.heads, given.actions, outputs)
+        scratch = given.scratch() if given.narrow else None
+        address = 0 if scratch is None else scratch.data_ptr()
+        cpu_loops.forward(first, last, given.inputs, given.heads, given.actions, outputs, address)
 
     _share(logits, run)
     return log_prob, entropy, stats
@@ -141,15 +153,15 @@ def backward(
 def sample(
     logits: Tensor, mask: Tensor, repeat: int, nvec: tuple[int, ...], noise: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Turn float64 uniform `noise [draws, rows, heads]` into actions of that shape and log-probs `[draws, rows]`."""
+    """Turn uniform `noise [draws, rows, heads]` into actions of that shape and log-probs `[draws, rows]`."""
     given, (draws, rows, _) = _Rows(logits, mask, None, repeat, nvec), noise.shape
     action = torch.empty_like(noise, dtype=torch.int64)
     log_prob = noise.new_empty((draws, rows), dtype=torch.float32)
 
     def run(first: int, last: int) -> None:
-        scratch = noise.new_empty(2 * (logits.shape[1] + 2 * LANES))
+        loop, scratch = cpu_loops.sample_narrow if given.narrow else cpu_loops.sample_wide, given.scratch()
         uniforms, outputs = (noise.data_ptr(), draws, rows), (action.data_ptr(), log_prob.data_ptr())
-        cpu_loops.sample(first, last, given.inputs, given.heads, uniforms, outputs, scratch.data_ptr())
+        loop(first, last, given.inputs, given.heads, uniforms, outputs, scratch.data_ptr())
 
     _share(logits, run)
     return action, log_prob

@@ -13,7 +13,7 @@ from torch import Tensor
 from . import cuda_kernels
 
 # (ROWS, COLS): many rows a program for narrow heads, one row in several tiles for wide ones.
-TILES = ((128, 8), (32, 32), (8, 128), (2, 512), (1, 2048))
+TILES = ((32, 16), (4, 128), (1, 1024))
 
 
 @functools.cache  # never evicted: a captured CUDA graph reads it again on each replay
@@ -30,11 +30,21 @@ def _launch(
     (rows, n), heads = logits.shape, len(nvec)
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     mask = (mask if mask.stride(1) == 1 else mask.contiguous()).view(torch.uint8)
-    bounds = None if heads == 1 else _bounds(nvec, logits.is_cuda).to(logits.device, non_blocking=True)
-    tile_rows, tile_cols = next((tile for tile in TILES if tile[1] * heads >= n), TILES[-1])
+    if heads == 1:
+        bounds = logits.new_empty(2, dtype=torch.int32)
+    else:
+        bounds = _bounds(nvec, logits.is_cuda).to(logits.device, non_blocking=True)
+    tile_rows, tile_cols = next((tile for tile in TILES if 4 * tile[1] * heads >= n), TILES[-1])
     shared = logits, logits.stride(0), mask, mask.stride(0), mask.shape[0], repeat, bounds, heads, rows, n
     with torch.cuda.device_of(logits):
         kernel[(-(-size // tile_rows),)](*shared, *rest, ROWS=tile_rows, COLS=tile_cols)
+
+
+def _actions(action: Tensor | None, logits: Tensor) -> tuple[int, Tensor]:
+    """Return the kernels' `scored` and `actions`."""
+    if action is None:
+        return 0, logits.new_empty(1, dtype=torch.int64)
+    return action.shape[0], action.contiguous()
 
 
 def forward(
@@ -43,8 +53,7 @@ def forward(
     rows = logits.shape[0]
     log_prob = logits.new_empty(rows, dtype=torch.float32)
     results = log_prob, torch.empty_like(log_prob), log_prob.new_empty((rows, len(nvec), 3))
-    action = None if action is None else action.contiguous()
-    _launch(cuda_kernels.forward, rows, logits, mask, repeat, nvec, action, *results)
+    _launch(cuda_kernels.forward, rows, logits, mask, repeat, nvec, *_actions(action, logits), *results)
     return results
 
 
@@ -59,7 +68,7 @@ def backward(
     d_entropy: Tensor,
 ) -> Tensor:
     grad = logits.new_empty(logits.shape)
-    given = [None if x is None else x.contiguous() for x in (action, stats, d_log_prob, d_entropy)]
+    given = *_actions(action, logits), stats, d_log_prob.contiguous(), d_entropy.contiguous()
     _launch(cuda_kernels.backward, logits.shape[0], logits, mask, repeat, nvec, *given, grad)
     return grad
 

@@ -1,7 +1,8 @@
 """The Triton kernels. A program takes `ROWS` rows through every head, `COLS` slots at a time.
 
-They compute what `cpu_loops.py` does and save the same three numbers a head, but the softmax is online: one pass
-over the logits. `bounds` holds the offsets of the heads, or is None for a single head.
+They compute what `cpu_loops.py` does and save the same three numbers a head, but the softmax is online: one
+pass over the logits. `bounds` holds the offsets of the heads, and is not read for a single head; only the
+first `scored` rows have `actions`. Both are run-time choices, so that there are few variants to test.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -12,8 +13,20 @@ import triton.language as tl
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 _EXP_FLOOR = tl.constexpr(-88.0)
 
-# Triton would compile a variant for each of these being 1 or a multiple of 16, and they vary with the batch.
-_kernel = triton.jit(do_not_specialize=["rows", "masks", "repeat", "heads", "draws"])
+# Triton would compile a variant for each of these being 1 or a multiple of 16.
+_kernel = triton.jit(
+    do_not_specialize=[
+        "logits_stride",
+        "mask_stride",
+        "masks",
+        "repeat",
+        "heads",
+        "rows",
+        "n",
+        "scored",
+        "draws",
+    ]
+)
 
 
 @triton.jit
@@ -24,14 +37,10 @@ def _block(size, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _head(bounds, head, n):
+def _head(bounds, head, heads, n):
     """Return where a head starts, and its width."""
-    if bounds is None:
-        start, width = 0, n
-    else:
-        start = tl.load(bounds + head)
-        width = tl.load(bounds + head + 1) - start
-    return start, width
+    start = tl.load(bounds + head, mask=heads > 1, other=0)
+    return start, tl.load(bounds + head + 1, mask=heads > 1, other=n) - start
 
 
 @triton.jit
@@ -48,7 +57,7 @@ def _load_tile(x, legal, col, width):
 
 @triton.jit
 def _exp(shifted):
-    """Return `exp(shifted)`, and `shifted` made finite so that their product is 0 in a dead slot. NaN stays."""
+    """Return `exp(shifted)`, and `shifted` with a floor so that their product is 0 in a dead slot."""
     small = shifted < _EXP_FLOOR
     return tl.where(small, 0.0, tl.exp(shifted)), tl.where(small, _EXP_FLOOR, shifted)
 
@@ -73,7 +82,7 @@ def _normalise(x, legal, width, ROWS: tl.constexpr, COLS: tl.constexpr):
 @_kernel
 def forward(
     logits, logits_stride, mask, mask_stride, masks, repeat, bounds, heads, rows, n,
-    actions, log_probs, entropies, stats,
+    scored, actions, log_probs, entropies, stats,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     row, exists = _block(rows, ROWS)
@@ -81,7 +90,7 @@ def forward(
     log_prob = tl.zeros([ROWS], tl.float32)
     entropy = tl.zeros([ROWS], tl.float32)
     for head in range(heads):
-        start, width = _head(bounds, head, n)
+        start, width = _head(bounds, head, heads, n)
         top, total, moment = _normalise(x + start, legal + start, width, ROWS, COLS)
         divisor = tl.where(total == 0, 1.0, total)
         mean, log_total = moment / divisor, tl.log(divisor)
@@ -90,11 +99,10 @@ def forward(
         tl.store(stats + 3 * at + 1, total, mask=exists)
         tl.store(stats + 3 * at + 2, mean, mask=exists)
         entropy += log_total - mean
-        if actions is not None:
-            action = tl.load(actions + at)
-            in_range = (action >= 0) & (action < width)
-            picked = _load_legal(x + start + action, legal + start + action, in_range) - top - log_total
-            log_prob += tl.where(in_range, tl.where(total == 0, 0.0, picked), float("nan"))
+        action = tl.load(actions + at, mask=row < scored, other=0)
+        in_range = (action >= 0) & (action < width)
+        picked = _load_legal(x + start + action, legal + start + action, in_range) - top - log_total
+        log_prob += tl.where(in_range, tl.where(total == 0, 0.0, picked), float("nan"))
     tl.store(log_probs + row, log_prob, mask=exists)
     tl.store(entropies + row, entropy, mask=exists)
 
@@ -102,22 +110,19 @@ def forward(
 @_kernel
 def backward(
     logits, logits_stride, mask, mask_stride, masks, repeat, bounds, heads, rows, n,
-    actions, stats, d_log_probs, d_entropies, grads,
+    scored, actions, stats, d_log_probs, d_entropies, grads,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     row, exists = _block(rows, ROWS)
     x, legal = logits + row * logits_stride, mask + row // repeat % masks * mask_stride
     d_log_prob, d_entropy = tl.load(d_log_probs + row), tl.load(d_entropies + row)
     for head in range(heads):
-        start, width = _head(bounds, head, n)
+        start, width = _head(bounds, head, heads, n)
         at = row * heads + head
         top, total, mean = tl.load(stats + 3 * at), tl.load(stats + 3 * at + 1), tl.load(stats + 3 * at + 2)
-        if actions is None:
-            action, d_picked = tl.zeros([ROWS], tl.int64), tl.zeros([ROWS], tl.float32)
-        else:
-            action = tl.load(actions + at)
-            picked = _load_legal(x + start + action, legal + start + action, (action >= 0) & (action < width))
-            d_picked = tl.where(picked == float("-inf"), 0.0, d_log_prob)
+        action = tl.load(actions + at, mask=row < scored, other=-1)
+        picked = _load_legal(x + start + action, legal + start + action, (action >= 0) & (action < width))
+        d_picked = tl.where(picked == float("-inf"), 0.0, d_log_prob)
         slope, offset = -d_entropy / total, (d_entropy * mean - d_picked) / total
         for first in range(0, width, COLS):
             col = first + tl.arange(0, COLS)
@@ -132,7 +137,7 @@ def backward(
 
 @triton.jit
 def _weights(x, legal, col, width, top, total):
-    """Return a tile's float64 weights. A NaN head weighs its live slots alike, so that its action is legal."""
+    """Return a tile's float64 weights. A NaN head weighs its live slots alike, to give a legal action."""
     tile = _load_tile(x, legal, col, width)
     weight, _ = _exp(tile - top[:, None])
     return tl.where((total == total)[:, None], weight, tl.where(tile == float("-inf"), 0.0, 1.0)).to(
@@ -151,9 +156,9 @@ def sample(
     x, legal = logits + row * logits_stride, mask + row // repeat % masks * mask_stride
     log_prob = tl.zeros([ROWS], tl.float32)
     for head in range(heads):
-        start, width = _head(bounds, head, n)
+        start, width = _head(bounds, head, heads, n)
         top, total, _moment = _normalise(x + start, legal + start, width, ROWS, COLS)
-        # Summed again in float64: the rounding error of `total` would all land on the last slot, however unlikely.
+        # Summed again in float64, or the rounding error of `total` would all land on the last slot.
         mass = tl.zeros([ROWS], tl.float64)
         for first in range(0, width, COLS):
             mass += tl.sum(

@@ -1,7 +1,7 @@
 """`score` and `sample`, and how the fused kernels meet autograd and `torch.compile`.
 
-Compiled code calls the `torch.library` ops. Eager code goes around them, as the dispatcher would cost more than a
-small batch does.
+Compiled code calls the `torch.library` ops. Eager code goes around them, as the dispatcher would cost more
+than a small batch does.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ def score(
 ) -> tuple[Tensor, Tensor]:
     """Return the log-prob `[rows]` of `action` and the entropy `[rows]`, each summed over the heads.
 
-    The results are float32 (float64 for float64 logits) and differentiable in `logits`. A bad value never raises.
+    The results are float32 (float64 for float64 logits) and differentiable in `logits`. No value raises.
     Within a head:
 
     - a forbidden action, or one whose logit is `-inf`, has log-prob `-inf` and no gradient;
@@ -51,8 +51,8 @@ def sample(
 ) -> tuple[Tensor, Tensor]:
     """Draw int64 actions `[draws, rows, heads]` from torch's generator, with their log-probs `[draws, rows]`.
 
-    The arguments are those of `score`, and there is no gradient. An action is never illegal or of probability 0.
-    An empty head gives action 0; a head with a legal NaN gives a legal action and log-prob NaN.
+    The arguments are those of `score`, and there is no gradient. An action is never illegal or of
+    probability 0. An empty head gives action 0; a head with a legal NaN gives a legal action and NaN.
     """
     name = _choose(logits, mask, None, repeat, nvec)
     if name == "reference":
@@ -94,8 +94,9 @@ def _check_layout(
             f"{key} {list(x.shape)} {x.dtype} on {x.device}" for key, x in given.items() if x is not None
         ]
         raise ValueError(
-            "Expected logits [rows, sum(nvec)], a bool mask [m, sum(nvec)] and an int64 action [rows, len(nvec)] on "
-            f"one device, with m, repeat and nvec positive. Got {', '.join(found)}, repeat {repeat}, nvec {list(nvec)}."
+            "Expected logits [rows, sum(nvec)], a bool mask [m, sum(nvec)] and an int64 action "
+            "[rows, len(nvec)] on one device, with m, repeat and nvec positive. "
+            f"Got {', '.join(found)}, repeat {repeat}, nvec {list(nvec)}."
         )
 
 

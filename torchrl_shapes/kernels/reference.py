@@ -98,7 +98,7 @@ def sample(
     action, log_prob = [], []
     for log_probs, live in _heads(logits.detach(), mask, repeat, nvec):
         noise = torch.rand(draws, *live.shape, dtype=log_probs.dtype, device=live.device)
-        # Gumbel-max. The noise is finite, so a slot of probability 0 never wins; nor does a dead slot beat a NaN.
+        # Gumbel-max. The keys are finite, so neither a dead slot nor one of probability 0 can win.
         gumbel = -(-noise.clamp_min(torch.finfo(noise.dtype).tiny).log()).log()
         action.append(torch.where(live, (log_probs + gumbel).nan_to_num(), -inf).argmax(-1))
         log_prob.append(pick(log_probs, live, action[-1]))

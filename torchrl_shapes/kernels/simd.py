@@ -1,12 +1,12 @@
 """A vector of 16 floats for Numba, which LLVM maps to one AVX-512, two AVX2 or four NEON registers.
 
-Numba's auto-vectoriser gives up on masked reductions and on short rows. Nothing here uses fast-math, so NaN and
-infinity keep their meaning. Memory is reached through raw pointers; a `uint16` pointer holds bfloat16.
+Numba's auto-vectoriser gives up on masked reductions and on short rows. Nothing here uses fast-math, so NaN
+and infinity keep their meaning. Memory is reached through raw pointers; a `uint16` pointer holds bfloat16.
 """
 
 import operator
 from collections.abc import Callable
-from math import inf, log
+from math import inf
 from typing import Any
 
 from llvmlite import ir
@@ -16,6 +16,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 LANES = 16
 EXP_FLOOR = -88.0  # `exp` takes nothing lower, and is exactly 0 here
+
+_LN2 = 0.6931471805599453
 
 # A minimax fit of exp on +-ln(2)/2, highest power first. Its relative error is 1e-7, and exp(0) is exactly 1.
 _EXP_POLYNOMIAL = (0.008290272, 0.04189816, 0.16667639, 0.49999148, 0.9999997, 1.0)
@@ -64,6 +66,13 @@ def _maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def _polynomial(builder: Any, coefficients: tuple[float, ...], x: Any) -> Any:
+    value = _floats(coefficients[0])
+    for coefficient in coefficients[1:]:
+        value = _fma(builder, value, x, _floats(coefficient))
+    return value
+
+
 def _emits(signature: Any, emit: Callable[..., Any]) -> Any:
     """Make the result of an `@intrinsic` from `emit(builder, *llvm_values)`."""
     return signature, lambda context, builder, _, args: emit(builder, *args)
@@ -79,6 +88,7 @@ def _define_operator(function: Any, instruction: str) -> None:
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
 
 
 @intrinsic
@@ -106,26 +116,52 @@ def exp(_: Any, x: Any) -> Any:
     def emit(builder: Any, x: Any) -> Any:
         # Adding this rounds to a whole k, and leaves the exponent field of 2**k in the low bits.
         rounder = _floats(1.5 * 2**23 + 127)
-        biased = _fma(builder, x, _floats(1 / log(2)), rounder)
-        rest = _fma(builder, builder.fsub(biased, rounder), _floats(-log(2)), x)
-        value = _floats(_EXP_POLYNOMIAL[0])
-        for coefficient in _EXP_POLYNOMIAL[1:]:
-            value = _fma(builder, value, rest, _floats(coefficient))
-        return builder.fmul(
-            value, builder.bitcast(builder.shl(builder.bitcast(biased, _INTS), _ints(23)), _FLOATS)
-        )
+        biased = _fma(builder, x, _floats(1 / _LN2), rounder)
+        rest = _fma(builder, builder.fsub(biased, rounder), _floats(-_LN2), x)
+        power = builder.bitcast(builder.shl(builder.bitcast(biased, _INTS), _ints(23)), _FLOATS)
+        return builder.fmul(_polynomial(builder, _EXP_POLYNOMIAL, rest), power)
 
     return _emits(_vector(x), emit)
 
 
 @intrinsic
-def where_live(_: Any, logits: Any, value: Any) -> Any:
-    """`value`, but 0 where `logits` is `-inf`."""
+def log(_: Any, x: Any) -> Any:
+    """The logarithm of finite `x >= 1`, or NaN for NaN, as `k ln 2 + 2 atanh((m - 1) / (m + 1))`."""
 
-    def emit(builder: Any, logits: Any, value: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("==", logits, _floats(-inf)), _floats(0), value)
+    def emit(builder: Any, x: Any) -> Any:
+        bits = builder.bitcast(x, _INTS)
+        k = builder.ashr(builder.sub(bits, _ints(0x3F3504F3)), _ints(23))  # puts m within sqrt(2) of 1
+        m = builder.bitcast(builder.sub(bits, builder.shl(k, _ints(23))), _FLOATS)
+        ratio = builder.fdiv(builder.fsub(m, _floats(1)), builder.fadd(m, _floats(1)))
+        series = _polynomial(builder, (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2), builder.fmul(ratio, ratio))
+        whole = _fma(builder, builder.sitofp(k, _FLOATS), _floats(_LN2), builder.fsub(x, x))  # keeps NaN
+        return _fma(builder, ratio, series, whole)
 
-    return _emits(_vector(logits, value), emit)
+    return _emits(_vector(x), emit)
+
+
+@intrinsic
+def at_most(_: Any, a: Any, b: Any) -> Any:
+    """1 where `a <= b`, else 0."""
+    return _emits(
+        _vector(a, b), lambda builder, a, b: builder.uitofp(builder.fcmp_ordered("<=", a, b), _FLOATS)
+    )
+
+
+@intrinsic
+def get(_: Any, value: Any, lane: Any) -> Any:
+    """One lane of `value`."""
+    return _emits(types.float32(value, types.int32), ir.IRBuilder.extract_element)
+
+
+@intrinsic
+def where_equal(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """`then` where `a == b`, else `otherwise`."""
+
+    def emit(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("==", a, b), then, otherwise)
+
+    return _emits(_vector(a, b, then, otherwise), emit)
 
 
 @intrinsic
@@ -205,6 +241,32 @@ def _whole_or_tail(builder: Any, start: Any, stop: Any, emit: Callable[[Any], An
                 emit(builder.icmp_signed("<", _LANE, _broadcast(builder, builder.trunc(count, _I32)))), result
             )
     return builder.load(result)
+
+
+@intrinsic
+def load(_: Any, array: Any, start: Any) -> Any:
+    """Read a whole vector of float32."""
+
+    def emit(builder: Any, array: Any, start: Any) -> Any:
+        return builder.load(_window(builder, array, start)[0], align=1)
+
+    return _emits(_vector(array, types.intp), emit)
+
+
+@intrinsic
+def transpose(_: Any, array: Any, start: Any) -> Any:
+    """Transpose in place the square of `LANES` float32 vectors at `array[start]`."""
+
+    def emit(builder: Any, array: Any, start: Any) -> None:
+        addresses = [builder.gep(_window(builder, array, start)[0], [_I32(row)]) for row in range(LANES)]
+        rows, half = [builder.load(address, align=1) for address in addresses], LANES // 2
+        zips = [_INTS([first + i // 2 + i % 2 * LANES for i in range(LANES)]) for first in (0, half)]
+        for _ in range(4):  # each round rotates the bits of (row, column) by one
+            rows = [builder.shuffle_vector(rows[i], rows[i + half], z) for i in range(half) for z in zips]
+        for row, address in zip(rows, addresses, strict=True):
+            builder.store(row, address, align=1)
+
+    return _emits(types.none(array, types.intp), emit)
 
 
 @intrinsic

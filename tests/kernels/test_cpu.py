@@ -1,0 +1,182 @@
+"""Threads, processes, Numba's cache and other processors."""
+
+import ctypes
+import mmap
+import shutil
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchrl_shapes import kernels
+from torchrl_shapes.kernels import cpu
+
+from .cases import Case, assert_matches_oracle, run_python, simple, with_gradient
+
+
+@pytest.fixture
+def set_threads(monkeypatch):
+    """Also makes small inputs worth sharing."""
+    monkeypatch.setattr(cpu, "_GRAIN", 64)
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def results(case):
+    return with_gradient(lambda x: kernels.score(x, *case[1:]), case.logits, torch.ones(2, len(case.logits)))
+
+
+@pytest.mark.parametrize("nvec", [(5, 40), (5, 140)])
+def test_the_number_of_threads_changes_no_bit(set_threads, nvec):
+    case, found = simple(101, nvec), []
+    for threads in 1, 3:
+        set_threads(threads)
+        torch.manual_seed(0)
+        found.append([*results(case), *kernels.sample(case.logits, case.mask, 1, case.nvec, 2)])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_threads_follow_torch(set_threads, threads):
+    set_threads(threads)
+    barrier, seen = threading.Barrier(threads, timeout=60), set()
+
+    def run(first, last):
+        if threading.get_ident() not in seen:
+            seen.add(threading.get_ident())
+            barrier.wait()
+
+    cpu._share(torch.empty(64, 64), run)
+    assert len(seen) == threads
+
+
+def test_calls_from_several_threads(set_threads):
+    set_threads(2)
+    many = [simple(200 + i, (50,)) for i in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(
+            list(pool.map(results, many)), [results(case) for case in many], rtol=0, atol=0
+        )
+
+
+def test_bfloat16_gradients_are_rounded_as_torch_rounds():
+    case = simple(300, (37,), dtype=torch.bfloat16)
+    assert torch.equal(results(case)[2], results(case._replace(logits=case.logits.float()))[2].bfloat16())
+
+
+def test_a_gradient_large_enough_for_huge_pages():
+    case = simple(300, (4001,))
+    with kernels.use_backend("reference"):
+        wanted = results(case)
+    torch.testing.assert_close(results(case), wanted)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "n"), [(3, 5), (16, 5), (19, 18), (2, 101)])
+def test_nothing_past_the_last_row_is_read(dtype, rows, n):
+    def at_end_of_page(tensor):
+        pages = torch.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), dtype=torch.uint8)
+        assert (
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.data_ptr() + mmap.PAGESIZE), mmap.PAGESIZE, 0)
+            == 0
+        )
+        return (
+            pages[mmap.PAGESIZE - tensor.nbytes : mmap.PAGESIZE]
+            .view(tensor.dtype)
+            .view_as(tensor)
+            .copy_(tensor)
+        )
+
+    case = Case(*map(at_end_of_page, simple(rows, (n,), dtype=dtype)[:3]), 1, (n,))
+    assert_matches_oracle(case)
+    assert kernels.sample(case.logits, case.mask, 1, (n,), 1)[1].isfinite().all()
+
+
+WORKERS = """
+import math, multiprocessing, sys, threading
+import torch
+from torchrl_shapes import kernels
+
+def check():
+    torch.set_num_threads(2)
+    logits, mask = torch.zeros(1, 1000).expand(2000, -1), torch.arange(1000)[None] < 4
+    entropy = kernels.score(logits, mask, None, 1, (1000,))[1]
+    # No more of torch here: its own OpenMP threads hang in a forked child.
+    assert kernels.last_backend() == "numba" and all(abs(x - math.log(4)) < 1e-6 for x in entropy.tolist())
+    return [thread.name.split("_")[0] for thread in threading.enumerate()]
+
+def in_worker():
+    assert "torchrl" in check()
+
+def after_main():
+    threading.main_thread().join()
+    check()
+    print("ran after the main thread")
+
+if __name__ == "__main__":
+    assert "numba" not in sys.modules and "torchrl_shapes.kernels.cuda" not in sys.modules
+    in_worker()
+    for method in {"fork", "spawn"} & set(multiprocessing.get_all_start_methods()):
+        worker = multiprocessing.get_context(method).Process(target=in_worker, daemon=True)
+        worker.start()
+        worker.join(60)
+        assert worker.exitcode == 0, method
+    assert "torchrl_shapes.kernels.cuda" not in sys.modules
+    threading.Thread(target=after_main).start()
+"""
+
+
+def test_lazy_import_then_forked_spawned_and_late_workers(tmp_path):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    assert "ran after the main thread" in run_python(str(tmp_path / "workers.py"))
+
+
+ENTROPY = """
+import torch
+from torchrl_shapes import kernels
+entropy = kernels.score(torch.zeros(1, 5), torch.arange(5)[None] < 4, None, 1, (5,))[1]
+print(round(entropy.exp().item(), 4), kernels.last_backend())
+"""
+CACHE_HITS = "print(len(kernels.cpu_loops.forward.stats.cache_hits))"
+
+
+@pytest.fixture
+def install(tmp_path):
+    """A copy of the kernels in a package that imports nothing else, and so starts sooner."""
+    source, package = Path(kernels.__file__).parent, tmp_path / "torchrl_shapes"
+    shutil.copytree(source, package / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(source.parent / "_upstream.py", package)
+    (package / "__init__.py").touch()
+    return package / "kernels"
+
+
+def test_compiled_code_is_cached_until_the_vector_code_changes(install, tmp_path):
+    hits = []
+    for edit in "", "", "# edited\n":
+        with (install / "simd.py").open("a") as file:
+            file.write(edit)
+        hits.append(run_python("-c", ENTROPY + CACHE_HITS, cwd=tmp_path, NUMBA_CACHE_DIR="").split())
+    assert hits == [["4.0", "numba", count] for count in "010"]
+
+
+def test_a_read_only_install_with_no_home(install, tmp_path):
+    blocked = install / "__pycache__"
+    blocked.touch()  # a file where each cache folder would be: unlike permissions, this stops root too
+    env = {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked), "NUMBA_CACHE_DIR": ""}
+    assert run_python("-c", ENTROPY, cwd=tmp_path, **env).split() == ["4.0", "numba"]
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_without_numba_the_reference_serves(install, tmp_path):
+    assert run_python("-c", ENTROPY, cwd=tmp_path, NUMBA_DISABLE_JIT="1").split() == ["4.0", "reference"]
+
+
+def test_a_processor_without_vector_extensions(tmp_path):
+    tests = "tests/kernels/test_score.py", "tests/kernels/test_sample.py"
+    env = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert " passed" in run_python("-m", "pytest", "-qx", "-k", "numba", *tests, **env)

@@ -1,0 +1,94 @@
+"""What can be shown of the Triton kernels without a GPU, and what only a GPU can show."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from torchrl_shapes import kernels
+
+from .cases import run_python, simple
+from .conftest import INTERPRETED
+
+pytestmark = pytest.mark.skipif(
+    INTERPRETED or not importlib.util.find_spec("triton"), reason="needs Triton's compiler"
+)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_the_shared_tests_pass_in_the_interpreter():
+    tests = "tests/kernels/test_score.py", "tests/kernels/test_sample.py"
+    assert " passed" in run_python("-m", "pytest", "-qx", "-k", "triton", *tests, TRITON_INTERPRET="1")
+
+
+class Compiler:
+    """Stands in for a kernel, and compiles it for the arguments of a launch."""
+
+    def __init__(self, kernel, capability):
+        self.kernel, self.capability, self.cubins = kernel, capability, []
+
+    def __getitem__(self, grid):
+        return self.compile
+
+    def compile(self, *args, **tile):
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from triton.runtime.jit import mangle_type
+
+        given = dict(zip(self.kernel.arg_names, args, strict=False))
+        assert {name for name, x in given.items() if isinstance(x, int)} <= set(self.kernel.do_not_specialize)
+        signature = {name: mangle_type(x) for name, x in given.items()} | dict.fromkeys(tile, "constexpr")
+        source = triton.compiler.ASTSource(self.kernel, signature, tile)
+        self.cubins.append(triton.compile(source, GPUTarget("cuda", self.capability, 32)).asm["cubin"])
+
+
+@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_every_variant_compiles(monkeypatch, capability, dtype):
+    from torchrl_shapes.kernels import cuda, cuda_kernels
+
+    compilers = {
+        name: Compiler(getattr(cuda_kernels, name), capability) for name in ("forward", "backward", "sample")
+    }
+    for name, compiler in compilers.items():
+        monkeypatch.setattr(cuda_kernels, name, compiler)
+    for _, cols in cuda.TILES:
+        case = simple(2, (4 * cols,), dtype=dtype)
+        log_prob, entropy, stats = cuda.forward(*case)
+        cuda.backward(*case, stats, log_prob, entropy)
+        cuda.sample(case.logits, case.mask, 1, case.nvec, torch.rand(1, 2, 1, dtype=torch.float64))
+    cubins = {cubin for compiler in compilers.values() for cubin in compiler.cubins}
+    assert len(cubins) == len(cuda.TILES) * 3
+    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+
+
+@needs_gpu
+@pytest.mark.parametrize("nvec", [(19,), (3, 40)])
+def test_a_cuda_graph_replays_on_new_logits(nvec):
+    case = simple(33, nvec, "cuda")
+    logits = case.logits.requires_grad_()
+
+    def step():
+        log_prob, entropy = kernels.score(*case)
+        kernels.sample(logits, case.mask, 1, nvec, 1)
+        return log_prob.detach(), entropy.detach(), *torch.autograd.grad((log_prob + entropy).sum(), logits)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = step()
+    assert kernels.last_backend() == "triton"
+    logits.detach().normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, step())
+
+
+@needs_gpu
+def test_offsets_past_two_to_the_31():
+    case = simple(3, (50,), "cuda", torch.bfloat16)
+    spread = torch.empty_strided((3, 50), (2**30 + 16, 1), dtype=torch.bfloat16, device="cuda").copy_(
+        case.logits
+    )
+    torch.testing.assert_close(kernels.score(spread, *case[1:]), kernels.score(*case))
