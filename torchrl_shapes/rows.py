@@ -60,8 +60,9 @@ class Rows:
         if torch.is_grad_enabled() and self.source.requires_grad:
             self.warned = True
             warnings.warn(
-                f"{found} was matched row by row with {against}, so results have the shape {list(self.batch)}. "
-                "An unwrapped loss may broadcast them against other entries: use torchrl_shapes.wrap(loss).",
+                f"{found} was matched row by row with {against}, so results have the shape "
+                f"{list(self.batch)}. An unwrapped loss may broadcast them against other entries: use "
+                "torchrl_shapes.wrap(loss).",
                 ShapeWarning,
                 stacklevel=2,
             )
@@ -72,8 +73,8 @@ class Rows:
     def require_unchanged(self) -> None:
         if not is_compiling() and self.versions != self._versions():
             raise ShapeError(
-                "The logits or the mask were changed in place after this distribution was built, and it keeps "
-                "no copy of them. Build it from `.clone()`s, or build it again."
+                "The logits or the mask were changed in place after this distribution was built, and it "
+                "keeps no copy of them. Build it from `.clone()`s, or build it again."
             )
 
     @property
@@ -93,7 +94,7 @@ class Rows:
         return torch.stack([~part.any(-1) for part in self.mask.split(self.nvec, -1)], -1)
 
     def forbids(self, index: Tensor) -> Tensor:
-        """Bool `[*sample, *batch]` for in-range `index [*sample, *batch, heads]`. An empty head forbids nothing."""
+        """Bool `[*sample, *batch]` for in-range `index [..., heads]`. An empty head forbids nothing."""
         starts = index.new_tensor([sum(self.nvec[:head]) for head in range(len(self.nvec))])
         legal = self.mask.expand(*index.shape[:-1], self.n).gather(-1, index + starts)
         return (~legal & ~self.empty()).any(-1)
@@ -160,7 +161,7 @@ class Rows:
         return not isfinite(log_prob.detach().min().item())
 
     def sample(self, sample_shape: Shape) -> tuple[Tensor, Tensor]:
-        """Return an index `[*sample, *batch, heads]` and its log-prob `[*sample, *batch]`, without gradient."""
+        """Draw an index `[*sample, *batch, heads]`, with its log-prob `[*sample, *batch]`. No gradient."""
         logits, mask, repeat = self._flat()
         index, log_prob = kernels.sample(logits, mask, repeat, self.nvec, prod(sample_shape))
         shape = (*sample_shape, *self.batch)

@@ -59,9 +59,9 @@ def read_mask(mask: Tensor, name: str = "mask", asked: bool | None = None) -> tu
         return legal, odd.any(-1, keepdim=True)
     if odd.any():
         raise ShapeError(
-            f"{name} {list(mask.shape)} holds {mask[odd][0].item()}, but a mask holds 1 or True where allowed "
-            f"and 0 or False elsewhere. Convert an additive mask (0 where allowed) with `{name} == 0`, and "
-            f"weights or counts with `{name} > 0`."
+            f"{name} {list(mask.shape)} holds {mask[odd][0].item()}, but a mask holds 1 or True where "
+            "allowed and 0 or False elsewhere. Convert an additive mask (0 where allowed) with "
+            f"`{name} == 0`, and weights or counts with `{name} > 0`."
         )
     return legal, None
 

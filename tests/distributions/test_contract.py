@@ -8,7 +8,6 @@ import pytest
 import torch
 import torchrl.modules
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from sb3_contrib.common.maskable.distributions import MaskableMultiCategoricalDistribution
 from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close

@@ -78,7 +78,7 @@ def make(cls, squeeze=False, **kwargs):
 
 @torch.no_grad()
 def by_definition(cls, batch, values=None):
-    """The advantage and target `[envs, time, ..., 1]`: the paper's sum over later steps, and product within it."""
+    """The advantage and target `[envs, time, ..., 1]`, by the V-trace paper's sum of products."""
     actor, critic = networks()
     values = values or [critic(data.copy())["state_value"] for data in (batch, batch["next"])]
     value, after, reward = (x.double() for x in (*values, batch["next", "reward"]))

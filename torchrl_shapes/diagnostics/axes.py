@@ -33,7 +33,7 @@ def seen(subject: Subject) -> list[Seen]:
         if x.role != "mask"
     ]
     masks = [head.mask for head in layout.heads if subject.stored_mask(head) is not None]
-    rows += [Seen(key, layout.batch + rest, *due, key in masks) for key, (rest, *due) in met.items()]  # type: ignore[call-arg]
+    rows += [Seen(key, layout.batch + x[0], x[1], x[2], key in masks) for key, x in met.items()]
     return list({row[:2]: row for row in rows}.values())
 
 
@@ -101,8 +101,8 @@ def findings(subject: Subject, has_faults: bool) -> Iterator[Finding]:
             "loss",
             type(subject.plain).__name__,
             f"Even with every entry in its expected shape, plain TorchRL {base}.",
-            "Training differs from that of the wrapped loss. Usual causes are masked SAC, a plain Normal, padding "
-            "in the advantage's statistics, and advantages that run across fragments.",
+            "Training differs from that of the wrapped loss. Usual causes are masked SAC, a plain Normal, "
+            "padding in the advantage's statistics, and advantages that run across fragments.",
             "Use wrap(loss).",
         )
 

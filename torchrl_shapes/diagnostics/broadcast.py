@@ -30,7 +30,7 @@ _LIBRARIES = tuple(
 
 class _Watcher(TorchFunctionMode):
     def __init__(self, sizes: dict[int, int], twin: int | None) -> None:
-        """`sizes` maps each marked size to the real one. `twin` is the real size of another, equal batch axis."""
+        """`sizes` maps marked sizes to real ones. `twin` is the size of another, equal batch axis."""
         super().__init__()
         self.sizes, self.twin = sizes, twin
         self.found: dict[str, str] = {}
@@ -119,7 +119,7 @@ def findings(batch: TensorDictBase, loss: Any, runs: bool) -> Iterator[Finding]:
                 False,
             )
     for place, text in found.items():
-        effect = "Each row meets every other row's values, so the gradient is an average that ignores which is whose."
+        effect = "Each row meets every other row's values, so the gradient no longer tells them apart."
         yield Finding(
             "broadcast",
             place,

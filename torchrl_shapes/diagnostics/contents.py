@@ -45,7 +45,7 @@ def _probe(subject: Subject, head: Head, widths: Mapping[Any, int]) -> MaskedDis
 
 
 def actions(subject: Subject, widths: Mapping[Any, int]) -> Iterator[Finding]:
-    """Stored actions that are out of range or forbidden, and rows that allow none. `widths` are the specs'."""
+    """Actions out of range or forbidden, and rows that allow none. `widths` are the specs'."""
     call = subject.call
     for head in subject.layout.heads if call else ():
         with suppress(ShapeError):  # the shapes have their own findings
@@ -123,6 +123,6 @@ def leading_dims(data: Any) -> Iterator[Finding]:
             "shape",
             name,
             f"{shape} starts with {shape[0]}, but other entries with {usual}: {others}.",
-            "Their rows do not belong together: a recurrent layer raises about its hidden size, or rows get mixed.",
+            "A recurrent layer raises about its hidden size, or rows of different steps get mixed.",
             "Cut every entry, nested ones too, at the same places. to_sequences does that.",
         )

@@ -34,7 +34,7 @@ def isolated(seed: int = 0) -> Iterator[None]:
 
 
 class _Undo(TorchFunctionMode):
-    """Takes back writes to tensors. A plain function cannot be copied, but the networks it calls have buffers."""
+    """Takes back writes to tensors: a function cannot be copied, but its networks have buffers."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class _Undo(TorchFunctionMode):
 
 
 def attempt(loss: Any, batch: TensorDictBase, watcher: Any = None) -> Tensor | Exception:
-    """Run a copy of `loss` on a copy of `batch`. Returns its losses and gradients as one vector, or the error."""
+    """Run `loss` on `batch`, both copied. Returns its losses and gradients as a vector, or the error."""
     is_module = isinstance(loss, nn.Module)
     loss, batch = deepcopy(loss) if is_module else loss, batch.clone()
     try:

@@ -74,7 +74,8 @@ def findings(subject: Subject, env: Any) -> Iterator[Finding]:
             yield Finding(
                 "spec",
                 label(key),
-                f"The {what} {list(tensor.shape)} is {tensor.shape[-1]} wide, but the spec of {name} is {width} wide.",
+                f"The {what} {list(tensor.shape)} is {tensor.shape[-1]} wide, but the spec of {name} "
+                f"is {width} wide.",
                 "The policy can choose actions that do not exist, or never choose some that do.",
                 f"Size the {what} from env.action_spec: {width}.",
             )

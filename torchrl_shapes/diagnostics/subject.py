@@ -151,9 +151,9 @@ class Subject:
 @contextmanager
 def running(seed: int = 0, recurrent: bool = True) -> Iterator[None]:
     """The modes in which a loss runs its networks."""
-    with isolated(seed), torch.no_grad(), set_recurrent_mode(recurrent):
-        with set_exploration_type(ExplorationType.DETERMINISTIC):
-            yield
+    mode = ExplorationType.DETERMINISTIC
+    with isolated(seed), torch.no_grad(), set_recurrent_mode(recurrent), set_exploration_type(mode):
+        yield
 
 
 @contextmanager

@@ -154,8 +154,8 @@ class MaskedDistribution(Distribution):
             return self._rebatch(lambda tensor: tensor.expand(*batch_shape, tensor.shape[-1]))
         except RuntimeError:
             raise ShapeError(
-                f"Batch shape {list(self.batch_shape)} cannot expand to {list(batch_shape)}. Only new leading axes "
-                "and axes of size 1 can grow."
+                f"Batch shape {list(self.batch_shape)} cannot expand to {list(batch_shape)}. Only new "
+                "leading axes and axes of size 1 can grow."
             ) from None
 
     def _rebatch(self: _Self, move: Callable[[Tensor], Tensor]) -> _Self:

@@ -26,7 +26,7 @@ class MaskedMultiCategorical(MaskedDistribution):
         validate_args: True checks values on a GPU and under `torch.compile` too, at the cost of a sync.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.real_vector}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.real_vector}
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ class Call:
         valid: bool `[*S]`, or None if no row is excluded.
         shared: the keys of entries and outputs that were team-wide.
         seen: per-row values, kept to compute metrics over the valid rows.
-        met: for action masks and network outputs, the shape after the batch dims, and the agents and event due.
+        met: for masks and network outputs, the shape after the batch dims, and the agents and event due.
     """
 
     def __init__(
@@ -142,7 +142,7 @@ class Call:
         return mask
 
     def check_stored(self, head: Head, n: int) -> None:
-        """Check a stored action against `n` classes and its stored mask, for a loss whose own maths does not."""
+        """Check a stored action against `n` classes and its mask, where no distribution of ours will."""
         entry = self.layout.actions.get(head.key)
         if entry is None:
             return

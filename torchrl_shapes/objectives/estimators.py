@@ -46,12 +46,11 @@ class AlignedEstimator(Wrapped):
                 {key: zeros.clone() for key in (keys.advantage, keys.value_target, *values)}
             )
         data = self._arrange(steps, source)
-        given = dict(data.items(True, True))
+        given = {*data.keys(True, True), join("next", keys.terminated)}
         out = self._run(steps, data, super().forward, args, kwargs)  # type: ignore[misc]
         for key, tensor in out.items(True, True):
             if key in (keys.advantage, keys.value_target, *values) or key not in given:
-                if key != join("next", keys.terminated):
-                    tensordict.set(key, steps.restore(tensor).contiguous())
+                tensordict.set(key, steps.restore(tensor).contiguous())
         return tensordict
 
     def value_estimate(self: Any, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> Tensor:
@@ -128,7 +127,7 @@ class AlignedEstimator(Wrapped):
     def _align(
         self: Any, steps: Steps, data: TensorDictBase, values: dict[Any, Tensor], cut: bool = True
     ) -> list[Tensor]:
-        """Give rewards and flags in `data`, and `values`, one shape; end each fragment. Returns the values."""
+        """Give the signals in `data` and `values` one shape, and end each fragment. Returns the values."""
         keys, batch = self.tensor_keys, tuple(data.batch_size)
         reward, done, terminated = (join("next", key) for key in (keys.reward, keys.done, keys.terminated))
         found = {

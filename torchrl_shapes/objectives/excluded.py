@@ -55,7 +55,7 @@ def without_junk(data: TensorDictBase, masks: dict[NestedKey, Tensor], valid: Te
     return clean
 
 
-def mean(valid: Tensor, tensor: Tensor, dims: Sequence[int] | None = None, less: int = 0) -> Tensor:
+def mean(valid: Tensor, tensor: Tensor, dims: list[int] | None = None, less: int = 0) -> Tensor:
     """The mean of `tensor [*S, ...]` over valid rows, or 0 if there are none. `dims` are kept at size 1."""
     used = spread(valid, tensor).expand(tensor.shape)
     total, count = (
@@ -78,7 +78,7 @@ def standardize(valid: Tensor, advantage: Tensor, exclude_dims: Sequence[int]) -
 
 def metrics(loss: Any, valid: Tensor, seen: dict[str, Any]) -> dict[str, Tensor]:
     """TorchRL's logged metrics by its own definitions, over the valid rows of the per-row values `seen`."""
-    found = {
+    found: dict[str, Tensor] = {
         name: mean(valid, seen[name]) for name in ("kl_approx", "pred_value", "target_value") if name in seen
     }
     if "entropy" in seen:

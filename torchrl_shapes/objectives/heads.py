@@ -55,11 +55,11 @@ def is_composite(cls: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, CompositeDistribution)
 
 
-def steps(network: nn.Module) -> list[nn.Module]:
+def steps(network: Any) -> list[Any]:
     """The modules that `network` runs in turn, opened just far enough to show those that pick an action."""
     if not isinstance(network, TensorDictSequential):
         return [network]
-    found = []
+    found: list[nn.Module] = []
     for module in network.module.values() if isinstance(network.module, nn.ModuleDict) else network.module:
         inner = steps(module) if type(module).forward in _STOCK_FORWARD else []
         found += inner if any([picks_action(step) for step in inner]) else [module]  # noqa: C419
@@ -81,7 +81,7 @@ def suffixed(key: NestedKey, suffix: str) -> NestedKey:
 def components(
     module: ProbabilisticTensorDictModule,
 ) -> list[tuple[NestedKey, NestedKey, Any, Mapping[str, Any]]]:
-    """For each head of a composite module: its action's key, its parameters' key, its class and its arguments."""
+    """For each head of a composite module: its action's key, its parameters' key, class and arguments."""
     kwargs = module.distribution_kwargs
     names = {join(name): join(key) for name, key in (kwargs.get("name_map") or {}).items()}
     extra = {join(name): value for name, value in (kwargs.get("extra_kwargs") or {}).items()}

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.nn import CompositeDistribution, dispatch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torchrl.objectives import A2CLoss
 from torchrl.objectives.value import TD0Estimator
 
 from .. import _upstream
@@ -15,7 +16,7 @@ from ..rows import quiet
 from . import estimators, excluded
 from .call import Call, Scope
 from .layout import conform
-from .subclass import Wrapped, overriding, subclass
+from .subclass import Hook, Wrapped, overriding, subclass
 from .table import Needs
 from .views import View, view
 
@@ -44,7 +45,7 @@ class AlignedLoss(Wrapped):
         return {name: value for name, value in self.__dict__.items() if name != "_scope"}
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[misc]
         self._view_networks()
 
     @dispatch
@@ -91,7 +92,7 @@ class AlignedLoss(Wrapped):
     def value_estimator(self: Any) -> Any:
         estimator = super().value_estimator  # type: ignore[misc]
         if isinstance(estimator, estimators.SUPPORTED) and not isinstance(estimator, Wrapped):
-            estimator.__class__ = estimators.aligned_class(type(estimator))
+            estimator.__class__ = estimators.aligned_class(estimator.__class__)
         return estimator if self._scope.call is None else _OwnEstimator(self, estimator)
 
 
@@ -258,7 +259,7 @@ def _scale(self: Any, method: Any, advantage: Tensor, data: TensorDictBase, *, u
     return method(self, advantage, data, update=update and (call is None or bool(call.valid.any())))
 
 
-_HOOKS = {
+_HOOKS: dict[str, Hook] = {
     _upstream.LOG_WEIGHT: _see_log_weight,
     _upstream.ENTROPY: _see_entropy,
     "get_entropy_bonus": _see_entropy,
@@ -268,5 +269,15 @@ _HOOKS = {
 }
 
 
-def aligned_class(cls: type, needs: Needs) -> type:
-    return subclass(cls, AlignedLoss, _HOOKS | dict.fromkeys(needs.methods, _entry_point), _needs=needs)
+def _a2c_in_keys(self: Any) -> list[Any]:
+    """A2C takes a list of action keys from a composite policy, and then cannot list its inputs."""
+    action = self.tensor_keys.action
+    first, *others = action if isinstance(action, list) else [action]
+    with overriding(self.tensor_keys, action=first):
+        return A2CLoss.in_keys.fget(self) + others
+
+
+def aligned_class(cls: Any, needs: Needs) -> type:
+    extra = {"in_keys": property(_a2c_in_keys)} if cls.in_keys is A2CLoss.in_keys else {}
+    hooks = _HOOKS | dict.fromkeys(needs.methods, _entry_point)
+    return subclass(cls, AlignedLoss, hooks, _needs=needs, **extra)

@@ -30,9 +30,13 @@ _FINITE_NEG_INF = -1e4
 class _Joint(CompositeDistribution):
     """A composite that knows of agent axes, which the stored actions' TensorDict may not."""
 
+    stored: Mapping[NestedKey, Tensor]  # with summed log-probs, TorchRL passes only the first head's action
+
     def log_prob(self, sample: TensorDictBase) -> Any:
         batch = sample.batch_size if sample.ndim > len(self.batch_shape) else self.batch_shape
-        return super().log_prob(TensorDict({key: sample.get(key) for key in self.dists}, batch))
+        return super().log_prob(
+            TensorDict({key: sample.get(key, self.stored[key]) for key in self.dists}, batch)
+        )
 
 
 def get_dist(call: Call, actor: Any, data: TensorDictBase, run: bool = True) -> Distribution:
@@ -40,7 +44,8 @@ def get_dist(call: Call, actor: Any, data: TensorDictBase, run: bool = True) -> 
 
     A head that depends on an earlier head sees the stored action, not a fresh sample.
     """
-    found, modules = {}, steps(actor)
+    found: dict[NestedKey, Distribution] = {}
+    modules = steps(actor)
     keys = [head.key for head in call.layout.heads]
     if call.layout.composite:
         data = data.copy()
@@ -69,7 +74,7 @@ def get_dist(call: Call, actor: Any, data: TensorDictBase, run: bool = True) -> 
     return _compose(call, found, tuple(data.batch_size))
 
 
-def adapt(call: Call, dist: Distribution, batch: Shape) -> Distribution:
+def adapt(call: Call, dist: Any, batch: Shape) -> Any:
     """Hold a distribution that the actor built in its own way to the same contract."""
     if isinstance(dist, CompositeDistribution):
         return _compose(
@@ -79,7 +84,9 @@ def adapt(call: Call, dist: Distribution, batch: Shape) -> Distribution:
 
 
 def _compose(call: Call, parts: dict[NestedKey, Distribution], batch: Shape) -> Distribution:
-    return _Joint.from_distributions(TensorDict({}, (*batch, *call.layout.agents)), parts)
+    joint = _Joint.from_distributions(TensorDict({}, (*batch, *call.layout.agents)), parts)
+    joint.stored = call.aligned
+    return joint
 
 
 def _build_many(call: Call, module: Any, data: TensorDictBase) -> dict[NestedKey, Distribution]:
@@ -181,9 +188,9 @@ def _align_continuous(
 def _wrong_width(found: str, head: int, action: Entry) -> ShapeError:
     size = prod(action.event)
     return ShapeError(
-        f"The policy head is {head} wide, as {found} shows, but {label(action.key)} {list(action.tensor.shape)} is "
-        f"{size} wide. Give the last layer {size} outputs for each parameter: {2 * size} before a "
-        "NormalParamExtractor."
+        f"The policy head is {head} wide, as {found} shows, but {label(action.key)} "
+        f"{list(action.tensor.shape)} is {size} wide. Give the last layer {size} outputs for each "
+        f"parameter: {2 * size} before a NormalParamExtractor."
     )
 
 

@@ -35,8 +35,8 @@ def replay(call: Call, actor: Any, total_key: NestedKey | None = None) -> tuple[
     if any(key not in call.aligned for key in keys):
         if total_key not in call.aligned:
             raise ShapeError(
-                f"The batch has no {', '.join(map(label, keys))}. Collect with return_log_prob=True, or name the "
-                "entry with set_keys(sample_log_prob=...)."
+                f"The batch has no {', '.join(map(label, keys))}. Collect with return_log_prob=True, "
+                "or name the entry with set_keys(sample_log_prob=...)."
             )
         keys = [total_key]
     rows = (*layout.batch, *layout.agents)

@@ -11,7 +11,7 @@ from .._upstream import IQL_ENSEMBLE, SAC_ENSEMBLE
 class Needs(NamedTuple):
     """One row. Entries go by their names in the loss's `tensor_keys`."""
 
-    # Attribute of each network, and what it gives: "policy", "q" for `[*S, n]` or "v" for `[*S, 1]`, and where.
+    # Each network's attribute, what it gives ("policy", "q" `[*S, n]` or "v" `[*S, 1]`), and where.
     networks: tuple[tuple[str, str, str], ...]
     # Entries of shape `[*S, 1]`, at the root and under "next".
     columns: tuple[str, ...] = ()

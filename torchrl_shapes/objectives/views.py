@@ -171,7 +171,7 @@ def view(network: Any, scope: Scope, gives: str, output: str = "") -> Any:
     if network is None or (isinstance(network, View) and network._scope is scope):
         return network
     network = plain(network)
-    new: Any = object.__new__(_view_class(type(network), gives))
+    new: Any = object.__new__(_view_class(network.__class__, gives))
     if isinstance(network, nn.Module):
         object.__setattr__(new, "__dict__", network.__dict__)
     for name, value in (("_plain", network), ("_scope", scope), ("_gives", gives), ("_output", output)):

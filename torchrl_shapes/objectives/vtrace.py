@@ -23,7 +23,7 @@ from .views import plain
 
 
 class StoredActionVTrace(VTrace):
-    """TorchRL's module scores a fresh action. This one runs below `AlignedEstimator`, on steps in time order."""
+    """TorchRL's module scores a fresh action. This runs below `AlignedEstimator`, on ordered steps."""
 
     @property
     def in_keys(self) -> list[Any]:

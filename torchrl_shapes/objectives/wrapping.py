@@ -34,7 +34,7 @@ def wrap(module: _Module) -> _Module:
         TypeError: `module` is not supported. The message lists what is.
     """
     if not isinstance(module, Wrapped):
-        module.__class__ = wrapped_class(type(module))
+        module.__class__ = wrapped_class(module.__class__)
         if isinstance(module, losses.AlignedLoss):
             module._view_networks()
     return module
