@@ -14,14 +14,14 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def has_plain_memory(tensor: Tensor) -> bool:
-    """Whether the values lie at `data_ptr()` and no dispatch mode is watching: not fake, batched, wrapped or lazy."""
-    return not (
-        torch._C._dispatch_isTensorSubclassLike(tensor)
-        or torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
-        or tensor._is_zerotensor()
-        or tensor.is_neg()
-    )
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether a kernel may read these through `data_ptr()`: nothing traces, transforms or fakes them."""
+    if in_transform() or torch._C._is_tracing() or torch._ops._len_torch_dispatch_stack_pre_dispatch():
+        return False
+    for x in tensors:
+        if x is not None and (torch._C._dispatch_isTensorSubclassLike(x) or x._is_zerotensor() or x.is_neg()):
+            return False
+    return torch.autograd.forward_ad._current_level < 0
 
 
 # Methods of TorchRL's losses and estimators that wrapping intercepts, with what is relied on.

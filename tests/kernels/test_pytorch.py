@@ -141,6 +141,10 @@ def test_a_gradient_of_zeros_without_memory(case):
     assert not logits.grad.any()
 
 
+def test_a_lazily_negated_view(case):
+    assert_matches_oracle(case._replace(logits=torch._neg_view(case.logits)))
+
+
 def test_checkpointing(case):
     assert_matches_oracle(case, lambda *args: checkpoint(kernels.score, *args, use_reentrant=False))
 

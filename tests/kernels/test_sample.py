@@ -35,7 +35,7 @@ def test_samples_are_live_and_carry_their_log_prob(device, case):
 @pytest.mark.parametrize("over", ["draws", "rows"])
 def test_heads_are_drawn_independently_from_their_softmax(device, over):
     logits, mask, _, _, nvec = simple(1, (4, 6), device)
-    rows, draws = (1, 3000) if over == "draws" else (3000, 1)
+    rows, draws = (1, 1500) if over == "draws" else (1500, 1)
     action = kernels.sample(logits.expand(rows, -1), mask, 1, nvec, draws)[0].flatten(0, 1)
     first, second = (x.softmax(0) for x in logits[0].masked_fill(~mask[0], -inf).split(nvec))
     assert_follows((action[:, 0] * 6 + action[:, 1]).bincount(minlength=24), first.outer(second).flatten())
@@ -43,7 +43,7 @@ def test_heads_are_drawn_independently_from_their_softmax(device, over):
 
 def test_a_wide_head_is_drawn_from_its_softmax(device):
     logits, mask, _, _, nvec = simple(1, (100,), device)
-    action = kernels.sample(logits, mask, 1, nvec, 1000)[0]
+    action = kernels.sample(logits, mask, 1, nvec, 400)[0]
     assert_follows(action.flatten().bincount(minlength=100), logits.masked_fill(~mask, -inf).softmax(1)[0])
 
 

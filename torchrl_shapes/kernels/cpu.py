@@ -6,7 +6,6 @@ import functools
 import itertools
 import mmap
 import os
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -59,7 +58,7 @@ def _share(logits: Tensor, run: Callable[[int, int], None]) -> None:
 
 def _use_huge_pages(tensor: Tensor) -> None:
     """Faulting in a fresh gradient 4 KiB at a time takes longer than computing it. NumPy does this too."""
-    if sys.platform == "linux" and tensor.nbytes >= 2 * _HUGE_PAGE:
+    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
@@ -109,7 +108,7 @@ def forward(
     """Return the log-prob `[rows]`, the entropy `[rows]`, and `[rows, heads, 3]` for `backward`."""
     given, rows = _Rows(logits, mask, action, repeat, nvec), logits.shape[0]
     log_prob = logits.new_empty(rows, dtype=torch.float32)
-    entropy, stats = torch.empty_like(log_prob), log_prob.new_empty((rows, len(nvec), 3))
+    entropy, stats = torch.empty_like(log_prob), log_prob.new_empty(rows, len(nvec), 3)
 
     def run(first: int, last: int) -> None:
         outputs = log_prob.data_ptr(), entropy.data_ptr(), stats.data_ptr()
@@ -133,7 +132,7 @@ def backward(
 ) -> Tensor:
     """Return the gradient `[rows, n]`, given those of the results, `[rows]` each."""
     given = _Rows(logits, mask, action, repeat, nvec)
-    grad = logits.new_empty(logits.shape)
+    grad = logits.new_empty(*logits.shape)
     _use_huge_pages(grad)
 
     def run(first: int, last: int) -> None:
@@ -156,7 +155,7 @@ def sample(
     """Turn uniform `noise [draws, rows, heads]` into actions of that shape and log-probs `[draws, rows]`."""
     given, (draws, rows, _) = _Rows(logits, mask, None, repeat, nvec), noise.shape
     action = torch.empty_like(noise, dtype=torch.int64)
-    log_prob = noise.new_empty((draws, rows), dtype=torch.float32)
+    log_prob = noise.new_empty(draws, rows, dtype=torch.float32)
 
     def run(first: int, last: int) -> None:
         loop, scratch = cpu_loops.sample_narrow if given.narrow else cpu_loops.sample_wide, given.scratch()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .._upstream import has_plain_memory, in_transform
+from .._upstream import are_plain, in_transform
 from . import backends, reference
 
 
@@ -69,7 +69,7 @@ def _choose(logits: Tensor, mask: Tensor, action: Tensor | None, repeat: int, nv
     if torch.compiler.is_compiling():
         plain = not (torch.compiler.is_exporting() or in_transform()) and unpack_dual(logits).tangent is None
     else:
-        plain = _is_plain(logits, mask, action)
+        plain = are_plain(logits, mask, action)
     return backends.choose(backends.state.forced, logits.device, logits.dtype, plain)
 
 
@@ -100,16 +100,6 @@ def _check_layout(
         )
 
 
-def _is_plain(*tensors: Tensor | None) -> bool:
-    """Whether a kernel may read these tensors unseen by PyTorch: nothing is tracing or transforming them."""
-    if in_transform() or torch.jit.is_tracing():
-        return False
-    for tensor in tensors:
-        if tensor is not None and not (has_plain_memory(tensor) and unpack_dual(tensor).tangent is None):
-            return False
-    return True
-
-
 def _savable(tensor: Tensor | None) -> Tensor | None:
     """Autograd refuses to save a tensor that was collected under `inference_mode`."""
     return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
@@ -135,7 +125,7 @@ class _EagerScore(torch.autograd.Function):
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         if torch.compiler.is_compiling():
             return _differentiate(ctx, score_backward_op, *d_results)
-        return _differentiate(ctx, _backward if _is_plain(*d_results) else None, *d_results)
+        return _differentiate(ctx, _backward if are_plain(*d_results) else None, *d_results)
 
 
 def _differentiate(

@@ -1,0 +1,40 @@
+"""Time us against the peers, and rewrite the tables and the plot of docs/performance.md."""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+
+from . import report
+from .suite import Suite
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--quick", action="store_true", help="a smoke run on tiny inputs; it leaves docs/ alone"
+    )
+    parser.add_argument("--page", type=Path, help="rewrite this copy of the page instead")
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+    page = args.page or (None if args.quick else Path(__file__).parents[1] / "docs" / "performance.md")
+
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler logs each start and stop
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    torch.distributions.Distribution.set_default_validate_args(
+        False
+    )  # speeds up the peers; our checks stay on
+    torch._dynamo.config.recompile_limit = 64  # the compiled peers get a static kernel for each shape
+    suite = Suite(args.device, args.quick)
+    suite.run()
+    print(report.markdown(suite))
+    if page:
+        report.write(suite, page)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,214 @@
+"""Us and the peers, each as a call with no arguments that does one whole piece of work."""
+
+import copy
+import functools
+from collections.abc import Callable
+from math import inf
+from typing import Any, NamedTuple
+
+import torch
+import torchrl.modules
+import torchrl.objectives
+from sb3_contrib.common.maskable.distributions import (
+    MaskableCategorical,
+    MaskableMultiCategoricalDistribution,
+)
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+
+import torchrl_shapes
+
+Calls = dict[str, Callable[[], Any]]
+FLOOR = "memory floor"
+
+
+class Batch(NamedTuple):
+    logits: Tensor
+    mask: Tensor
+    action: Tensor
+
+
+def make_batch(
+    rows: int, nvec: tuple[int, ...], legal: float, device: str, dtype: torch.dtype = torch.float32
+) -> Batch:
+    """Each slot is legal with probability `legal`, and each head's action is legal in any case."""
+    action = torch.stack([torch.randint(n, (rows,), device=device) for n in nvec], -1)
+    mask = torch.rand(rows, sum(nvec), device=device) < legal
+    for head, part in enumerate(mask.split(nvec, -1)):
+        part.scatter_(-1, action[:, head, None], True)
+    return Batch(torch.randn_like(mask, dtype=dtype).requires_grad_(), mask, action.squeeze(-1))
+
+
+# Two ways to write it in PyTorch, since which is faster depends on the size and on torch.compile. Both give
+# `exp` a 0 in masked slots, as it is slow on very negative numbers. Each returns `logit - top` and its `exp`.
+
+
+def by_selects(logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    top = torch.where(mask, logits.detach(), -inf).amax(-1, keepdim=True)
+    shifted = torch.where(mask, logits - top, 0)
+    return shifted, torch.where(mask, shifted.exp(), 0)
+
+
+def by_products(logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Wrong if a masked slot holds NaN or infinity, which is allowed here for the sake of speed."""
+    legal = mask.view(torch.uint8).to(logits.dtype)
+    top = (logits.detach() + (legal - 1) * 1e30).amax(-1, keepdim=True)
+    shifted = (logits - top) * legal
+    return shifted, shifted.exp() * legal
+
+
+def _score(way: Callable[..., Any], logits: Tensor, mask: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+    shifted, weights = way(logits, mask)
+    total = weights.sum(-1)
+    log_total = total.log()
+    return shifted.gather(-1, action[:, None])[:, 0] - log_total, log_total - (weights * shifted).sum(
+        -1
+    ) / total
+
+
+def _sample(logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    shifted, weights = by_products(logits, mask)
+    cdf = weights.cumsum(-1)
+    total = cdf[:, -1:]
+    action = torch.searchsorted(cdf, torch.rand_like(total) * total, right=True)
+    return action[:, 0], (shifted.gather(-1, action) - total.log())[:, 0]
+
+
+_compiled_score = torch.compile(_score, dynamic=False, fullgraph=True)
+_compiled_sample = torch.compile(_sample, dynamic=False, fullgraph=True)
+
+CLASSES: dict[str, Callable[[Tensor, Tensor], Any]] = {
+    "ours": lambda logits, mask: torchrl_shapes.MaskedCategorical(logits, mask=mask),
+    "TorchRL": lambda logits, mask: torchrl.modules.MaskedCategorical(logits, mask=mask),
+    "sb3-contrib": lambda logits, mask: MaskableCategorical(logits=logits, masks=mask),
+}
+
+
+def _through(
+    build: Callable[..., Any], logits: Tensor, mask: Tensor, action: Tensor
+) -> tuple[Tensor, Tensor]:
+    dist = build(logits, mask)
+    return dist.log_prob(action), dist.entropy()
+
+
+def _train(score: Callable[..., Any], batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    log_prob, entropy = score(*batch)
+    return log_prob, entropy, torch.autograd.grad((log_prob + entropy).sum(), batch.logits)[0]
+
+
+def training(batch: Batch, compiled: bool = False) -> Calls:
+    """Constructor, log-prob, entropy and backward. Names that differ only after a colon are one contender."""
+    scores = {name: functools.partial(_through, build) for name, build in CLASSES.items()}
+    for way in by_selects, by_products:
+        scores[f"PyTorch eager: {way.__name__}"] = functools.partial(_score, way)
+        if compiled:
+            scores[f"torch.compile: {way.__name__}"] = functools.partial(_compiled_score, way)
+    calls: Calls = {name: functools.partial(_train, score, batch) for name, score in scores.items()}
+    return calls | {FLOOR: functools.partial(torch.empty_like(batch.logits).copy_, batch.logits.detach())}
+
+
+def sampling(batch: Batch, compiled: bool = False) -> Calls:
+    """Constructor, sample and its log-prob, without gradient."""
+    logits = batch.logits.detach()
+
+    @torch.no_grad()
+    def draw(build: Callable[..., Any]) -> tuple[Tensor, Tensor]:
+        dist = build(logits, batch.mask)
+        action = dist.sample()
+        return action, dist.log_prob(action)
+
+    calls: Calls = {name: functools.partial(draw, build) for name, build in CLASSES.items()}
+    calls["PyTorch eager"] = lambda: _sample(logits, batch.mask)
+    if compiled:
+        calls["torch.compile"] = lambda: _compiled_sample(logits, batch.mask)
+    return calls | {FLOOR: functools.partial(torch.empty_like(logits).copy_, logits)}
+
+
+def multi_discrete(batch: Batch, nvec: tuple[int, ...]) -> Calls:
+    """As `training`, with several heads."""
+
+    def ours(logits: Tensor, mask: Tensor) -> Any:
+        return torchrl_shapes.MaskedMultiCategorical(logits, mask=mask, nvec=nvec)
+
+    def sb3(logits: Tensor, mask: Tensor) -> Any:
+        dist = MaskableMultiCategoricalDistribution(list(nvec)).proba_distribution(logits)
+        dist.apply_masking(mask)
+        return dist
+
+    builds = {"ours": ours, "sb3-contrib": sb3}
+    return {
+        name: functools.partial(_train, functools.partial(_through, build), batch)
+        for name, build in builds.items()
+    }
+
+
+def ppo_steps(batch: Batch) -> Calls:
+    """A ClipPPO loss, its backward pass and an Adam step, from equal networks on 32 features."""
+    (rows, n), device = batch.mask.shape, batch.mask.device
+    networks = [
+        nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, width)).to(
+            device
+        )
+        for width in (n, 1)
+    ]
+    data = TensorDict(action_mask=batch.mask, action=batch.action, batch_size=[rows])
+    for key, width in {"observation": 32, "advantage": 1, "value_target": 1}.items():
+        data[key] = torch.randn(rows, width, device=device)
+    with torch.no_grad():
+        data["action_log_prob"] = _score(by_selects, networks[0](data["observation"]), *batch[1:])[0]
+
+    def make_step(library: Any, wrap: Callable[[Any], Any]) -> Callable[[], Any]:
+        policy, value = copy.deepcopy(networks)
+        actor = torchrl.modules.ProbabilisticActor(
+            TensorDictModule(policy, ["observation"], ["logits"]),
+            in_keys={"logits": "logits", "mask": "action_mask"},
+            distribution_class=library.MaskedCategorical,
+            return_log_prob=True,
+        )
+        loss = wrap(torchrl.objectives.ClipPPOLoss(actor, torchrl.modules.ValueOperator(value)))
+        optimiser = torch.optim.Adam(loss.parameters(), 1e-5)
+
+        def step() -> Any:
+            out = loss(data)
+            terms = out["loss_objective"], out["loss_entropy"], out["loss_critic"]
+            optimiser.zero_grad()
+            (terms[0] + terms[1] + terms[2]).backward()
+            optimiser.step()
+            return *terms, policy[-1].weight.grad
+
+        return step
+
+    return {
+        "ours": make_step(torchrl_shapes, torchrl_shapes.wrap),
+        "ours, unwrapped": make_step(torchrl_shapes, lambda loss: loss),
+        "TorchRL": make_step(torchrl.modules, lambda loss: loss),
+    }
+
+
+def cutting(steps: int) -> Callable[[], Any]:
+    """`to_sequences` on flat episodes of 50 steps on average, with 8 features, cut to length 20."""
+    done = torch.rand(steps, 1) < 1 / 50
+    episodes = done[:, 0].cumsum(0) - done[:, 0].long()
+    entries = {"observation": torch.randn(steps, 8), "action": torch.randint(6, (steps,))}
+    nested = {"next": {"done": done, "reward": torch.randn(steps, 1)}, "collector": {"traj_ids": episodes}}
+    return functools.partial(torchrl_shapes.to_sequences, TensorDict(entries | nested, [steps]), 20)
+
+
+def require_agreement(calls: Calls) -> None:
+    """Every contender's results must be ours, up to float32 rounding."""
+    ours = calls["ours"]()
+    for name, call in calls.items():
+        if name not in ("ours", FLOOR):
+            for found, wanted in zip(call(), ours, strict=True):
+                atol = 1e-4 * wanted.detach().abs().max().item() + 1e-6
+                torch.testing.assert_close(found, wanted, rtol=1e-4, atol=atol, msg=f"{name}: {{}}".format)
+
+
+def require_right_samples(calls: Calls, batch: Batch) -> None:
+    """Every contender's actions must be legal, and come with our log-probs for them."""
+    for name, call in calls.items():
+        if name != FLOOR:
+            action, log_prob = call()
+            wanted = torchrl_shapes.masked_log_prob(batch.logits.detach(), batch.mask, action)
+            torch.testing.assert_close(log_prob, wanted, rtol=1e-4, atol=1e-4, msg=f"{name}: {{}}".format)

@@ -1,0 +1,180 @@
+"""What is measured, and the target of each measurement."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import contenders, measure
+from .contenders import FLOOR, Calls, make_batch
+from .measure import Timing
+
+SHAPES = [(256, 6), (4096, 18), (2048, 362), (1024, 4672), (256, 50257)]
+LEGAL = 0.3  # the share of legal actions that the targets are set at
+TRAINING = "constructor + log_prob + entropy + backward"
+SAMPLING = "constructor + sample + log_prob"
+PPO = "whole ClipPPO step"
+MULTI = "multi-discrete, forward and backward"
+# Speed-ups over TorchRL, in the order of SHAPES.
+SPEED_UPS = {TRAINING: [2.5, 20, 50, 30, 30], SAMPLING: [1.5, 8, 15, 15, 15], PPO: [1, 1.3, 4, 7]}
+LINEAR = 15  # ten times the rows may cost this much more, as the data moves out of a cache level
+
+
+@dataclass
+class Target:
+    what: str
+    case: str
+    found: float
+    bound: float
+    at_least: bool
+    unit: str = "x"
+
+    @property
+    def met(self) -> bool:
+        return self.found >= self.bound if self.at_least else self.found <= self.bound
+
+
+@dataclass
+class Suite:
+    """Runs the measurements. `quick` shrinks them until they only show that the benchmark works."""
+
+    device: str
+    quick: bool
+    targets: list[Target] = field(default_factory=list)
+    # By work, then by (shape, what else varies), then by contender.
+    times: dict[str, dict[tuple[str, str], dict[str, Timing]]] = field(default_factory=dict)
+    # By shape, then by contender, in multiples of the logits.
+    memory: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def run(self) -> None:
+        steps = [
+            self.distributions,
+            self.single_row,
+            self.bfloat16,
+            self.ppo,
+            self.multi_discrete,
+            self.scaling,
+        ]
+        for step in steps + ([self.threads, self.sequences, self.start_up] if self.device == "cpu" else []):
+            print(f"Measuring {step.__name__}", flush=True)
+            step()
+
+    def batch(self, rows: int, *nvec: int, legal: float = LEGAL, **options: Any) -> contenders.Batch:
+        return make_batch(max(2, rows // 128) if self.quick else rows, nvec, legal, self.device, **options)
+
+    def time(self, calls: Calls, seconds: float = 1.5) -> dict[str, Timing]:
+        return measure.interleave(calls, 0 if self.quick else seconds)
+
+    def record(
+        self, work: str, shape: Any, detail: str, calls: Calls, seconds: float = 1.5
+    ) -> dict[str, float]:
+        """Time `calls` for the tables, and return our speed-up over each."""
+        times = self.times.setdefault(work, {})[str(list(shape)), detail] = self.time(calls, seconds)
+        return {name: timing.median / times["ours"].median for name, timing in times.items()}
+
+    def expect_speed_up(self, work: str, shape: tuple[int, int], found: float) -> None:
+        bound = SPEED_UPS[work][SHAPES.index(shape)]
+        self.targets.append(Target(f"{work}, over TorchRL", str(list(shape)), found, bound, True))
+
+    def distributions(self) -> None:
+        for shape in SHAPES[:2] if self.quick else SHAPES:
+            for legal in [LEGAL] if self.quick else [0.01, LEGAL, 0.9]:
+                batch, detail, case = self.batch(*shape, legal=legal), f"{legal:.0%} legal", str(list(shape))
+                training = contenders.training(batch, compiled=not self.quick)
+                sampling = contenders.sampling(batch, compiled=not self.quick)
+                contenders.require_agreement(training)
+                contenders.require_right_samples(sampling, batch)
+                trained = self.record(TRAINING, shape, detail, training)
+                sampled = self.record(SAMPLING, shape, detail, sampling, 1)
+                if legal != LEGAL:
+                    continue
+                self.expect_speed_up(TRAINING, shape, trained["TorchRL"])
+                self.expect_speed_up(SAMPLING, shape, sampled["TorchRL"])
+                if shape != SHAPES[0] and not self.quick:
+                    what = f"{TRAINING}, over `torch.compile`"
+                    self.targets.append(Target(what, case, trained["torch.compile"], 3, True))
+                peaks = self.memory[case] = {}
+                for variant in [name for name in training if name != FLOOR]:
+                    peak = measure.peak_bytes(training[variant], self.device) / batch.logits.nbytes
+                    name = variant.split(":")[0]
+                    peaks[name] = min(peak, peaks.get(name, peak))
+                self.targets.append(
+                    Target("peak extra memory, over the logits", case, peaks["ours"], 1.1, False)
+                )
+
+    def single_row(self) -> None:
+        """All overhead, so the least favourable case for us."""
+        batch = make_batch(1, (18,), LEGAL, self.device)
+        training, sampling = contenders.training(batch), contenders.sampling(batch)
+        contenders.require_agreement(training)
+        contenders.require_right_samples(sampling, batch)
+        for work, calls in (TRAINING, training), (SAMPLING, sampling):
+            self.record(work, (1, 18), f"{LEGAL:.0%} legal, one row", calls, 1)
+
+    def bfloat16(self) -> None:
+        """Only timed: in bfloat16, TorchRL's own rounding is too coarse to compare results with."""
+        for shape in SHAPES[:1] if self.quick else SHAPES[1:4]:
+            batch = self.batch(*shape, dtype=torch.bfloat16)
+            for work, calls in (TRAINING, contenders.training(batch)), (SAMPLING, contenders.sampling(batch)):
+                calls["ours"]()
+                chosen = {name: calls[name] for name in ("ours", "TorchRL", FLOOR)}
+                self.record(work, shape, f"{LEGAL:.0%} legal, bfloat16", chosen, 0.5)
+
+    def ppo(self) -> None:
+        for shape in SHAPES[:1] if self.quick else SHAPES[:4]:
+            calls = contenders.ppo_steps(self.batch(*shape))
+            contenders.require_agreement(calls)
+            found = self.record(PPO, shape, f"{LEGAL:.0%} legal", calls, 4)
+            self.expect_speed_up(PPO, shape, found["TorchRL"])
+            if shape == SHAPES[0]:
+                what, cost = "wrapped ClipPPO step, over unwrapped", 1 / found["ours, unwrapped"]
+                self.targets.append(Target(what, str(list(shape)), cost, 1.1, False))
+
+    def multi_discrete(self) -> None:
+        rows, nvec = 65536, (6, 4, 4, 4, 4, 7, 49)
+        calls = contenders.multi_discrete(self.batch(rows, *nvec), nvec)
+        contenders.require_agreement(calls)
+        found = self.record(MULTI, (rows, sum(nvec)), f"nvec {list(nvec)}", calls, 3)["sb3-contrib"]
+        self.targets.append(Target(f"{MULTI}, over sb3-contrib", str([rows, sum(nvec)]), found, 10, True))
+
+    def scaling(self) -> None:
+        for rows, n in (40_000, 18), (20_000, 362):
+            calls = {
+                str(size): contenders.training(self.batch(size, n))["ours"] for size in (rows, 10 * rows)
+            }
+            small, large = self.time(calls).values()
+            little, much = (measure.peak_bytes(call, self.device) for call in calls.values())
+            for what, growth in ("time", large.median / small.median), ("memory", much / little):
+                self.targets.append(
+                    Target(f"{what} at ten times the rows", str([rows, n]), growth, LINEAR, False)
+                )
+
+    def threads(self) -> None:
+        def with_threads(count: int, call: Callable[[], Any]) -> None:
+            torch.set_num_threads(count)
+            call()
+            torch.set_num_threads(1)
+
+        for shape in SHAPES[3:]:
+            call = contenders.training(self.batch(*shape))["ours"]
+            one, two = self.time(
+                {str(n): functools.partial(with_threads, n, call) for n in (1, 2)}, 2
+            ).values()
+            self.targets.append(
+                Target("two threads, over one", str(list(shape)), one.median / two.median, 1.6, True)
+            )
+
+    def sequences(self) -> None:
+        steps = 1000 if self.quick else 1_000_000
+        small, large = self.time({str(n): contenders.cutting(n) for n in (steps, 10 * steps)}).values()
+        growth, case = large.median / small.median, f"{10 * steps:,} steps, {large.median:.2g} s"
+        self.targets.append(Target("`to_sequences`", f"{steps:,} steps", small.median, 1, False, " s"))
+        self.targets.append(Target("`to_sequences` at ten times the steps", case, growth, LINEAR, False))
+
+    def start_up(self) -> None:
+        imported, cold, warm = measure.start_up(1 if self.quick else 3)
+        self.targets.append(Target("`import torchrl_shapes`", "after TorchRL", imported, 0.1, False, " s"))
+        self.targets.append(Target("first forward and backward", "empty cache", cold, 5, False, " s"))
+        self.targets.append(Target("first forward and backward", "warm cache", warm, 1, False, " s"))

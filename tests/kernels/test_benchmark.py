@@ -1,0 +1,43 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from benchmarks import contenders, report
+from benchmarks.measure import Timing
+from benchmarks.suite import Suite, Target
+
+from .cases import run_python
+
+
+def test_a_quick_run_rewrites_only_its_part_of_the_page(tmp_path):
+    page = Path(shutil.copy(Path(__file__).parents[2] / "docs" / "performance.md", tmp_path))
+    before = page.read_text()
+    printed = run_python("-m", "benchmarks", "--quick", "--page", str(page))
+    head, tail = before.split("<!-- cpu:start -->")[0], before.split("<!-- cpu:end -->")[1]
+    tables = printed[printed.index("Measured on") :]
+    assert page.read_text() == f"{head}<!-- cpu:start -->\n{tables}<!-- cpu:end -->{tail}"
+    assert (tmp_path / "performance-cpu.png").stat().st_size > 10_000
+
+
+def test_a_contender_that_disagrees_stops_the_run():
+    calls = contenders.training(contenders.make_batch(8, (6,), 0.5, "cpu"))
+    log_prob, entropy, grad = calls["ours"]()
+    with pytest.raises(AssertionError, match="sloppy"):
+        contenders.require_agreement(calls | {"sloppy": lambda: (log_prob, entropy, grad * 1.01)})
+
+
+def test_misses_and_losses_are_reported():
+    targets = [
+        Target("speed", "a", 2, 3, True),
+        Target("speed", "b", 4, 3, True),
+        Target("size", "c", 4, 3, False),
+    ]
+    times = {"ours": Timing(2, 2, 2), "quick": Timing(1, 1, 1), "slow": Timing(3, 3, 3)}
+    text = report.markdown(Suite("cpu", True, targets, {"work": {("[1]", ""): times}}, {"[1]": {"ours": 1}}))
+    assert [line.split()[-2] for line in text.splitlines() if "| at " in line] == [
+        "**missed**",
+        "met",
+        "**missed**",
+    ]
+    assert "quick is 2.00x as fast" in text and "slow is" not in text
