@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torchrl.collectors import Collector, MultiSyncCollector
-from torchrl.envs import GymEnv, UnsqueezeTransform
+from torchrl.envs import GymEnv, SerialEnv
 from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
@@ -78,7 +78,7 @@ def test_torchrls_trainer_saves_and_resumes(tmp_path, monkeypatch):
 
     def trainer(frames):
         actor, critic = networks()
-        env = taxi().append_transform(UnsqueezeTransform(-2, ["action_mask"]))
+        env = SerialEnv(2, taxi)
         loss = wrap(ClipPPOLoss(actor, critic))
         return PPOTrainer(
             collector=Collector(env, actor, frames_per_batch=32, total_frames=frames),
@@ -89,6 +89,7 @@ def test_torchrls_trainer_saves_and_resumes(tmp_path, monkeypatch):
             optimizer=torch.optim.Adam(loss.parameters(), 0.01),
             gae=wrap(GAE(gamma=0.9, lmbda=0.9, value_network=critic)),
             save_trainer_file=file,
+            save_trainer_interval=1,
             progress_bar=False,
         )
 
@@ -98,7 +99,6 @@ def test_torchrls_trainer_saves_and_resumes(tmp_path, monkeypatch):
     first = trainer(64)
     start = weights(first)
     first.train()
-    first.save_trainer(force_save=True)
     second = trainer(128).load_from_file(file, weights_only=False)
     assert_close(weights(second), weights(first))
     assert second.collected_frames == 64

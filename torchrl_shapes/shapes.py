@@ -17,7 +17,8 @@ Shape = tuple[int, ...]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _cached(function: _Function) -> _Function:
+def cached(function: _Function) -> _Function:
+    """Remember a function of shapes."""
     remembered = lru_cache(maxsize=4096)(function)
 
     @wraps(function)
@@ -77,7 +78,7 @@ class Pairing(NamedTuple):
     repeat: int  # flat row r reads flat mask row `r // repeat % rows of the mask`; 0 if no such rule holds
 
 
-@_cached
+@cached
 def pair(logits: Shape, mask: Shape, logits_name: str, mask_name: str, same_width: bool) -> Pairing:
     """Pair two operands whose last axis is the class axis."""
     if not logits or not mask or logits[-1] == 0 or (same_width and logits[-1] != mask[-1]):
@@ -111,7 +112,7 @@ def pair(logits: Shape, mask: Shape, logits_name: str, mask_name: str, same_widt
     return Pairing(batch, batch, views[0], False, prod(batch[span.stop :]) if regular else 0)
 
 
-@_cached
+@cached
 def read_action(action: Shape, batch: Shape, event: Shape) -> tuple[Shape, bool]:
     """Return the shape of `log_prob(action)`, and whether a size-1 axis was repaired to get it."""
     cut = len(action) - len(event)
@@ -127,7 +128,7 @@ def read_action(action: Shape, batch: Shape, event: Shape) -> tuple[Shape, bool]
     )
 
 
-@_cached
+@cached
 def fit(name: str, shape: Shape, batch: Shape, agents: Shape, event: Shape, share: bool) -> Shape:
     """Return the view of an entry against `[*batch, *agents, *event]`.
 
@@ -157,7 +158,8 @@ def fit(name: str, shape: Shape, batch: Shape, agents: Shape, event: Shape, shar
     )
 
 
-def width(name: str, shape: Shape, batch: Shape, agents: Shape) -> int:
+@cached
+def width(shape: Shape, batch: Shape, agents: Shape) -> int:
     """The class count of an entry meant as `[*batch, *agents, n]`, which may lack agent axes."""
     rest = tuple(shape[len(batch) :])
     if not solid(rest) or (solid(rest) == solid(agents) and rest[-1] == 1):

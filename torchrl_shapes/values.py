@@ -10,6 +10,11 @@ from .errors import ShapeError
 _checked_once: set[tuple[str, torch.device]] = set()
 
 
+def is_free_to_read(tensor: Tensor) -> bool:
+    """Whether a shortcut may branch on the values of `tensor`."""
+    return tensor.is_cpu and not is_compiling() and not in_transform()
+
+
 def may_check(what: str, tensor: Tensor, asked: bool | None = None) -> bool:
     """Whether to read `tensor` on the host now. If not, the caller lets a bad value surface as NaN."""
     if asked:
@@ -95,6 +100,12 @@ def refuse_out_of_range(index: Tensor, action: Tensor, nvec: tuple[int, ...], na
             f"{name} {list(action.shape)}{example} is not a whole number from 0 to {top}",
             "Store the index that the policy chose. For padding, use 0 and a loss mask.",
         )
+
+
+def refuse_not_one_hot(index: Tensor, action: Tensor, name: str) -> None:
+    """Raise where `index [*batch, 1]`, read from `action`, shows a row that is not one-hot."""
+    found = f"{name} {list(action.shape)} is not one-hot"
+    refuse(index.squeeze(-1) < 0, found, "For index actions use MaskedCategorical.")
 
 
 def refuse_forbidden(bad: Tensor, name: str) -> None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from tensordict import NestedKey, TensorDictBase
 
 from ..errors import ShapeError
-from ..objectives.heads import join
-from ..objectives.layout import conform, label
+from ..objectives.heads import join, label
+from ..objectives.layout import conform
 from ..shapes import Shape, solid
 from .report import Finding
 from .sandbox import attempt, describe, harm

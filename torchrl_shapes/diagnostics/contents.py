@@ -16,8 +16,7 @@ from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
 from ..nested import as_tensor
 from ..objectives import excluded
-from ..objectives.heads import Head
-from ..objectives.layout import label
+from ..objectives.heads import Head, label
 from ..shapes import solid
 from .report import Finding
 from .subject import Subject

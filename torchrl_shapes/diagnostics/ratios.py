@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import values
 from ..errors import ShapeError
 from ..objectives import excluded
-from ..objectives.layout import label
+from ..objectives.heads import label
 from ..objectives.replay import replay
 from ..objectives.steps import reset_keys
 from .report import Finding
@@ -19,11 +19,8 @@ from .subject import Subject, running
 def _gap(subject: Subject, seed: int = 0, recurrent: bool = True) -> Tensor:
     """The log-ratio `[*S]`, 0 in rows that are excluded or have another finding."""
     assert subject.call is not None
-    stored = subject.wrapped.tensor_keys.sample_log_prob
     with running(seed, recurrent):
-        now, then = replay(
-            subject.call, subject.wrapped.actor_network, None if isinstance(stored, list) else stored
-        )
+        now, then = replay(subject.call, subject.wrapped.actor_network)
     return excluded.keep(subject.call.valid, (now - then).nan_to_num(0, 0, 0))
 
 

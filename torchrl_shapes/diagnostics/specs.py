@@ -8,7 +8,7 @@ from tensordict import NestedKey
 from torch import Tensor
 from torchrl.data import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
 
-from ..objectives.layout import label
+from ..objectives.heads import label
 from ..shapes import solid
 from .report import Finding
 from .subject import Subject

@@ -86,7 +86,7 @@ class Subject:
             needs = needs_of(type(loss))
             assert needs is not None
             if needs.columns and loss.tensor_keys.advantage not in batch:  # its estimator reads these
-                needs = needs._replace(next_columns=STEP)
+                needs = needs._replace(next_columns=tuple(STEP))
             return Layout.of_loss(loss, needs, batch, loss_mask_keys(loss, batch))
 
         # With no loss to ask, entries go by TorchRL's default names.
@@ -102,7 +102,7 @@ class Subject:
         if not isinstance(action, str):  # PettingZoo marks the players on turn like this
             others.append((sibling("mask"), "mask", ()))
         others += [(sibling(name), "column", (1,)) for name in ("advantage", "value_target", "state_value")]
-        others += [(join("next", sibling(name)), "signal", (1,)) for name in STEP]
+        others += [(join("next", sibling(name)), role, (1,)) for name, role in STEP.items()]
         return Layout(
             batch, [Head(action, sibling("action_log_prob"), kind, sibling("action_mask"))], False, others
         )
@@ -127,7 +127,7 @@ class Subject:
                 if gives == "policy":
                     self.dist = distribution(call, network)
                 else:
-                    loss._within(call, network, (), {})
+                    loss._within(call, network, call.data.copy())
 
     def stored_mask(self, head: Head) -> Tensor | None:
         mask = None if head.mask is None else self.batch.get(head.mask, None)

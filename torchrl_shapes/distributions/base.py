@@ -98,7 +98,7 @@ class MaskedDistribution(Distribution):
         log_prob, entropy = self._score(index)
         if self._rows.suspect(log_prob):
             self._refuse(index, torch.as_tensor(value))
-        elif self._stored_as and (is_compiling() or not log_prob.is_cpu or in_transform()):
+        elif self._stored_as and not values.is_free_to_read(log_prob):
             log_prob = torch.where(log_prob == -inf, nan, log_prob)
         if entropy is not None:
             self._spare = spare = [(entropy, _mode())]

@@ -89,6 +89,5 @@ class MaskedOneHotCategorical(MaskedCategorical, torchrl.modules.MaskedOneHotCat
         return torch.where(self._rows.empty() & (action == 0).all(-1, keepdim=True), 0, index)
 
     def _refuse(self, index: Tensor, action: Tensor) -> None:
-        found = f"{self._stored_as or 'action'} {list(action.shape)} is not one-hot"
-        values.refuse(index.squeeze(-1) < 0, found, "For index actions use MaskedCategorical.")
+        values.refuse_not_one_hot(index, action, self._stored_as or "action")
         super()._refuse(index, action)

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from .. import values
 from ..errors import ShapeError
-from ..rows import Rows
 from ..shapes import Shape, solid
 from . import excluded
-from .heads import Head
-from .layout import Entry, Layout, conform, label, loss_mask_keys
+from .heads import Head, label
+from .layout import Entry, Layout, conform, loss_mask_keys
 from .table import Needs
 
 
@@ -41,27 +40,25 @@ class Call:
         self.shared: list[NestedKey] = []
         self.seen: dict[str, Any] = {}
         self.met: dict[NestedKey, tuple[Shape, Shape, Shape]] = {}
+        self._suspects: list[Tensor] = []  # True for bad values that could not be checked
         self.masks = {entry.key: self._read_mask(entry) for entry in layout.entries if entry.role == "mask"}
         self.valid: Tensor | None = None
         for mask in self.masks.values():
             self.valid = mask if self.valid is None else self.valid & mask
-        if (
-            self.valid is not None
-            and self.valid.is_cpu
-            and values.may_check("valid", self.valid)
-            and self.valid.all()
-        ):
+        if self.valid is not None and values.is_free_to_read(self.valid) and self.valid.all():
             self.valid = None
         self.inputs = data if self.valid is None else excluded.without_junk(data, self.masks, self.valid)
         self.data = self.inputs.copy()
         self.aligned: dict[NestedKey, Tensor] = {}
         self.checks_actions = True  # `check` turns it off, to count bad actions and carry on
+        self._checked: list[NestedKey] = []
         self._moved: list[tuple[Tensor, Tensor]] = []
         for entry in layout.entries:
-            original = entry.tensor if self.valid is None else self.inputs.get(entry.key)
-            self.aligned[entry.key] = aligned = self._align(entry._replace(tensor=original))
-            if aligned is not original:
-                self._moved.append((aligned, original))
+            if self.valid is not None:
+                entry = entry._replace(tensor=self.inputs.get(entry.key))
+            self.aligned[entry.key] = aligned = self._align(entry)
+            if aligned is not entry.tensor:
+                self._moved.append((aligned, entry.tensor))
                 self.data.set(entry.key, aligned)
 
     @staticmethod
@@ -72,10 +69,20 @@ class Call:
 
     def _read_mask(self, entry: Entry) -> Tensor:
         self.note_sharing(entry.key, entry.tensor)
-        return values.read_mask(self.layout.align(entry), label(entry.key))[0]
+        return self._as_bool(entry.key, self.layout.align(entry))
+
+    def _as_bool(self, key: NestedKey, mask: Tensor) -> Tensor:
+        mask, odd = values.read_mask(mask, label(key))
+        if odd is not None:
+            self._suspects.append(odd)
+        return mask
 
     def note_sharing(self, key: NestedKey, tensor: Tensor) -> None:
-        if solid(self.layout.agents) and not solid(tensor.shape[len(self.layout.batch) :]):
+        if (
+            self.layout.agents
+            and solid(self.layout.agents)
+            and not solid(tensor.shape[len(self.layout.batch) :])
+        ):
             self.shared.append(key)
 
     def is_team_wide(self, key: NestedKey | None) -> bool:
@@ -87,8 +94,8 @@ class Call:
             return self.masks[entry.key]
         self.note_sharing(entry.key, entry.tensor)
         tensor = self.layout.align(entry)
-        if entry.role == "signal":
-            return tensor
+        if entry.role in ("reward", "flag"):  # kept in excluded rows, since returns run through them
+            return tensor.bool() if entry.role == "flag" else tensor
         if entry.role == "log_prob" and entry.event:
             tensor = tensor.flatten(-len(entry.event)).sum(-1)
         if entry.role != "action":
@@ -136,16 +143,14 @@ class Call:
         mask, valid = self.conform(key, mask, batch, agents, (n,)), self.valid_in(batch)
         if valid is not None and mask.dtype != torch.bool:
             mask = torch.where(excluded.spread(valid, mask), mask, mask != 0)
-        mask, odd = values.read_mask(mask, label(key))
-        if odd is not None:
-            self.seen["odd"] = self.seen.get("odd", False) | odd.any()
-        return mask
+        return self._as_bool(key, mask)
 
     def check_stored(self, head: Head, n: int) -> None:
         """Check a stored action against `n` classes and its mask, where no distribution of ours will."""
         entry = self.layout.actions.get(head.key)
-        if entry is None:
+        if entry is None or head.key in self._checked:
             return
+        self._checked.append(head.key)
         action, name = self.aligned[head.key], label(head.key)
         if entry.event and entry.event != (n,):
             raise ShapeError(
@@ -156,26 +161,30 @@ class Call:
             return
         index = (values.read_one_hot(action) if entry.event else action).unsqueeze(-1)
         mask = None if head.mask is None else self.inputs.get(head.mask, None)
-        check = values.may_check("stored action", action)
-        if check and entry.event:
-            values.refuse(
-                index.squeeze(-1) < 0, f"{name} is not one-hot", "For index actions use MaskedCategorical."
-            )
-        elif check:
-            values.refuse_out_of_range(index, entry.tensor, (n,), name)
-        bad = ((index < 0) | (index >= n)).squeeze(-1)
+        slot = index.clamp(0, n - 1)
+        fine = slot == index
         if mask is not None:
             mask = self.action_mask(head.mask, mask, self.layout.batch, entry.agents, n)
-            rows = Rows(mask.new_zeros((), dtype=torch.float32).expand(mask.shape), mask)
-            bad = bad | excluded.keep(self.valid, rows.forbids(index.clamp(0, n - 1)))
-        if check:
-            values.refuse_forbidden(bad, name)
-        else:
-            self.seen["odd"] = self.seen.get("odd", False) | bad.any()
+            fine = fine & mask.gather(-1, slot)
+        check = values.may_check("stored action", action)
+        if check and fine.all():
+            return
+        if mask is not None:  # a row with no legal action forbids none
+            fine = fine | ((slot == index) & ~mask.any(-1, keepdim=True))
+        bad = excluded.keep(self.valid, ~fine.squeeze(-1))
+        if not check:
+            self._suspects.append(bad)
+            return
+        if entry.event:
+            values.refuse_not_one_hot(index, entry.tensor, name)
+        values.refuse_out_of_range(index, entry.tensor, (n,), name)
+        values.refuse_forbidden(bad, name)
 
-    def poison(self, loss: Tensor) -> Tensor:
-        """Let a bad value that could not be checked surface as NaN."""
-        return loss * torch.where(self.seen["odd"], nan, 1.0) if "odd" in self.seen else loss
+    def poison(self, out: TensorDictBase) -> None:
+        """Let a bad value that could not be checked surface as NaN in the losses `out`."""
+        if self._suspects:
+            factor = torch.where(torch.stack([suspect.any() for suspect in self._suspects]).any(), nan, 1.0)
+            out.update({name: value * factor for name, value in out.items() if name.startswith("loss")})
 
 
 class Scope:

@@ -19,8 +19,8 @@ from ..errors import ShapeError
 from ..shapes import Shape, solid
 from . import excluded
 from .call import dense
-from .heads import join
-from .layout import conform, declared_agents, label
+from .heads import join, label
+from .layout import conform, declared_agents
 from .steps import Steps, reset_keys
 from .subclass import Wrapped, overriding, subclass
 from .vtrace import StoredActionVTrace
@@ -229,7 +229,7 @@ def _recurrent_values(
     after = ends.copy().update(flat["next"].select(*root.keys(True, True), strict=False)[last])
     after = after.apply(lambda new, old: torch.where(new != new, old, new), ends)  # NaN marks a missing one
     place = torch.arange(len(last), device=last.device) + last.cumsum(0) - last.long()
-    inputs = torch.cat([root, after])[torch.cat([place, place[last] + 1]).argsort()]
+    inputs: Any = torch.cat([root, after])[torch.cat([place, place[last] + 1]).argsort()]
     starts = last.new_zeros(len(inputs), 1).index_put((place,), steps.first().unsqueeze(-1))
     inputs.update(dict.fromkeys(reset_keys(network), starts))
     with set_recurrent_mode(True), _with(params, network):

@@ -70,6 +70,10 @@ def picks_action(module: nn.Module) -> bool:
     return isinstance(module, (ProbabilisticTensorDictModule, torchrl.modules.QValueModule))
 
 
+def label(key: NestedKey) -> str:
+    return key if isinstance(key, str) else repr(tuple(key))
+
+
 def join(*parts: NestedKey) -> NestedKey:
     return unravel_key(parts)
 

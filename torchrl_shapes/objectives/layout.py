@@ -1,6 +1,5 @@
-"""Finds a batch's agent axes, and from them the shape that each entry must have."""
+"""Gathers the entries that a loss computes with, and gives each the shape that is planned for it."""
 
-from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -9,24 +8,20 @@ from torch import Tensor
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
 from ..errors import ShapeError
-from ..shapes import Shape, agent_axes, fit, solid
-from .heads import Head, join, policy_heads, q_head
-from .table import Needs
+from ..shapes import Shape, fit
+from .agents import Other, Stored, plan
+from .heads import Head, join, label, policy_heads, q_head
+from .table import STEP, Needs
 
 
 class Entry(NamedTuple):
-    """A stored tensor that must become `[*batch, *agents, *event]`."""
+    """A stored tensor and its `agents.Slot`."""
 
-    key: NestedKey
     tensor: Tensor
-    # "action", "log_prob", "mask" (of the loss), "column", or "signal" (a column that an estimator reads).
+    key: NestedKey
     role: str
     agents: Shape
     event: Shape
-
-
-def label(key: NestedKey) -> str:
-    return key if isinstance(key, str) else repr(tuple(key))
 
 
 def conform(
@@ -42,8 +37,8 @@ def conform(
 
 def declared_agents(data: TensorDictBase, key: NestedKey) -> Shape:
     """The batch dims that the TensorDict holding `key` has beyond those of `data`."""
-    parent = None if isinstance(key, str) else data.get(key[:-1], None)
-    return () if parent is None else tuple(parent.batch_size[data.ndim :])
+    parent = None if isinstance(key, str) or key[:-1] == ("next",) else data.get(key[:-1], None)
+    return () if parent is None else tuple(parent.batch_size)[data.ndim :]
 
 
 def loss_mask_keys(loss: Any, data: TensorDictBase) -> list[NestedKey]:
@@ -60,12 +55,10 @@ def loss_mask_keys(loss: Any, data: TensorDictBase) -> list[NestedKey]:
     return [join(key)]
 
 
-def not_an_index(key: NestedKey, shape: Sequence[int], evidence: str) -> ShapeError:
-    return ShapeError(
-        f"{label(key)} {list(shape)} has an axis that {evidence} lacks, so it is not one index for each row. "
-        'For one-hot actions use MaskedOneHotCategorical (action_space="one-hot" for Q-values), and for one '
-        "index in each of several heads MaskedMultiCategorical."
-    )
+def summed_log_prob(heads: list[Head], key: Any) -> list[Other]:
+    """The entry for a composite that stores only the sum of its heads' log-probs, if `key` is that."""
+    is_sum = key is not None and not isinstance(key, list) and key not in [head.log_prob for head in heads]
+    return [(key, "log_prob", ())] if is_sum else []
 
 
 class Layout:
@@ -83,27 +76,23 @@ class Layout:
         data: TensorDictBase,
         heads: list[Head],
         composite: bool,
-        others: list[tuple[NestedKey, str, Shape]],
+        others: list[Other],
         multi_agent: bool = False,
     ) -> None:
         self.batch = tuple(data.batch_size)
         self.heads, self.composite = heads, composite
-        keys = [key for head in heads for key in (head.key, head.log_prob)] + [key for key, _, _ in others]
-        found = {key: data.get(key, None) for key in keys if key is not None}
-        self._found = {key: value for key, value in found.items() if isinstance(value, Tensor)}
-        self._rest = {key: tuple(value.shape[len(self.batch) :]) for key, value in self._found.items()}
-        heads = [head for head in heads if head.key in self._found]
-        others = [other for other in others if other[0] in self._found]
-        columns = tuple([self._rest[key] for key, _, event in others if event])
-
-        own = [self._own_axes(head, columns) for head in heads]
-        self.agents = self._agents(data, heads, own, others, columns)
-        self.actions: dict[NestedKey, Entry] = {}
-        self.entries: list[Entry] = []
-        self._list(heads, own, others)
-        if not self.agents and self._has_lone_agent(multi_agent):
-            self.agents = (1,)
-            self._list(heads, own, others)
+        keys = [key for head in heads for key in (head.key, head.log_prob)] + [other[0] for other in others]
+        tensors, stored = {}, []
+        for key in keys:
+            tensor = None if key is None else data.get(key, None)
+            if isinstance(tensor, Tensor):
+                tensors[key], rest = tensor, tuple(tensor.shape)[len(self.batch) :]
+                stored.append(Stored(key, rest, declared_agents(data, key), tensor.is_floating_point()))
+        self.agents, slots = plan(
+            self.batch, tuple(stored), tuple(heads), tuple(others), composite, multi_agent
+        )
+        self.entries = [Entry(tensors[slot.key], *slot) for slot in slots]
+        self.actions = {entry.key: entry for entry in self.entries if entry.role == "action"}
 
     @staticmethod
     def of_loss(loss: Any, needs: Needs, data: TensorDictBase, masks: list[NestedKey]) -> "Layout":
@@ -113,83 +102,13 @@ class Layout:
             heads, composite = policy_heads(loss.actor_network, keys.action, log_prob)
         else:
             heads, composite = [q_head(loss.value_network, keys.action, loss.action_space)], False
-        others: list[tuple[NestedKey, str, Shape]] = [(key, "mask", ()) for key in masks]
+        others: list[Other] = [(key, "mask", ()) for key in masks]
         others += [(getattr(keys, name), "column", (1,)) for name in needs.columns]
-        others += [(join("next", getattr(keys, name)), "signal", (1,)) for name in needs.next_columns]
+        others += [(join("next", getattr(keys, name)), STEP[name], (1,)) for name in needs.next_columns]
         if hasattr(keys, "priority_weight") and loss.use_prioritized_weights:
             others.append((keys.priority_weight, "column", ()))
-        if log_prob is None:
-            heads = [head._replace(log_prob=None) for head in heads]
-        elif (
-            composite and not isinstance(log_prob, list) and log_prob not in [head.log_prob for head in heads]
-        ):
-            others.append((log_prob, "log_prob", ()))
-        return Layout(data, heads, composite, others, needs.multi_agent)
-
-    def _own_axes(self, head: Head, columns: tuple[Shape, ...]) -> Shape:
-        action, log_prob = self._rest[head.key], self._rest.get(head.log_prob)
-        if head.kind == "index" and log_prob is not None and len(solid(log_prob)) < len(solid(action)):
-            evidence = f"{label(head.log_prob)} {list(self._found[head.log_prob].shape)}"
-            raise not_an_index(head.key, self._found[head.key].shape, evidence)
-        joint = head.kind != "other" or not self._found[head.key].is_floating_point()
-        if head.kind == "one-hot" and log_prob is None and action[-1:] != (1,):
-            columns = ()
-        return agent_axes(action, head.kind != "index", joint, log_prob, columns)
-
-    def _agents(
-        self,
-        data: TensorDictBase,
-        heads: list[Head],
-        own: list[Shape],
-        others: list[tuple[NestedKey, str, Shape]],
-        columns: tuple[Shape, ...],
-    ) -> Shape:
-        if len(own) == 1 and not self.composite:
-            axes = own[0]
-        else:
-            # The heads' log-probs are summed over any axis that the advantage does not have.
-            shared = [solid(c) for c in columns if all([solid(c) == o[: len(solid(c))] for o in own])]  # noqa: C419
-            axes = _longest(shared)
-        groups = [declared_agents(data, head.key) for head in heads]
-        common = groups[:1] if all([group == groups[0] for group in groups]) else []  # noqa: C419
-        declared = _longest(common + [declared_agents(data, key) for key, _, _ in others])
-        return declared + axes[len(solid(declared)) :]
-
-    def _list(self, heads: list[Head], own: list[Shape], others: list[tuple[NestedKey, str, Shape]]) -> None:
-        self.entries = []
-        for head, axes in zip(heads, own, strict=True):
-            action, rest = self._found[head.key], solid(self._rest[head.key])
-            agents = self.agents + axes[len(solid(self.agents)) :]
-            event = rest[len(solid(agents)) :]
-            is_index = head.kind == "index" or (head.kind == "other" and not action.is_floating_point())
-            event = event if event or is_index else (1,)
-            self.actions[head.key] = Entry(head.key, action, "action", agents, event)
-            self.entries.append(self.actions[head.key])
-            if head.log_prob in self._found:
-                # A plain Normal stores one log-prob for each component.
-                parts = event if solid(event) and solid(self._rest[head.log_prob]) == rest else ()
-                self.entries.append(
-                    Entry(head.log_prob, self._found[head.log_prob], "log_prob", agents, parts)
-                )
-        self.entries += [
-            Entry(key, self._found[key], role, self.agents, event) for key, role, event in others
-        ]
-
-    def _has_lone_agent(self, multi_agent: bool) -> bool:
-        """Whether a size-1 axis that no nested TensorDict declares is an agent axis all the same."""
-        entries = [entry for entry in self.entries if entry.role in ("action", "log_prob") or entry.event]
-        spare = [len(self._rest[entry.key]) - len(entry.agents) - len(entry.event) for entry in entries]
-        if multi_agent:
-            return len(self.batch) < 2 or max([0, *spare]) > 0
-        return len(entries) > 2 and all([count == 1 for count in spare])  # noqa: C419
+        return Layout(data, heads, composite, others + summed_log_prob(heads, log_prob), needs.multi_agent)
 
     def align(self, entry: Entry) -> Tensor:
         share = entry.role not in ("action", "log_prob")
         return conform(entry.key, entry.tensor, self.batch, entry.agents, entry.event, share)
-
-
-def _longest(shapes: list[Shape]) -> Shape:
-    longest: Shape = ()
-    for shape in shapes:
-        longest = shape if len(shape) > len(longest) else longest
-    return longest

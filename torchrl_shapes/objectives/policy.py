@@ -15,9 +15,10 @@ from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
 from ..shapes import Shape, fit, solid, width
 from . import excluded
+from .agents import not_an_index
 from .call import Call
-from .heads import components, is_composite, join, kind_of, steps
-from .layout import Entry, label, not_an_index
+from .heads import components, is_composite, join, kind_of, label, steps
+from .layout import Entry
 
 _OURS = {
     torchrl.modules.MaskedCategorical: MaskedCategorical,
@@ -143,7 +144,7 @@ def _align(
         return params
 
     def classes(name: str) -> int:
-        return width(label(keys[name]), tensors[name].shape, batch, action.agents)
+        return width(tensors[name].shape, batch, action.agents)
 
     n, rest = classes(scores), tensors[scores].shape[len(batch) :]
     legal = "mask" if "mask" in tensors else "indices"

@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from tensordict import NestedKey
 from torch import Tensor
 
 from ..errors import ShapeError
 from ..rows import quiet
 from .call import Call, Scope
-from .layout import label
+from .heads import label
 from .views import view
 
 
@@ -23,22 +22,19 @@ def distribution(call: Call, actor: Any) -> Any:
         quiet.reset(token)
 
 
-def replay(call: Call, actor: Any, total_key: NestedKey | None = None) -> tuple[Tensor, Tensor]:
-    """Return the stored actions' joint log-prob `[*S]`, now and as stored.
-
-    `total_key` names the stored log-prob of a composite that keeps only the sum over its heads.
-    """
+def replay(call: Call, actor: Any) -> tuple[Tensor, Tensor]:
+    """Return the stored actions' joint log-prob `[*S]`, now and as stored."""
     layout, dist = call.layout, distribution(call, actor)
     parts = dist.dists if layout.composite else {layout.heads[0].key: dist}
     now = [part.log_prob(call.aligned[key]) for key, part in parts.items()]
     keys = [head.log_prob for head in layout.heads]
-    if any(key not in call.aligned for key in keys):
-        if total_key not in call.aligned:
+    if missing := [key for key in keys if key not in call.aligned]:
+        keys = [entry.key for entry in layout.entries if entry.role == "log_prob" and entry.key not in keys]
+        if not keys:
             raise ShapeError(
-                f"The batch has no {', '.join(map(label, keys))}. Collect with return_log_prob=True, "
+                f"The batch has no {', '.join(map(label, missing))}. Collect with return_log_prob=True, "
                 "or name the entry with set_keys(sample_log_prob=...)."
             )
-        keys = [total_key]
     rows = (*layout.batch, *layout.agents)
 
     def total(terms: list[Tensor]) -> Tensor:

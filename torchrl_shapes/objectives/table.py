@@ -31,13 +31,13 @@ class Needs(NamedTuple):
 
 
 _POLICY = ("actor_network", "policy", "")
-STEP = ("reward", "done", "terminated")
+STEP = {"reward": "reward", "done": "flag", "terminated": "flag"}  # with their roles
 _ACTOR_CRITIC = Needs(
     (_POLICY, ("critic_network", "v", "value")),
     columns=("advantage", "value_target", "value"),
     methods=("loss_critic",),
 )
-_Q = Needs((("value_network", "q", "action_value"),), next_columns=STEP, writes=("priority",))
+_Q = Needs((("value_network", "q", "action_value"),), next_columns=tuple(STEP), writes=("priority",))
 
 # A subclass comes before its base.
 TABLE: dict[type, Needs] = {

@@ -14,11 +14,12 @@ from tensordict.nn import (
 from torch import Tensor, nn
 from torchrl.modules import QValueModule
 
+from .. import values
 from ..shapes import solid, width
 from . import policy
+from .agents import not_an_index
 from .call import Call, Scope
-from .heads import steps
-from .layout import label, not_an_index
+from .heads import label, steps
 
 _STOCK_GET_DIST = (ProbabilisticTensorDictSequential.get_dist, ProbabilisticTensorDictModule.get_dist)
 
@@ -73,8 +74,13 @@ class View:
 
 def _q_values(call: Call, key: Any, tensor: Tensor, data: TensorDictBase) -> Tensor:
     batch, agents, head = tuple(data.batch_size), call.layout.agents, call.layout.heads[0]
-    n = width(label(key), tensor.shape, batch, agents)
-    if head.kind == "index" and n > 1 and len(solid(tensor.shape[len(batch) :])) == len(solid(agents)):
+    n = width(tensor.shape, batch, agents)
+    if (
+        agents
+        and head.kind == "index"
+        and n > 1
+        and len(solid(tensor.shape[len(batch) :])) == len(solid(agents))
+    ):
         shape = call.layout.actions[head.key].tensor.shape
         raise not_an_index(head.key, shape, f"the batch of {label(key)} {list(tensor.shape)}")
     return call.conform(key, tensor, batch, agents, (n,), share=False)
@@ -85,31 +91,37 @@ class _QView(View):
 
     def _run(self, call: Call, data: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
         """Align the mask where it meets the Q-values, which is inside the network."""
-        modules = steps(self._plain)
         if args or kwargs or type(self._plain).forward is not TensorDictSequential.forward:
             return self._plain(data, *args, **kwargs)
-        for module in modules:
-            if not isinstance(module, QValueModule):
-                data = module(data)
-                continue
-            key, mask_key = module.action_value_key, module.action_mask_key
-            q = _q_values(call, key, data[key], data)
-            own = data.select(*module.in_keys)
-            if mask_key is not None:
-                mask = call.action_mask(
-                    mask_key, data[mask_key], tuple(data.batch_size), call.layout.agents, q.shape[-1]
-                )
-                # A state with no legal action is worth 0, not the lowest float.
-                empty = ~mask.any(-1, keepdim=True)
-                q = torch.where(empty, 0, q)
-                own.set(mask_key, mask | empty)
-            data.update(module(own.set(key, q)).select(*module.out_keys))
-            action = data.get(module.out_keys[0])
-            if module.action_space == "categorical":
-                data.set(module.out_keys[0], action.reshape(q.shape[:-1]))
-            else:
-                data.set(module.out_keys[0], action.reshape(q.shape))
+        for module in steps(self._plain):
+            data = _pick(call, module, data) if isinstance(module, QValueModule) else module(data)
         return data
+
+
+def _pick(call: Call, module: Any, data: TensorDictBase) -> TensorDictBase:
+    """Run a `QValueModule` on aligned Q-values and mask."""
+    key, mask_key = module.action_value_key, module.action_mask_key
+    given = {name: data[name] for name in module.in_keys}
+    q = _q_values(call, key, given[key], data)
+    inputs = {key: q}
+    if mask_key is not None:
+        mask = call.action_mask(
+            mask_key, given[mask_key], tuple(data.batch_size), call.layout.agents, q.shape[-1]
+        )
+        inputs[mask_key], some = mask, mask.any(-1, keepdim=True)
+        if not (values.is_free_to_read(some) and some.all()):
+            # A state with no legal action is worth 0, not the lowest float.
+            inputs = {key: torch.where(some, q, 0), mask_key: mask | ~some}
+    moved = {name: tensor for name, tensor in inputs.items() if tensor is not given[name]}
+    data = module(data.update(moved) if moved else data)
+    if mask_key in moved:
+        data.set(mask_key, given[mask_key])
+    # The action's spec may have given it a size-1 axis.
+    action, shape = (
+        data.get(module.out_keys[0]),
+        q.shape[:-1] if module.action_space == "categorical" else q.shape,
+    )
+    return data if action.shape == shape else data.set(module.out_keys[0], action.reshape(shape))
 
 
 class _PolicyView(View):

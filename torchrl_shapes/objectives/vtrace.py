@@ -12,11 +12,10 @@ from torchrl.objectives.value import VTrace
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 from .. import _upstream
-from ..shapes import Shape
 from . import excluded
 from .call import Call
 from .heads import join, policy_heads
-from .layout import Layout
+from .layout import Layout, summed_log_prob
 from .replay import replay
 from .steps import Steps, reset_keys
 from .views import plain
@@ -75,12 +74,9 @@ class StoredActionVTrace(VTrace):
         ):
             stored = actor.log_prob_keys[0]
         heads, composite = policy_heads(actor, actions, stored)
-        total = None if isinstance(stored, list) else stored
-        others: list[tuple[Any, str, Shape]] = [(excluded.PADDING, "mask", ())]
-        if composite and total is not None and all(total != head.log_prob for head in heads):
-            others.append((total, "log_prob", ()))
+        others = [(excluded.PADDING, "mask", ()), *summed_log_prob(heads, stored)]
         with set_recurrent_mode(True):
-            now, then = replay(Call(inputs, Layout(inputs, heads, composite, others)), actor, total)
+            now, then = replay(Call(inputs, Layout(inputs, heads, composite, others)), actor)
         return (now - then).reshape(*data.batch_size, *now.shape[1:]) if resets else steps.arrange(now - then)
 
     def _estimate(self, steps: Steps, data: TensorDictBase) -> tuple[Tensor, Tensor]:

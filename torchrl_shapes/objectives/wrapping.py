@@ -34,7 +34,8 @@ def wrap(module: _Module) -> _Module:
         TypeError: `module` is not supported. The message lists what is.
     """
     if not isinstance(module, Wrapped):
-        module.__class__ = wrapped_class(module.__class__)
+        cls: type = type(module)
+        module.__class__ = wrapped_class(cls)
         if isinstance(module, losses.AlignedLoss):
             module._view_networks()
     return module
