@@ -36,3 +36,13 @@ VALUES = "_call_value_nets"  # (data=, params=, next_params=, single_call=, ...)
 CLIP_BOUNDS = "_clip_bounds"  # the bounds of the log-ratio
 SAC_ENSEMBLE = "_vmap_qnetworkN0"  # (batch, params) -> the Q-networks' outputs, [networks, *batch]
 IQL_ENSEMBLE = "_vmap_qvalue_networkN0"  # the same
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` does more than run its `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def uncompiled(module: object) -> object:
+    """The module inside what `torch.compile` returned, or `module` itself."""
+    return getattr(module, "_orig_mod", module)
