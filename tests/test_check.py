@@ -83,7 +83,8 @@ def test_real_sound_batches_have_no_finding(make):
         check(batch, loss, env),
         check(fresh, wrap(loss), env),
     ):
-        assert not report.findings
+        # A Normal does leave Pendulum's bounds, which is worth a note.
+        assert all(make is pendulum and "bounds" in finding.found for finding in report.findings)
         report.raise_if_failed()
 
 
@@ -290,3 +291,53 @@ def test_our_distribution_in_an_unwrapped_a2c():
     loss.actor_network[-1].distribution_class = MaskedCategorical
     batch["action_mask"] = batch["action_mask"].unsqueeze(1)
     assert {kind for kind, _ in faults(check(batch, loss))} == {"shape", "broadcast"}
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda value, batch: (value[:-1] - batch["action_log_prob"][1:]).mean(),
+        lambda value, batch: (
+            value[batch["action"] > 0] - batch["action_log_prob"][batch["action"] > 0]
+        ).mean(),
+        lambda value, batch: (batch["logits"].argmax(-1, keepdim=True) == batch["action"]).float().mean(),
+    ],
+)
+def test_broadcasts_over_some_of_the_rows_or_over_integers(formula):
+    assert [kind for kind, _ in faults(check(Case("A2C", (8,)).batch, Custom(formula)))] == ["broadcast"]
+
+
+def test_a_function_of_a_plain_dict_gets_its_own_types_and_leaves_no_trace():
+    net, batch = nn.Linear(3, 1), {"x": np.ones((4, 3), np.float32), "y": torch.ones(4), "gamma": 0.9}
+
+    def loss(data):
+        (net(torch.from_numpy(data["x"])) * data["gamma"] - data["y"]).mean().backward()
+
+    assert [kind for kind, _ in faults(check(batch, loss))] == ["broadcast"]
+    assert net.weight.grad is None
+    forbidden = {"action": np.array([1, 0]), "action_mask": np.array([[1, 0], [1, 0]])}
+    assert list(faults(check(forbidden))) == [("action", "action")]
+
+
+def test_a_compiled_loss_that_holds_a_graph():
+    batch, loss = updated()
+    loss.last = next(loss.parameters()).sum()
+    assert ("log-prob", "action_log_prob") in faults(check(batch, torch.compile(loss)))
+
+
+def test_a_rollout_collected_with_gradients():
+    _, loss, env = taxi()
+    assert "no_grad" in faults(check(env.rollout(8, loss.actor_network), loss))["loss", "action_log_prob"].fix
+
+
+def test_a_policy_with_other_bounds_than_the_spec():
+    batch, loss, env = pendulum(cls=TanhNormal)
+    assert (
+        "bounds" in faults(check(batch.set("action", batch["action"] * 5), loss, env))["spec", "action"].found
+    )
+
+
+def test_a_next_state_that_allows_nothing():
+    case = Case("DQN")
+    case.batch["next", "action_mask"][2] = case.batch["next", "terminated"][2] = False
+    assert list(faults(check(case.batch, wrap(case.loss())))) == [("mask", "('next', 'action_mask')")]

@@ -51,3 +51,16 @@ def test_attributes():
     assert {"data", "params", "next_params", "single_call"} <= set(
         inspect.signature(getattr(GAE, _upstream.VALUES)).parameters
     )
+
+
+def test_has_hooks():
+    module = torch.nn.Identity()
+    assert not _upstream.has_hooks(module)
+    for register in (module.register_forward_hook, module.register_forward_pre_hook):
+        with register(print):
+            assert _upstream.has_hooks(module)
+
+
+def test_uncompiled():
+    module = torch.nn.Identity()
+    assert _upstream.uncompiled(torch.compile(module)) is module is _upstream.uncompiled(module)

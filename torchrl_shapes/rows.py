@@ -3,6 +3,7 @@
 import warnings
 from contextvars import ContextVar
 from math import inf, isfinite, nan, prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ from .shapes import Shape, pair, read_action
 
 # True while a wrapped loss runs: it aligns whatever a repaired shape would meet.
 quiet = ContextVar("quiet", default=False)
+
+# Environments reuse their mask's memory, often through NumPy, where no write is counted. A copy of a mask of
+# up to this size costs less than the Python around it.
+_SMALL_MASK = 1 << 16
 
 
 class Rows:
@@ -39,12 +44,18 @@ class Rows:
         self.validate = validate
         self.source = logits
         self.source_mask, odd = values.read_mask(mask, "mask", validate)
+        if values.is_free_to_read(mask) and mask.numel() <= _SMALL_MASK:
+            self.source_mask = self.source_mask.clone()
         if odd is not None:
             self.poison(odd.reshape(*self.plan.mask, 1))
         self.versions = self._versions()
         self.warned = False
         if self.plan.repaired:
             self.warn(f"mask {list(mask.shape)}", f"logits {list(logits.shape)}")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.versions = self._versions()  # copied tensors count their writes anew
 
     def poison(self, bad: Tensor) -> None:
         """Make NaN of every result in the rows `bad [*batch, 1]`, which may be shared."""

@@ -1,9 +1,11 @@
 """The shapes and values of the contract, case by case."""
 
+import copy
 import warnings
 from itertools import combinations
 from math import inf, log, nan
 
+import numpy as np
 import pytest
 import torch
 import torchrl.modules
@@ -370,3 +372,10 @@ def test_compiles_once_for_many_batch_sizes():
         args = torch.randn(rows, 4), mask.char(), action[..., 0]
         assert_close(compiled(*args), step(*args))
     assert len(graphs) <= 2
+
+
+def test_a_reused_mask_buffer_and_a_deep_copy():
+    buffer = np.array([1, 1, 0], np.int8)
+    dist = MaskedCategorical(torch.zeros(3).add_(1), mask=torch.from_numpy(buffer))
+    buffer[:] = 1
+    assert_close(copy.deepcopy(dist).entropy(), torch.tensor(log(2)))

@@ -285,3 +285,14 @@ def test_gae_with_a_recurrent_critic(module, layout):
     batch = torch.stack(steps, 1)
     expected = by_definition(GAE, batch, [batch.pop("state_value"), batch.pop(("next", "state_value"))])
     assert_estimates(wrap(make(GAE, value_network=critic))(LAYOUTS[layout](batch)), LAYOUTS[layout](expected))
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_one_custom_key_for_done_and_terminated(rate):
+    """Returns that ignore episode ends, and returns that also stop at each lost life."""
+    batch = rollout()
+    batch["next", "life"] = (torch.rand(4, 22, 1) < rate) | (batch["next", "done"] & (rate > 0))
+    estimators = wrap(make(GAE)), make(GAE)
+    for estimator in estimators:
+        estimator.set_keys(done="life", terminated="life")
+    assert_close(*(estimator(batch.clone()).to_dict() for estimator in estimators))

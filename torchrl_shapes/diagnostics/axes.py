@@ -66,37 +66,36 @@ def findings(subject: Subject, has_faults: bool) -> Iterator[Finding]:
     base = whole if right is None or not rows else harm(attempt(subject.plain, _mended(subject, rows)), right)
 
     for row in rows:
-        expected = batch + row.agents + row.event
+        expected, alone = batch + row.agents + row.event, base
         is_shared = solid(row.found) != solid(expected)
-        alone = base
+        is_scalar_action = (
+            row.key in subject.layout.actions and row.event == (1,) and row.found == expected[:-1]
+        )
         if right is not None and row.stored and base is None:
             alone = harm(attempt(subject.plain, _mended(subject, rows, row)), right)
-        if is_shared and (alone is None or whole is None):
+        if (is_shared and not (alone and whole)) or (is_scalar_action and not whole):
             continue
-        if right is None or (row.stored and base is not None):
+        if right is not None and not whole:
+            effect = "It does no harm in plain TorchRL with this loss."
+        elif right is None or (row.stored and base is not None):
             effect = "Plain TorchRL may raise, or broadcast it against other entries without an error."
         else:
             effect = f"Plain TorchRL {alone}." if alone else "Alone, it does no harm in plain TorchRL."
-        what = (
-            "one for the whole team"
-            if is_shared
-            else "a missing axis"
-            if len(row.found) < len(expected)
-            else "a stray axis"
-        )
+        what = "a missing axis" if len(row.found) < len(expected) else "a stray axis"
+        what = "one for the whole team" if is_shared else what
         source = "the environment's spec or the code that writes it" if row.stored else "the network"
+        fix = f"Give it the shape {list(expected)} in {source}"
         yield Finding(
             "shape",
             label(row.key),
             f"{list(row.found)} where {list(expected)} is expected: {what}.",
-            ("The wrapped loss repairs it. " if subject.is_wrapped else "") + effect,
-            f"Give it the shape {list(expected)} in {source}"
-            + ("." if subject.is_wrapped else ", or use wrap(loss)."),
-            not subject.is_wrapped and (right is None or bool(alone or whole)),
+            f"The wrapped loss repairs it. {effect}" if subject.is_wrapped else effect,
+            f"{fix}." if subject.is_wrapped else f"{fix}, or use wrap(loss).",
+            failure=not subject.is_wrapped and (right is None or bool(whole)),
         )
     # A composite's KL is estimated from samples, which the two versions draw differently.
     is_noisy = subject.call is not None and subject.layout.composite and hasattr(subject.plain, "dtarg")
-    if base and not subject.is_wrapped and not is_noisy and all(row.stored for row in rows):
+    if whole and base and not subject.is_wrapped and not is_noisy and all(row.stored for row in rows):
         yield Finding(
             "loss",
             type(subject.plain).__name__,

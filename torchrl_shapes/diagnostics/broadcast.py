@@ -1,129 +1,124 @@
 """Finds operations that broadcast a batch axis against itself, in any loss.
 
-The loss is run again with one batch axis resized to a prime that occurs nowhere else. A shape in which that
-size turns up twice can then only be an outer product.
+An operation is a suspect if it makes a square out of operands that have none. The loss is then run again with
+one batch axis at a size that occurs nowhere else. A square that grew with it is an outer product over rows;
+one that is gone was a coincidence of equal sizes.
 """
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import combinations, count
-from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensordict
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .contents import tensors
+from ..shapes import Shape
 from .report import Finding
-from .sandbox import attempt, describe
+from .sandbox import attempt, describe, tensors
 
 # These broadcast their inputs and then reduce, so their result does not show it.
 _REDUCING = ("_loss", "broadcast_tensors", "cosine_similarity", "cross_entropy", "with_logits", "kl_div")
-_LIBRARIES = tuple(
-    Path(file).parent.as_posix() + "/" for file in (torch.__file__, tensordict.__file__, __file__)
-)
+_LIBRARIES = tuple(Path(path).parent for path in (torch.__file__, tensordict.__file__, __file__))
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, sizes: dict[int, int], twin: int | None) -> None:
-        """`sizes` maps marked sizes to real ones. `twin` is the size of another, equal batch axis."""
+    """Notes, by file and line, each square's size and each pair of sizes that would not broadcast."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self.sizes, self.twin = sizes, twin
-        self.found: dict[str, str] = {}
+        self.squares: dict[str, tuple[set[int], str]] = {}
+        self.clashes: dict[str, tuple[list[set[int]], str]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        inputs = [x for _, x in tensors([*args, *(kwargs or {}).values()])]
-        # Comparing two ranges of integers is how a causal or padding mask is made.
-        if len(inputs) < 2 or not any(x.is_floating_point() for x in inputs):
-            return func(*args, **(kwargs or {}))
+        name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
+        inputs = [x for _, x in tensors([*args, *kwargs.values()])]
         shapes = [tuple(x.shape) for x in inputs]
+        # Causal and padding masks are squares of integers on purpose.
+        compares = name in ("eq", "ne") and len({len(shape) for shape in shapes}) > 1
+        if len(inputs) < 2 or not (compares or any(x.is_floating_point() for x in inputs)):
+            return func(*args, **kwargs)
         try:
-            out = func(*args, **(kwargs or {}))
+            out = func(*args, **kwargs)
         except RuntimeError as error:
-            for a, b in combinations(shapes, 2) if "must match the size" in str(error) else ():
-                if any(
-                    {x, y} - set(self.sizes) == {self.twin} and x != y
-                    for x, y in zip(a[::-1], b[::-1], strict=False)
-                ):
-                    self._note(name, [a, b], "only because two batch axes have the same size")
+            if "must match the size" in str(error):
+                pairs = [
+                    {*pair}
+                    for a, b in combinations(shapes, 2)
+                    for pair in zip(a[::-1], b[::-1], strict=False)
+                ]
+                place, line = _caller()
+                self.clashes[place] = (
+                    pairs,
+                    f"{name} broadcasts one batch axis against another of equal size{line}",
+                )
             raise
-        result = tuple(out.shape) if isinstance(out, Tensor) else None
-        joint = _broadcast(shapes)
-        if name == "__getitem__" and result is not None:
-            joint = result
-        if (
-            joint
-            and (joint == result or name.endswith(_REDUCING))
-            and self._marks(joint) > max(1, *map(self._marks, shapes))
-        ):
-            self._note(name, shapes, f"into {self._real(joint)}")
+        result = tuple(out.shape) if isinstance(out, Tensor) else ()
+        joint = result if name == "getitem" else _broadcast(shapes)
+        if joint == result or name.endswith(_REDUCING):
+            sizes = {n for n in joint if n > 1 and joint.count(n) > max(1, *(x.count(n) for x in shapes))}
+            if sizes:
+                place, line = _caller()
+                text = (
+                    f"{name} broadcasts {' and '.join(str(list(x)) for x in shapes)} into {list(joint)}{line}"
+                )
+                self.squares.setdefault(place, (set(), text))[0].update(sizes)
         return out
 
-    def _marks(self, shape: tuple[int, ...]) -> int:
-        return max(shape.count(size) for size in self.sizes)
 
-    def _real(self, shape: tuple[int, ...]) -> list[int]:
-        return [self.sizes.get(size, size) for size in shape]
-
-    def _note(self, name: str, shapes: list[tuple[int, ...]], outcome: str) -> None:
-        frame = next(
-            f
-            for f in traceback.extract_stack()[::-1]
-            if not Path(f.filename).as_posix().startswith(_LIBRARIES)
-        )
-        operands = " and ".join(str(self._real(shape)) for shape in shapes)
-        text = f"{name.strip('_')} broadcasts {operands} {outcome}" + (
-            f", in `{frame.line}`." if frame.line else "."
-        )
-        self.found.setdefault(f"{frame.filename}:{frame.lineno}", text)
+def _caller() -> tuple[str, str]:
+    stack = reversed(traceback.extract_stack())
+    frame = next(frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES)))
+    return f"{frame.filename}:{frame.lineno}", f", in `{frame.line}`." if frame.line else "."
 
 
-def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | None:
+def _broadcast(shapes: list[Shape]) -> Shape:
     try:
         return tuple(torch.broadcast_shapes(*shapes))
     except RuntimeError:
-        return None
+        return ()
 
 
-def findings(batch: TensorDictBase, loss: Any, runs: bool) -> Iterator[Finding]:
-    """`runs`: the loss runs on `batch` as it is."""
+def _resize(data: Any, axis: int, rows: Tensor) -> Any:
+    if isinstance(data, Mapping) and not isinstance(data, TensorDictBase):
+        return {key: _resize(value, axis, rows) for key, value in data.items()}
+    if isinstance(data, (list, tuple)):
+        return type(data)(_resize(value, axis, rows) for value in data)
+    if isinstance(data, (Tensor, np.ndarray, TensorDictBase)) and data.ndim:
+        return data[(*[slice(None)] * axis, rows.numpy() if isinstance(data, np.ndarray) else rows)]
+    return data
+
+
+def findings(batch: Any, shape: Shape, loss: Any) -> Iterator[Finding]:
+    """`batch` is a TensorDict or a dict, whose entries start with `shape`."""
     weights = loss.state_dict().values() if isinstance(loss, nn.Module) else ()
-    taken = {
-        size for x in (*weights, *dict(tensors(batch)).values()) if isinstance(x, Tensor) for size in x.shape
-    }
-    primes = (n for n in count(11, 2) if all(n % d for d in range(3, n, 2)))
+    taken = {n for x in (*weights, *dict(tensors(batch)).values()) if isinstance(x, Tensor) for n in x.shape}
+    primes = (n for n in count(23, 2) if all(n % d for d in range(3, n, 2)))
     prime = next(n for n in primes if all(size % n for size in taken if size))
-    shape, found = tuple(batch.batch_size), dict[str, str]()
+    runs = not isinstance(attempt(loss, batch, given := _Watcher()), Exception)
+    found: dict[str, str] = {}
     for axis in [axis for axis, size in enumerate(shape) if size > 1] or range(len(shape))[:1]:
-        others = prod(shape) // shape[axis]
-        watcher = _Watcher(
-            {prime: shape[axis], prime * others: prod(shape)},
-            shape[axis] if shape.count(shape[axis]) > 1 else None,
-        )
-        resized = batch[(*[slice(None)] * axis, torch.arange(prime) % shape[axis])]
-        error = attempt(loss, resized, watcher)
-        found |= watcher.found
-        if isinstance(error, Exception) and runs and not watcher.found:
+        error = attempt(loss, _resize(batch, axis, torch.arange(prime) % shape[axis]), resized := _Watcher())
+        for place, (sizes, text) in resized.squares.items():
+            if place in given.squares and sizes - given.squares[place][0]:
+                found[place] = given.squares[place][1]
+            elif any(size % prime == 0 for size in sizes):  # the given batch is too small to show it
+                found.setdefault(place, text)
+        if shape.count(shape[axis]) > 1:
+            found |= {
+                at: text for at, (pairs, text) in resized.clashes.items() if {prime, shape[axis]} in pairs
+            }
+        if isinstance(error, Exception) and runs and not found:
             text = f"It does not run with {prime} rows along axis {axis}: {describe(error)}"
-            yield Finding(
-                "broadcast",
-                "loss",
-                text,
-                "That axis was not fully searched for broadcasts.",
-                "None needed.",
-                False,
-            )
+            effect = "That axis was not fully searched for broadcasts."
+            yield Finding("broadcast", "loss", text, effect, "None needed.", failure=False)
     for place, text in found.items():
         effect = "Each row meets every other row's values, so the gradient no longer tells them apart."
         yield Finding(
-            "broadcast",
-            place,
-            text,
-            effect,
-            "Give both operands the same axes there, with squeeze or unsqueeze.",
+            "broadcast", place, text, effect, "Give both operands the same axes, with squeeze or unsqueeze."
         )

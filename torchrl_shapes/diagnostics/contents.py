@@ -5,7 +5,6 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -14,11 +13,12 @@ from .. import values
 from ..distributions import MaskedCategorical, MaskedOneHotCategorical
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
-from ..nested import as_tensor
 from ..objectives import excluded
-from ..objectives.heads import Head, label
+from ..objectives.heads import Head, join, label
+from ..objectives.layout import conform
 from ..shapes import solid
 from .report import Finding
+from .sandbox import tensors
 from .subject import Subject
 
 
@@ -76,13 +76,30 @@ def _head(head: Head, dist: MaskedDistribution, action: Tensor, valid: Tensor | 
         )
 
 
-def tensors(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[Any, Tensor]]:
-    """Each numeric entry of a TensorDict, or of nested dicts and lists, with its key."""
-    if isinstance(data, (Mapping, TensorDictBase, list, tuple)):
-        for key, value in enumerate(data) if isinstance(data, (list, tuple)) else data.items():
-            yield from tensors(value, (*path, str(key)))
-    elif isinstance(data, (Tensor, np.ndarray)) and path:
-        yield path[0] if len(path) == 1 else path, as_tensor(data)
+def dead_ends(subject: Subject) -> Iterator[Finding]:
+    """Next states that allow no action though the episode goes on, in a loss that bootstraps from them."""
+    call, loss = subject.call, subject.wrapped
+    if call is None or loss is None or not loss._needs.next_columns or subject.heads[0].mask is None:
+        return
+    key = join("next", subject.heads[0].mask)
+    ended, mask = call.aligned.get(join("next", call.keys.terminated)), subject.batch.get(key, None)
+    with suppress(ShapeError):
+        if ended is not None and mask is not None:
+            mask = conform(key, mask, call.layout.batch, call.layout.agents, mask.shape[-1:])
+            if (bad := excluded.keep(call.valid, ~mask.bool().any(-1) & ~ended.squeeze(-1))).any():
+                found = f"No legal action in {values.name_rows(bad)}, which are not terminated."
+                effect = "Their targets lose all that follows. Plain TorchRL gives NaN or infinity."
+                yield Finding("mask", label(key), found, effect, "Store the next observation's real mask.")
+
+
+def attached(batch: TensorDictBase, loss: Any) -> Iterator[Finding]:
+    """Stored actions and log-probs that still have a graph."""
+    keys = [loss.tensor_keys.action, getattr(loss.tensor_keys, "sample_log_prob", [])]
+    keys = [key for some in keys for key in (some if isinstance(some, list) else [some])]
+    for key, tensor in tensors(batch):
+        if tensor.requires_grad and key in keys:
+            effect = "PPO raises. Other losses may send gradients through the collection."
+            yield Finding("loss", label(key), "It requires grad.", effect, "Collect under torch.no_grad().")
 
 
 def non_finite(data: Any, valid: Tensor | None) -> Iterator[Finding]:

@@ -1,10 +1,12 @@
 """`check`, which asks each kind of finding in turn."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 
+from .._upstream import uncompiled
 from ..objectives.call import dense
 from ..objectives.table import needs_of
 from . import axes, broadcast, contents, ratios, specs
@@ -28,42 +30,53 @@ def check(
         raise TypeError(f"batch must be a TensorDict or a dict, but is a {type(batch).__name__}.")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a module or a function of the batch, but is a {type(loss).__name__}.")
-    if not isinstance(batch, TensorDictBase) or not batch.ndim:
-        entries, uneven = dict(contents.tensors(batch)), tuple(contents.leading_dims(batch))
-        if uneven or (loss is None and env is None):
-            return Report((*uneven, *contents.non_finite(batch, None)), ())
-        rows = {key: tensor for key, tensor in entries.items() if tensor.ndim}
-        batch = TensorDict(rows, next(iter(rows.values())).shape[:1] if rows else [0])
-    if not batch.numel() or 0 in batch.batch_size:
-        raise ValueError(f"The batch has size {list(batch.batch_size)}, so there is nothing to check.")
-    with isolated():
-        return _check(dense(batch).detach().clone(), loss, env, on_policy)
-
-
-def _check(batch: TensorDictBase, loss: Any, env: Any, on_policy: bool) -> Report:
+    loss = uncompiled(loss)
     is_supported = needs_of(type(loss)) is not None
-    if is_supported:
-        subjects = [Subject(batch, loss)]
-    else:
-        named = [] if env is None else env.action_keys
-        keys = [
-            key
-            for key, _ in contents.tensors(batch)
-            if key in named or key == "action" or key[-1] == "action"
-        ]
-        subjects = [Subject(batch, action=key) for key in keys if key[0] != "next"]
-    lone = subjects[0].call if len(subjects) == 1 else None
-    found: list[Finding] = list(contents.non_finite(batch, None if lone is None else lone.valid))
-    for subject in subjects:
-        own = list(contents.actions(subject, {} if env is None else specs.widths(env)))
-        found += [*axes.findings(subject, any(x.kind == "action" for x in own)), *own]
-        found += ratios.findings(subject) if on_policy else ()
-        found += specs.findings(subject, env) if env is not None else ()
-    if loss is not None:
-        result = attempt(loss, batch)
-        found += broadcast.findings(batch, loss, not isinstance(result, Exception))
-        if isinstance(result, Exception) and not any(finding.failure for finding in found):
-            found.append(axes.cannot_run(result))
-    return Report(
-        tuple(dict.fromkeys(found)), tuple(row for subject in subjects for row in axes.table(subject))
-    )
+    with isolated(), torch.compiler.set_stance("force_eager"):
+        table: Any = batch
+        if not isinstance(batch, TensorDictBase) or not batch.ndim:
+            uneven = tuple(contents.leading_dims(batch))
+            if uneven and is_supported and not isinstance(attempt(loss, batch), Exception):
+                table = table.unsqueeze(0)  # one step
+            elif uneven:
+                return Report((*uneven, *contents.non_finite(batch, None)), ())
+            else:
+                rows = {key: tensor for key, tensor in contents.tensors(batch) if tensor.ndim}
+                table = TensorDict(rows, next(iter(rows.values())).shape[:1] if rows else [0])
+        if 0 in table.batch_size:
+            raise ValueError(f"The batch has size {list(table.batch_size)}, so there is nothing to check.")
+
+        found = list(contents.attached(table, loss)) if is_supported else []
+        table = dense(table).detach().clone()
+        subjects = [Subject(table, loss)] if is_supported else _action_groups(table, env)
+        lone = subjects[0].call if len(subjects) == 1 else None
+        found += contents.non_finite(table, None if lone is None else lone.valid)
+        # TorchRL's shapes say nothing about a plain dict that no TorchRL loss reads.
+        is_torchrl = is_supported or isinstance(batch, TensorDictBase)
+        for subject in subjects:
+            found += _about(subject, env, on_policy, is_torchrl)
+        if loss is not None:
+            given = table if is_torchrl else batch
+            found += broadcast.findings(given, tuple(table.batch_size), loss)
+            if not any(x.failure for x in found) and isinstance(result := attempt(loss, given), Exception):
+                found.append(axes.cannot_run(result))
+    shapes = [row for subject in subjects for row in axes.table(subject) if is_torchrl]
+    return Report(tuple(dict.fromkeys(found)), tuple(shapes))
+
+
+def _action_groups(batch: TensorDictBase, env: Any) -> list[Subject]:
+    named = [] if env is None else env.action_keys
+    keys = [key for key, _ in contents.tensors(batch) if key in named or "action" in (key, key[-1])]
+    return [Subject(batch, action=key) for key in keys if key[0] != "next"]
+
+
+def _about(subject: Subject, env: Any, on_policy: bool, with_axes: bool) -> Iterator[Finding]:
+    actions = list(contents.actions(subject, {} if env is None else specs.widths(env)))
+    if with_axes:
+        yield from axes.findings(subject, any(finding.kind == "action" for finding in actions))
+    yield from actions
+    yield from contents.dead_ends(subject)
+    if on_policy:
+        yield from ratios.findings(subject)
+    if env is not None:
+        yield from specs.findings(subject, env)

@@ -1,9 +1,10 @@
 """Runs a user's loss without leaving a trace on it, or on any random generator."""
 
 import random
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -11,7 +12,10 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from ..nested import as_tensor
+from ..objectives.junk import stacked
 
 
 @contextmanager
@@ -33,36 +37,61 @@ def isolated(seed: int = 0) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-class _Undo(TorchFunctionMode):
-    """Takes back writes to tensors: a function cannot be copied, but its networks have buffers."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.saved: list[tuple[Tensor, Tensor]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        targets = [*args[1:], *kwargs.values()] if name.endswith("_norm") else args[:writes]
-        self.saved += [(x, x.detach().clone()) for x in targets if isinstance(x, Tensor) and x.is_leaf]
-        return func(*args, **kwargs)
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        for tensor, old in reversed(self.saved):
-            if tensor.shape == old.shape and not tensor.equal(old):
-                tensor.data.copy_(old)
+def tensors(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[Any, Tensor]]:
+    """Each numeric entry of a TensorDict, or of nested dicts and lists, with its key."""
+    if isinstance(data, TensorDictBase):
+        for key, tensor in stacked(data):
+            yield from tensors(tensor, (*path, *((key,) if isinstance(key, str) else key)))
+    elif isinstance(data, (Mapping, list, tuple)):
+        for key, value in data.items() if isinstance(data, Mapping) else enumerate(data):
+            yield from tensors(value, (*path, str(key)))
+    elif isinstance(data, (Tensor, np.ndarray)) and path:
+        yield path[0] if len(path) == 1 else path, as_tensor(data)
 
 
-def attempt(loss: Any, batch: TensorDictBase, watcher: Any = None) -> Tensor | Exception:
+def copied(thing: Any) -> Any:
+    """A deep copy, also of modules and batches that hold tensors with a graph."""
+    held = [vars(module) for module in thing.modules()] if isinstance(thing, nn.Module) else thing
+    memo = {id(x): x.detach().clone() for _, x in tensors(held) if not x.is_leaf}
+    return thing.detach().clone() if isinstance(thing, TensorDictBase) else deepcopy(thing, memo)
+
+
+@contextmanager
+def _restoring_modules() -> Iterator[None]:
+    """Put back the buffers and gradients of each module that is called: a function cannot be copied."""
+    saved: dict[nn.Module, tuple[Any, Any]] = {}
+    thread = threading.get_ident()
+
+    def save(module: nn.Module, _: Any) -> None:
+        if threading.get_ident() == thread and module not in saved:
+            buffers = [(name, x, x.detach().clone()) for name, x in module.named_buffers(recurse=False)]
+            saved[module] = buffers, [(x, x.grad) for x in module.parameters(recurse=False)]
+            for parameter in module.parameters(recurse=False):
+                parameter.grad = None
+
+    with register_module_forward_pre_hook(save):
+        try:
+            yield
+        finally:
+            for module, (buffers, gradients) in reversed(saved.items()):
+                for name, buffer, old in buffers:
+                    buffer.data.copy_(old)
+                    setattr(module, name, buffer)
+                for parameter, gradient in gradients:
+                    parameter.grad = gradient
+
+
+def attempt(loss: Any, batch: Any, watcher: Any = None) -> Tensor | Exception:
     """Run `loss` on `batch`, both copied. Returns its losses and gradients as a vector, or the error."""
-    is_module = isinstance(loss, nn.Module)
-    loss, batch = deepcopy(loss) if is_module else loss, batch.clone()
+    loss, batch = copied(loss), copied(batch)
     try:
         with isolated(), torch.enable_grad():
-            if is_module and watcher is None:
+            if isinstance(loss, nn.Module) and watcher is None:
                 return _numbers(loss, loss(batch))
-            with _Undo(), watcher or _Undo():
+            with (
+                nullcontext() if isinstance(loss, nn.Module) else _restoring_modules(),
+                watcher or nullcontext(),
+            ):
                 loss(batch)
             return torch.zeros(0)
     except Exception as error:  # whatever the user's code raises is a result

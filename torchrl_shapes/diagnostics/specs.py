@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from tensordict import NestedKey
 from torch import Tensor
-from torchrl.data import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
+from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot
 
+from ..objectives.excluded import any_agent
 from ..objectives.heads import label
 from ..shapes import solid
+from ..values import name_rows
 from .report import Finding
 from .subject import Subject
 
@@ -64,6 +66,9 @@ def findings(subject: Subject, env: Any) -> Iterator[Finding]:
                 "spec", name, f"{found}.", effect, f"Make the policy give {list(spec.shape)} for each step."
             )
 
+        elif isinstance(spec, Bounded):
+            yield from _outside_bounds(subject, name, action, spec)
+
         keys = subject.parameter_keys()
         scores = next((keys[param] for param in ("logits", "probs", "loc") if param in keys), None)
         sized = {"head": (scores, None if scores is None else subject.outputs.get(scores, None))}
@@ -79,6 +84,20 @@ def findings(subject: Subject, env: Any) -> Iterator[Finding]:
                 "The policy can choose actions that do not exist, or never choose some that do.",
                 f"Size the {what} from env.action_spec: {width}.",
             )
+
+
+def _outside_bounds(subject: Subject, name: str, action: Tensor, spec: Any) -> Iterator[Finding]:
+    batch = tuple(subject.batch.batch_size)
+    action = action.reshape((*batch, *spec.shape))
+    bad = any_agent((action < spec.low.to(action.device)) | (action > spec.high.to(action.device)), batch)
+    if subject.call is not None and subject.call.valid is not None:
+        bad &= any_agent(subject.call.valid, batch)
+    if bad.any():
+        found = f"Outside the spec's bounds in {name_rows(bad)}."
+        effect = "The environment clips or misreads them, while the loss scores them as they are."
+        fix = "Use TanhNormal, with the spec's low and high."
+        # An unbounded policy is usually meant to be clipped. One with other bounds is a mistake.
+        yield Finding("spec", name, found, effect, fix, failure=hasattr(subject.dist, "low"))
 
 
 def _fits(rest: Any, spec: Any, width: int) -> bool:

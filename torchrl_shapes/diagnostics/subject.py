@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -16,14 +15,14 @@ from torchrl.modules import set_recurrent_mode
 from ..errors import ShapeError
 from ..objectives import excluded, wrap
 from ..objectives.call import Call
-from ..objectives.heads import Head, join, picks_action, steps
+from ..objectives.heads import Head, join, picks_action, run_step, steps
 from ..objectives.layout import Layout, loss_mask_keys
 from ..objectives.replay import distribution
 from ..objectives.subclass import Wrapped
 from ..objectives.table import STEP, needs_of
 from ..shapes import Shape, solid
 from .report import Finding
-from .sandbox import isolated
+from .sandbox import copied, isolated
 
 
 def refusal(error: ShapeError) -> Finding:
@@ -50,10 +49,10 @@ class Subject:
     def __init__(self, batch: TensorDictBase, loss: Any = None, action: NestedKey = "action") -> None:
         self.batch, self.sound, self.outputs = batch, batch.copy(), batch.empty()
         self.is_wrapped = isinstance(loss, Wrapped)
-        self.wrapped: Any = None if loss is None else wrap(deepcopy(loss))
-        self.plain: Any = None if loss is None else deepcopy(loss)
+        self.wrapped: Any = None if loss is None else wrap(copied(loss))
+        self.plain: Any = None if loss is None else copied(loss)
         if self.is_wrapped:
-            self.plain.__class__ = next(cls for cls in type(loss).__mro__ if not issubclass(cls, Wrapped))
+            self.plain.__class__ = loss._plain_class
         self.refusals: list[Finding] = []
         self.call: Call | None = None
         self.dist: Any = None
@@ -171,5 +170,5 @@ def _before_picking(network: Any, data: TensorDictBase) -> TensorDictBase:
     for module in steps(network):
         if picks_action(module):
             break
-        data = module(data)
+        data = run_step(module, data)
     return data

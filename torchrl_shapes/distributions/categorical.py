@@ -77,10 +77,9 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
         return constraints.integer_interval(0, self.num_samples - 1)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        """Every action, legal or not: `[n, *batch]`, or `[n, 1, ...]`."""
+        """Every action, legal or not: a view `[n, *batch]`. `[n, 1]` could pass for one action a row."""
         every = torch.arange(self.num_samples, device=self._rows.source.device)
-        every = every.reshape(-1, *[1] * len(self.batch_shape))
-        return every.expand(-1, *self.batch_shape) if expand else every
+        return every.reshape(-1, *[1] * len(self.batch_shape)).expand(-1, *self.batch_shape)
 
     def _encode(self, index: Tensor) -> Tensor:
         if self._indices is not None:

@@ -53,7 +53,7 @@ class MaskedOneHotCategorical(MaskedCategorical, torchrl.modules.MaskedOneHotCat
         return constraints.one_hot
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        """Every action, legal or not: `[n, *batch, n]`, or `[n, 1, ..., n]`."""
+        """Every action, legal or not: `[n, *batch, n]`."""
         return self._one_hot(super().enumerate_support(expand))
 
     def rsample(self, sample_shape: Sequence[int] | None = None) -> Tensor:

@@ -82,6 +82,8 @@ def _own_axes(batch: Shape, head: Head, found: dict[NestedKey, Stored], columns:
         raise not_an_index(head.key, batch + action.rest, f"{label(head.log_prob)} {list(batch + log_prob)}")
     if head.kind == "one-hot" and log_prob is None and action.rest[-1:] != (1,):
         columns = ()
+    if 1 < head.event_ndim <= len(action.rest) and log_prob is None:
+        return solid(action.rest[: -head.event_ndim])
     joint = head.kind != "other" or not action.is_float
     return agent_axes(action.rest, head.kind != "index", joint, log_prob, columns)
 
@@ -90,6 +92,8 @@ def _slots(head: Head, own: Shape, agents: Shape, found: dict[NestedKey, Stored]
     action = found[head.key]
     agents = agents + own[len(solid(agents)) :]
     event = solid(action.rest)[len(solid(agents)) :]
+    if 1 < head.event_ndim == len(action.rest) - len(agents):  # it counts size-1 axes too
+        event = action.rest[len(agents) :]
     is_index = head.kind == "index" or (head.kind == "other" and not action.is_float)
     slots = [Slot(head.key, "action", agents, event if event or is_index else (1,))]
     if head.log_prob in found:

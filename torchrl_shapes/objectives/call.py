@@ -1,24 +1,31 @@
 """One call of a wrapped loss: its aligned batch, and the way back to what the networks expect."""
 
+from contextlib import suppress
 from math import nan
 from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase
 from torch import Tensor
+from torchrl.objectives import ValueEstimators
+from torchrl.objectives.value import TD0Estimator
 
 from .. import values
 from ..errors import ShapeError
 from ..shapes import Shape, solid
 from . import excluded
 from .heads import Head, label
+from .junk import without_junk
 from .layout import Entry, Layout, conform, loss_mask_keys
 from .table import Needs
 
 
 def dense(data: TensorDictBase) -> TensorDictBase:
-    """A lazy stack makes a new tensor at each read, and cannot take entries of a new shape."""
-    return data.contiguous() if isinstance(data, LazyStackedTensorDict) else data
+    """A lazy stack makes a new tensor at each read, which is slow and hides which entries were aligned."""
+    if isinstance(data, LazyStackedTensorDict):
+        with suppress(RuntimeError):  # a ragged one must stay lazy
+            return data.contiguous()
+    return data
 
 
 class Call:
@@ -34,7 +41,12 @@ class Call:
     """
 
     def __init__(
-        self, data: TensorDictBase, layout: Layout, keys: Any = None, reads_logits: bool = False
+        self,
+        data: TensorDictBase,
+        layout: Layout,
+        keys: Any = None,
+        reads_logits: bool = False,
+        needs_steps: bool = True,
     ) -> None:
         self.layout, self.keys, self.reads_logits = layout, keys, reads_logits
         self.shared: list[NestedKey] = []
@@ -47,10 +59,11 @@ class Call:
             self.valid = mask if self.valid is None else self.valid & mask
         if self.valid is not None and values.is_free_to_read(self.valid) and self.valid.all():
             self.valid = None
-        self.inputs = data if self.valid is None else excluded.without_junk(data, self.masks, self.valid)
+        self.inputs = data if self.valid is None else without_junk(data, self.masks, self.valid, needs_steps)
         self.data = self.inputs.copy()
         self.aligned: dict[NestedKey, Tensor] = {}
         self.checks_actions = True  # `check` turns it off, to count bad actions and carry on
+        self.is_mended = False
         self._checked: list[NestedKey] = []
         self._moved: list[tuple[Tensor, Tensor]] = []
         for entry in layout.entries:
@@ -65,7 +78,11 @@ class Call:
     def of_loss(loss: Any, needs: Needs, data: TensorDictBase) -> "Call":
         data = dense(data)
         layout = Layout.of_loss(loss, needs, data, loss_mask_keys(loss, data))
-        return Call(data, layout, loss.tensor_keys, needs.reads_logits)
+        if needs.columns:
+            needs_steps = data.get(loss.tensor_keys.advantage, None) is None
+        else:
+            needs_steps = loss.value_type not in (ValueEstimators.TD0, TD0Estimator)
+        return Call(data, layout, loss.tensor_keys, needs.reads_logits, needs_steps)
 
     def _read_mask(self, entry: Entry) -> Tensor:
         self.note_sharing(entry.key, entry.tensor)
@@ -78,11 +95,8 @@ class Call:
         return mask
 
     def note_sharing(self, key: NestedKey, tensor: Tensor) -> None:
-        if (
-            self.layout.agents
-            and solid(self.layout.agents)
-            and not solid(tensor.shape[len(self.layout.batch) :])
-        ):
+        layout = self.layout
+        if layout.agents and solid(layout.agents) and not solid(tensor.shape[len(layout.batch) :]):
             self.shared.append(key)
 
     def is_team_wide(self, key: NestedKey | None) -> bool:

@@ -8,10 +8,10 @@ from math import inf
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase, is_tensor_collection
+from tensordict import is_tensor_collection
 from torch import Tensor
 
-from ..shapes import Shape, solid
+from ..shapes import Shape
 
 PADDING = ("collector", "mask")
 
@@ -28,31 +28,6 @@ def keep(valid: Tensor | None, tensor: Tensor, fill: float = 0) -> Tensor:
 
 def any_agent(valid: Tensor, batch: Shape) -> Tensor:
     return valid.flatten(len(batch)).any(-1) if valid.ndim > len(batch) else valid
-
-
-def without_junk(data: TensorDictBase, masks: dict[NestedKey, Tensor], valid: Tensor) -> TensorDictBase:
-    """A shallow copy of `data` that networks can read without making NaN gradients.
-
-    Padding becomes zeros. Other excluded rows may be real inputs to valid ones, as a burn-in step or a dead
-    agent's observation is, so there only numbers that cannot be real are replaced.
-    """
-    batch, clean = tuple(data.batch_size), data.copy()
-    team, agents = any_agent(valid, batch), solid(valid.shape[len(batch) :])
-    real = any_agent(masks[PADDING], batch) if PADDING in masks else None
-    if real is not None and batch and data.get("is_init", None) is not None:
-        real = real.flip(-1).cumsum(-1).flip(-1) > 0  # a recurrent state carries earlier steps forward
-    for key, tensor in data.items(True, True):
-        if key in masks or not isinstance(tensor, Tensor) or not tensor.numel():
-            continue
-        tensor = keep(real, tensor)
-        if tensor.is_floating_point():
-            rows = valid if solid(tensor.shape[len(batch) :])[: len(agents)] == agents else team
-            table, used = tensor.reshape(rows.numel(), -1), rows.reshape(-1, 1)
-            size = table.detach().abs().float()
-            limit = 1e6 * (1 + torch.where(used & (size < inf), size, 0).max())
-            tensor = torch.where(used | (size < limit), table, 0).reshape(tensor.shape)
-        clean.set(key, tensor)
-    return clean
 
 
 def mean(valid: Tensor, tensor: Tensor, dims: list[int] | None = None, less: int = 0) -> Tensor:

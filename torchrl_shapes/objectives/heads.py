@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torchrl.modules
-from tensordict import NestedKey, unravel_key
+from tensordict import NestedKey, TensorDictBase, unravel_key
 from tensordict.nn import (
     CompositeDistribution,
     ProbabilisticTensorDictModule,
@@ -14,6 +14,7 @@ from tensordict.nn import (
 )
 from torch import distributions, nn
 
+from .._upstream import has_hooks
 from ..distributions import MaskedMultiCategorical
 
 _ONE_HOT = (
@@ -38,6 +39,8 @@ class Head(NamedTuple):
     # "index", "one-hot", "joint" (a vector with one log-prob) or "other".
     kind: str
     mask: NestedKey | None = None
+    # The number of the action's own axes, if the distribution was told it.
+    event_ndim: int = 1
 
 
 def kind_of(cls: Any) -> str:
@@ -60,10 +63,39 @@ def steps(network: Any) -> list[Any]:
     if not isinstance(network, TensorDictSequential):
         return [network]
     found: list[nn.Module] = []
-    for module in network.module.values() if isinstance(network.module, nn.ModuleDict) else network.module:
-        inner = steps(module) if type(module).forward in _STOCK_FORWARD else []
+    for module in _children(network):
+        # A policy's `get_dist` runs no hooks of the sequences that it opens; a Q-network's call does.
+        can_open = isinstance(module, ProbabilisticTensorDictSequential) or not has_hooks(module)
+        inner = steps(module) if can_open and type(module).forward in _STOCK_FORWARD else []
         found += inner if any([picks_action(step) for step in inner]) else [module]  # noqa: C419
     return found
+
+
+def _children(network: Any) -> list[Any]:
+    return list(network.module.values() if isinstance(network.module, nn.ModuleDict) else network.module)
+
+
+def is_stock(actor: Any) -> bool:
+    """Whether `actor.get_dist` does nothing but run its `steps`."""
+    if not isinstance(actor, ProbabilisticTensorDictSequential):
+        return isinstance(actor, ProbabilisticTensorDictModule)
+    for name in ("get_dist", "get_dist_params", "build_dist_from_params"):
+        if getattr(type(actor), name) is not getattr(ProbabilisticTensorDictSequential, name):
+            return False
+    for child in _children(actor):
+        if isinstance(child, ProbabilisticTensorDictSequential) and (
+            type(child).forward not in _STOCK_FORWARD or not is_stock(child)
+        ):
+            return False
+    return True
+
+
+def run_step(module: Any, data: TensorDictBase) -> TensorDictBase:
+    """Call `module`. One that does not work in place returns no batch dims, which are put back."""
+    out = module(data)
+    if out is not data and out.ndim < data.ndim:
+        out.batch_size = data.batch_size
+    return out
 
 
 def picks_action(module: nn.Module) -> bool:
@@ -120,14 +152,9 @@ def policy_heads(actor: nn.Module, action: Any, log_prob: Any) -> tuple[list[Hea
         key = join(module.dist_sample_keys[0] if composite else actions[0])
         stored = suffixed(key, "_log_prob") if composite else log_prob
         mask = dict(zip(module.dist_keys, module.in_keys, strict=True)).get("mask")
-        heads.append(
-            Head(
-                key,
-                stored[0] if isinstance(stored, list) else stored,
-                kind_of(module.distribution_class),
-                mask,
-            )
-        )
+        stored, kwargs = stored[0] if isinstance(stored, list) else stored, module.distribution_kwargs
+        event_ndim = kwargs.get("event_dims") or kwargs.get("event_dim") or 1
+        heads.append(Head(key, stored, kind_of(module.distribution_class), mask, event_ndim))
     return heads, composite
 
 

@@ -5,15 +5,14 @@ from typing import Any
 
 from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.nn import dispatch
-from torch import Tensor
 from torch.compiler import is_compiling
-from torchrl.objectives import A2CLoss
-from torchrl.objectives.value import TD0Estimator
+from torchrl.objectives import A2CLoss, LossModule
 
 from ..rows import quiet
 from . import estimators, excluded, statistics
 from .call import Call, Scope
-from .layout import conform
+from .junk import stacked
+from .own_estimator import OwnEstimator
 from .subclass import Wrapped, overriding, subclass
 from .table import Needs
 from .views import View, view
@@ -60,11 +59,11 @@ class AlignedLoss(Wrapped):
 
     def _within(self, call: Call, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         token = None if is_compiling() else quiet.set(True)
-        self._scope.call = call
+        outer, self._scope.call = self._scope.call, call
         try:
             return method(*args, **kwargs)
         finally:
-            self._scope.call = None
+            self._scope.call = outer
             if token is not None:
                 quiet.reset(token)
 
@@ -73,53 +72,7 @@ class AlignedLoss(Wrapped):
         estimator = super().value_estimator  # type: ignore[misc]
         if isinstance(estimator, estimators.SUPPORTED) and not isinstance(estimator, Wrapped):
             estimator.__class__ = estimators.aligned_class(estimator.__class__)
-        return estimator if self._scope.call is None else _OwnEstimator(self, estimator)
-
-
-class _OwnEstimator:
-    """A loss's value estimator during a call: what it gives is aligned like any other entry."""
-
-    def __init__(self, loss: Any, estimator: Any) -> None:
-        self._loss, self._estimator = loss, estimator
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._estimator, name)
-
-    def __call__(self, data: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
-        call = self._loss._scope.call
-        inputs = call.restore(data, list(call.aligned)).copy()
-        with overriding(self._loss._scope, call=None):
-            out = self._estimator(inputs, *args, **kwargs)
-        data.update(out.exclude(*call.aligned))
-        for name in self._loss._needs.columns:
-            key = getattr(call.keys, name)
-            if key in out:
-                call.note_sharing(key, out[key])
-                aligned = conform(key, out[key], tuple(data.batch_size), call.layout.agents, (1,))
-                call.aligned[key] = excluded.keep(call.valid_in(tuple(data.batch_size)), aligned)
-                data.set(key, call.aligned[key])
-        return data
-
-    def value_estimate(self, data: TensorDictBase, *args: Any, **kwargs: Any) -> Tensor:
-        scope, estimator = self._loss._scope, self._estimator
-        call, (_, gives, output) = scope.call, self._loss._needs.networks[-1]
-        network = estimator.value_network
-        if network is not None and not (isinstance(network, View) and network._scope is scope):
-            estimator.__dict__["value_network"] = view(network, scope, gives, output)
-        method = estimator.value_estimate
-        if not isinstance(estimator, TD0Estimator):
-            if data.batch_size == call.layout.batch:
-                # The loss may have left out the entries that show the order of the steps.
-                data = call.data.copy().update(data)
-        elif (
-            not estimator.average_rewards and data.get(estimator.tensor_keys.steps_to_next_obs, None) is None
-        ):
-            # Rows are independent and already aligned, so there is nothing left to arrange.
-            method = super(estimators.AlignedEstimator, estimator).value_estimate  # type: ignore[misc]
-        target = method(data, *args, **kwargs)
-        target = conform("value_target", target, tuple(data.batch_size), call.layout.agents, (1,))
-        call.seen["target_value"] = target.detach()
-        return target
+        return estimator if self._scope.call is None else OwnEstimator(self, estimator)
 
 
 def _enter(self: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
@@ -128,24 +81,47 @@ def _enter(self: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
         args = (kwargs.pop("tensordict"),)
     if not args or not is_tensor_collection(args[0]):
         return _enter_with_tensors(self, *args, method=method, **kwargs)
-    if self._scope.call is not None:
-        out = method(self, *args, **kwargs)
-        if isinstance(out, tuple) and isinstance(out[-1], dict) and "log_prob" in out[-1]:
-            self._scope.call.seen["entropy"] = -out[-1]["log_prob"]  # SAC's `actor_loss`
-        return out
+    if self._scope.call is None:
+        return _run(self, method, args[0], args[0], *args[1:], **kwargs)
+    out = method(self, *args, **kwargs)
+    if isinstance(out, tuple) and isinstance(out[-1], dict) and "log_prob" in out[-1]:
+        self._scope.call.seen["entropy"] = -out[-1]["log_prob"]  # SAC's `actor_loss`
+    return out
 
-    batch, needs, call = args[0], self._needs, self._begin(args[0])
+
+def _reenter(self: Any, method: Any, tensordict: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around TorchRL's `forward` below a user's, which may have changed entries or picked rows."""
+    outer = self._scope.call
+    if outer is None or not is_tensor_collection(tensordict):
+        return method(self, tensordict, *args, **kwargs)
+    outer.is_mended = True
+    return _run(self, method, tensordict, outer.restore(tensordict, list(outer.aligned)), *args, **kwargs)
+
+
+def _run(
+    self: Any, method: Any, batch: TensorDictBase, inputs: TensorDictBase, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run `method` on `inputs` aligned, and write to `batch` what the caller is to get."""
+    needs, call = self._needs, self._begin(inputs)
     beta = self.beta.clone() if call.valid is not None and hasattr(self, "dtarg") else None
-    out = self._within(call, method, self, call.data, *args[1:], **kwargs)
+    before = None if _is_torchrls(method) else dict(stacked(call.data))
+    out = self._within(call, method, self, call.data, *args, **kwargs)
     is_whole = is_tensor_collection(out)
+    if before is not None and not batch.is_locked:  # what a user's subclass wrote
+        batch.update({key: tensor for key, tensor in stacked(call.data) if tensor is not before.get(key)})
     for name in needs.writes if is_whole else needs.writes + needs.hands_on:
         key = getattr(call.keys, name)
         if (tensor := call.data.get(key, None)) is not None:
             batch.set(key, excluded.keep(call.valid, tensor), inplace=batch.is_locked)
     if is_whole:
-        statistics.mend(self, call, out, beta)
+        if not call.is_mended:
+            statistics.mend(self, call, out, beta)
         call.poison(out)
     return out
+
+
+def _is_torchrls(method: Any) -> bool:
+    return method.__module__.startswith("torchrl.")
 
 
 @dispatch
@@ -164,4 +140,8 @@ def _a2c_in_keys(self: Any) -> list[Any]:
 def aligned_class(cls: Any, needs: Needs) -> type:
     extra = {"in_keys": property(_a2c_in_keys)} if cls.in_keys is A2CLoss.in_keys else {}
     hooks = statistics.HOOKS | dict.fromkeys(("forward", *needs.methods), _enter)
-    return subclass(cls, AlignedLoss, hooks, _needs=needs, **extra)
+    base = cls
+    if not _is_torchrls(cls.forward):
+        stock = next(c for c in cls.__mro__ if issubclass(c, LossModule) and _is_torchrls(c.forward))
+        base = type(cls.__name__, (cls, subclass(stock, None, {"forward": _reenter})), {})
+    return subclass(base, AlignedLoss, hooks, _plain_class=cls, _needs=needs, **extra)

@@ -13,12 +13,10 @@ from torch.distributions import Distribution
 from ..distributions import MaskedCategorical, MaskedOneHotCategorical
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
-from ..shapes import Shape, fit, solid, width
-from . import excluded
-from .agents import not_an_index
+from ..shapes import Shape, solid
 from .call import Call
-from .heads import components, is_composite, join, kind_of, label, steps
-from .layout import Entry
+from .heads import components, is_composite, join, label, run_step, steps
+from .parameters import aligned_parameters, stored_action, wrong_width
 
 _OURS = {
     torchrl.modules.MaskedCategorical: MaskedCategorical,
@@ -48,30 +46,30 @@ def get_dist(call: Call, actor: Any, data: TensorDictBase, run: bool = True) -> 
     found: dict[NestedKey, Distribution] = {}
     modules = steps(actor)
     keys = [head.key for head in call.layout.heads]
-    if call.layout.composite:
+    if getattr(actor, "return_composite", False):
         data = data.copy()
     for module in modules:
         if not isinstance(module, ProbabilisticTensorDictModule):
             tolerant = getattr(actor, "partial_tolerant", False)
             if run and not (tolerant and any(data.get(key, None) is None for key in module.in_keys)):
-                data = module(data)
+                data = run_step(module, data)
             continue
-        composite = is_composite(module.distribution_class)
-        own = [part[0] for part in components(module)] if composite else module.dist_sample_keys
         if not call.layout.composite and module is modules[-1]:
             return _build_one(call, module, data, keys[0])
-        if own[0] in keys:
-            found.update(
-                _build_many(call, module, data)
-                if composite
-                else {own[0]: _build_one(call, module, data, own[0])}
-            )
+        composite = is_composite(module.distribution_class)
+        own = [part[0] for part in components(module)] if composite else module.dist_sample_keys
+        if own[0] in keys and composite:
+            found.update(_build_many(call, module, data))
+        elif own[0] in keys:
+            found[own[0]] = _build_one(call, module, data, own[0])
         if run and module is not modules[-1]:
             stored = {key: call.inputs.get(key, None) for key in own}
-            usable = data.batch_size == call.layout.batch and all(
-                value is not None for value in stored.values()
-            )
-            data = data.copy().update(stored) if usable else module(data)
+            # A latent that the loss does not score is drawn again, since gradients flow through it.
+            is_latent = own[0] not in keys and getattr(module.distribution_class, "has_rsample", False)
+            if is_latent or data.batch_size != call.layout.batch or any(x is None for x in stored.values()):
+                data = module(data)
+            else:
+                data = (data.copy() if own[0] in keys else data).update(stored)
     return _compose(call, found, tuple(data.batch_size))
 
 
@@ -96,7 +94,8 @@ def _build_many(call: Call, module: Any, data: TensorDictBase) -> dict[NestedKey
         return dict(adapt(call, module.get_dist(data), batch).dists)
     for key, name, cls, kwargs in components(module):
         at = join(module.in_keys[0], name)
-        params = _align(call, data, {param: join(at, param) for param in data[at].keys()}, key, cls)  # noqa: SIM118
+        keys = {param: join(at, param) for param, _ in data[at].items()}
+        params = aligned_parameters(call, data, keys, key, cls)
         built[key] = _adapt_one(call, _OURS.get(cls, cls)(**params, **kwargs), key, batch)
     return built
 
@@ -109,7 +108,7 @@ def _build_one(call: Call, module: Any, data: TensorDictBase, key: NestedKey) ->
     cls = module.distribution_class
     names = [name if isinstance(name, str) else name[-1] for name in module.dist_keys]
     keys = dict(zip(names, module.in_keys, strict=True))
-    params = _align(call, data, keys, key, cls)
+    params = aligned_parameters(call, data, keys, key, cls)
     if _is_stock(module):
         dist = _OURS.get(cls, cls)(**params, **module.distribution_kwargs)
     else:
@@ -119,84 +118,8 @@ def _build_one(call: Call, module: Any, data: TensorDictBase, key: NestedKey) ->
     return _adapt_one(call, dist, key, tuple(data.batch_size))
 
 
-def _action(call: Call, key: NestedKey) -> Entry:
-    if key not in call.layout.actions:
-        raise ShapeError(
-            f"The batch has no tensor {label(key)}. Name the stored action with set_keys(action=...)."
-        )
-    return call.layout.actions[key]
-
-
-def _align(
-    call: Call, data: TensorDictBase, keys: Mapping[str, NestedKey], key: NestedKey, cls: Any
-) -> dict[str, Any]:
-    """Read a distribution's parameters, in the shapes that the stored action asks for."""
-    action, batch = _action(call, key), tuple(data.batch_size)
-    params = {name: data.get(at, None) for name, at in keys.items()}
-    tensors = {name: value for name, value in params.items() if isinstance(value, Tensor)}
-    valid = call.valid_in(batch)
-    scores = "logits" if "logits" in tensors else "probs"
-    if scores not in tensors:
-        for name, tensor in tensors.items():
-            aligned = _align_continuous(call, name, keys[name], tensor, batch, action)
-            # Ones are a valid location, scale or concentration.
-            params[name] = tensor if aligned is None else excluded.keep(valid, aligned, 1)
-        return params
-
-    def classes(name: str) -> int:
-        return width(tensors[name].shape, batch, action.agents)
-
-    n, rest = classes(scores), tensors[scores].shape[len(batch) :]
-    legal = "mask" if "mask" in tensors else "indices"
-    # Agents may share logits only if their masks show that they are agents.
-    share = legal in tensors and len(solid(tensors[legal].shape[len(batch) :])) > len(solid(action.agents))
-    if kind_of(cls) == "index" and n > 1 and not share and len(solid(rest)) == len(solid(action.agents)):
-        raise not_an_index(
-            key, action.tensor.shape, f"the batch of {label(keys[scores])} {list(tensors[scores].shape)}"
-        )
-    params[scores] = excluded.keep(
-        valid, call.conform(keys[scores], tensors[scores], batch, action.agents, (n,), share), 1
-    )
-    if "mask" in tensors:
-        params["mask"] = excluded.keep(
-            valid, call.action_mask(keys["mask"], tensors["mask"], batch, action.agents, n), 1
-        )
-    if "indices" in tensors:
-        indices = call.conform(
-            keys["indices"], tensors["indices"], batch, action.agents, (classes("indices"),)
-        )
-        params["indices"] = excluded.keep(valid, indices)
-    return params
-
-
-def _align_continuous(
-    call: Call, name: str, key: NestedKey, tensor: Tensor, batch: Shape, action: Entry
-) -> Tensor | None:
-    """Return a parameter as `[*S, *event]` or `[*S, 1]`, or None if it has a form of its own."""
-    rest, agents = solid(tensor.shape[len(batch) :]), solid(action.agents)
-    if rest == agents + solid(action.event):
-        return call.conform(key, tensor, batch, action.agents, action.event)
-    if name != "loc" and rest == agents:
-        return call.conform(key, tensor, batch, action.agents, (1,) * len(action.event))
-    if name not in ("loc", "scale") or len(rest) > len(agents) + len(action.event):
-        return None  # such as the components of a mixture
-    if name == "scale" and tensor.ndim == len(batch) + len(action.agents) + len(action.event):
-        fit(label(key), tensor.shape, batch, action.agents, action.event, True)
-        return tensor
-    raise _wrong_width(f"{label(key)} {list(tensor.shape)}", prod(rest[len(agents) :]), action)
-
-
-def _wrong_width(found: str, head: int, action: Entry) -> ShapeError:
-    size = prod(action.event)
-    return ShapeError(
-        f"The policy head is {head} wide, as {found} shows, but {label(action.key)} "
-        f"{list(action.tensor.shape)} is {size} wide. Give the last layer {size} outputs for each "
-        f"parameter: {2 * size} before a NormalParamExtractor."
-    )
-
-
 def _adapt_one(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribution:
-    action = _action(call, key)
+    action = stored_action(call, key)
     rows = (*batch, *action.agents)
     if type(dist) in _OURS and dist.num_samples == dist.logits.shape[-1]:
         dist = _OURS[type(dist)](dist.logits, mask=dist.mask, neg_inf=dist.neg_inf)
@@ -215,7 +138,7 @@ def _adapt_one(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
     elif dist.batch_shape[: len(rows)] == rows:
         shape = dist.batch_shape + dist.event_shape
         if shape[len(rows) :] != action.event:
-            raise _wrong_width(f"its distribution {list(shape)}", prod(shape[len(rows) :]), action)
+            raise wrong_width(f"its distribution {list(shape)}", prod(shape[len(rows) :]), action)
         components = len(dist.batch_shape) - len(rows)
         return distributions.Independent(dist, components, validate_args=False) if components else dist
     raise ShapeError(

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from tensordict import NonTensorData, TensorDictBase
-from tensordict.nn import CompositeDistribution
+from tensordict.nn import CompositeDistribution, set_composite_lp_aggregate
 from torch import Tensor
+from torchrl.modules.distributions.utils import composite_entropy
 
 from .. import _upstream
 from . import excluded
@@ -70,8 +71,8 @@ def _see_entropy(self: Any, method: Any, dist: Any, *args: Any, **kwargs: Any) -
         if not isinstance(dist, CompositeDistribution):
             raise
         # A2C estimates a composite's entropy with `rsample`, which discrete heads lack.
-        parts = [part.entropy().reshape(*dist.batch_shape, -1) for part in dist.dists.values()]
-        entropy = torch.cat(parts, -1).sum(-1, keepdim=True)
+        with set_composite_lp_aggregate(True):
+            entropy = composite_entropy(dist, self.samples_mc_entropy).unsqueeze(-1)
     if call := _with_exclusions(self):
         call.seen["entropy"] = entropy.detach()
     return entropy

@@ -26,11 +26,12 @@ def _revive(plain: type) -> Any:
     return object.__new__(wrapped_class(plain))
 
 
-def subclass(cls: type, mixin: type, hooks: Mapping[str, Hook], **attributes: Any) -> type:
+def subclass(cls: type, mixin: type | None, hooks: Mapping[str, Hook], **attributes: Any) -> type:
     """`cls` under `mixin`, with each hook around the method of its name, if `cls` has one."""
     methods = {name: _around(getattr(cls, name), hook) for name, hook in hooks.items() if hasattr(cls, name)}
     namespace = {"_plain_class": cls, "__module__": "torchrl_shapes", "__doc__": cls.__doc__}
-    return type(cls.__name__, (mixin, cls), namespace | methods | attributes)
+    name = attributes.get("_plain_class", cls).__name__
+    return type(name, (mixin, cls) if mixin else (cls,), namespace | methods | attributes)
 
 
 def _around(method: Any, hook: Hook) -> Any:

@@ -19,9 +19,8 @@ from ..shapes import solid, width
 from . import policy
 from .agents import not_an_index
 from .call import Call, Scope
-from .heads import label, steps
-
-_STOCK_GET_DIST = (ProbabilisticTensorDictSequential.get_dist, ProbabilisticTensorDictModule.get_dist)
+from .excluded import spread
+from .heads import is_stock, label, run_step, steps
 
 
 class View:
@@ -48,6 +47,8 @@ class View:
         is_module = isinstance(self._plain, nn.Module)
         inputs = call.restore(data, self._plain.in_keys if is_module else list(data.keys(True, True)))
         out = self._run(call, inputs, *args[1:], **kwargs)
+        if out.ndim < data.ndim:
+            out.batch_size = data.batch_size
         if out is inputs and inputs is not data:
             out = data.update(out.select(*self._plain.out_keys, strict=False))
         if self._gives != "policy":
@@ -91,10 +92,14 @@ class _QView(View):
 
     def _run(self, call: Call, data: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
         """Align the mask where it meets the Q-values, which is inside the network."""
-        if args or kwargs or type(self._plain).forward is not TensorDictSequential.forward:
-            return self._plain(data, *args, **kwargs)
+        return nn.Module.__call__(self, data, *args, **kwargs)  # its hooks, around `forward` below
+
+    def forward(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        call = self._scope.call
+        if call is None or args or kwargs or type(self._plain).forward is not TensorDictSequential.forward:
+            return self._plain.forward(data, *args, **kwargs)
         for module in steps(self._plain):
-            data = _pick(call, module, data) if isinstance(module, QValueModule) else module(data)
+            data = _pick(call, module, data) if isinstance(module, QValueModule) else run_step(module, data)
         return data
 
 
@@ -114,6 +119,9 @@ def _pick(call: Call, module: Any, data: TensorDictBase) -> TensorDictBase:
             inputs = {key: torch.where(some, q, 0), mask_key: mask | ~some}
     moved = {name: tensor for name, tensor in inputs.items() if tensor is not given[name]}
     data = module(data.update(moved) if moved else data)
+    if mask_key is not None and (valid := call.valid_in(tuple(data.batch_size))) is not None:
+        # An excluded row may pick a masked slot, and the square of the lowest float has a NaN gradient.
+        data.set(key, torch.where(spread(valid, mask) | mask, data[key], 0))
     if mask_key in moved:
         data.set(mask_key, given[mask_key])
     # The action's spec may have given it a size-1 axis.
@@ -133,7 +141,7 @@ class _PolicyView(View):
             return self._plain.get_dist(tensordict, *args, **kwargs)
         inputs = call.restore(tensordict, self._plain.in_keys)
         own = getattr(type(self._plain), "get_dist", None)
-        if own in _STOCK_GET_DIST and not args and not kwargs:
+        if is_stock(self._plain) and not args and not kwargs:
             dist = policy.get_dist(call, self._plain, inputs)
         else:
             # Through the view, so that an override which calls `super()` reaches the method below.
