@@ -12,15 +12,17 @@ import pytest
 import torch
 
 from torchrl_shapes import kernels
-from torchrl_shapes.kernels import cpu
+from torchrl_shapes.kernels import threads
 
 from .cases import Case, assert_matches_oracle, run_python, simple, with_gradient
 
 
-@pytest.fixture
-def set_threads(monkeypatch):
+@pytest.fixture(params=["openmp", "pool"])
+def set_threads(monkeypatch, request):
     """Also makes small inputs worth sharing."""
-    monkeypatch.setattr(cpu, "_GRAIN", 64)
+    monkeypatch.setattr(threads, "_GRAIN", 64)
+    if request.param == "pool":
+        monkeypatch.setattr(threads, "_openmp", lambda: None)
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
@@ -33,25 +35,34 @@ def results(case):
 @pytest.mark.parametrize("nvec", [(5, 40), (5, 140)])
 def test_the_number_of_threads_changes_no_bit(set_threads, nvec):
     case, found = simple(101, nvec), []
-    for threads in 1, 3:
-        set_threads(threads)
+    for count in 1, 3:
+        set_threads(count)
         torch.manual_seed(0)
         found.append([*results(case), *kernels.sample(case.logits, case.mask, 1, case.nvec, 2)])
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_threads_follow_torch(set_threads, threads):
-    set_threads(threads)
-    barrier, seen = threading.Barrier(threads, timeout=60), set()
+@pytest.mark.parametrize("count", [1, 2])
+def test_threads_follow_torch(set_threads, count):
+    set_threads(count)
+    barrier, seen = threading.Barrier(count, timeout=60), set()
 
     def run(first, last):
         if threading.get_ident() not in seen:
             seen.add(threading.get_ident())
             barrier.wait()
 
-    cpu._share(torch.empty(64, 64), run)
-    assert len(seen) == threads
+    threads.share(64, 64, run)
+    assert len(seen) == count
+
+
+def test_an_interrupt_reaches_the_caller(set_threads):
+    def run(first, last):
+        raise KeyboardInterrupt
+
+    set_threads(2)
+    with pytest.raises(KeyboardInterrupt):
+        threads.share(64, 64, run)
 
 
 def test_calls_from_several_threads(set_threads):
@@ -98,7 +109,7 @@ def test_nothing_past_the_last_row_is_read(dtype, rows, n):
 
 
 WORKERS = """
-import math, multiprocessing, sys, threading
+import math, multiprocessing, os, signal, sys, threading
 import torch
 from torchrl_shapes import kernels
 
@@ -115,18 +126,25 @@ def in_worker():
 
 def after_main():
     threading.main_thread().join()
+    kernels.threads._openmp = lambda: None
     check()
     print("ran after the main thread")
 
 if __name__ == "__main__":
     assert "numba" not in sys.modules and "torchrl_shapes.kernels.cuda" not in sys.modules
-    in_worker()
+    check()
     for method in {"fork", "spawn"} & set(multiprocessing.get_all_start_methods()):
         worker = multiprocessing.get_context(method).Process(target=in_worker, daemon=True)
         worker.start()
         worker.join(60)
         assert worker.exitcode == 0, method
     assert "torchrl_shapes.kernels.cuda" not in sys.modules
+    if hasattr(os, "fork"):
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            in_worker()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
     threading.Thread(target=after_main).start()
 """
 

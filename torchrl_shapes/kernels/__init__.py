@@ -1,5 +1,6 @@
 """The masked softmax on `[rows, n]`, fused: Numba on the CPU, Triton on CUDA, and a PyTorch reference."""
 
+from . import threads  # noqa: F401  # not lazily: it must see any later fork
 from .backends import last_backend, use_backend
 from .ops import sample, score
 

@@ -1,13 +1,9 @@
-"""The CPU back end: lays tensors out for the Numba loops, and shares the rows among threads."""
+"""The CPU back end: lays tensors out for the Numba loops."""
 
-import contextlib
 import ctypes
 import functools
 import itertools
 import mmap
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -17,43 +13,14 @@ from torch import Tensor
 
 from . import cpu_loops
 from .simd import LANES
+from .threads import share
 
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set, and the loops cannot run uncompiled")
 
 _ELEMENT = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
-_GRAIN = 1 << 18  # logits that repay waking a thread
 _NARROW = 96  # the widest head for which transposing pays
 _HUGE_PAGE = 1 << 21
-
-
-@functools.cache
-def _pool(pid: int) -> ThreadPoolExecutor:
-    """One a process, as threads do not survive a fork. Numba's pools abort on a fork or on two callers."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchrl_shapes")
-
-
-def _share(logits: Tensor, run: Callable[[int, int], None]) -> None:
-    """Call `run(first, last)` on slices that cover the rows, from up to `torch.get_num_threads()` threads."""
-    rows, grains = logits.shape[0], logits.numel() // _GRAIN
-    threads = min(torch.get_num_threads(), grains, rows) if grains > 1 else 1
-    if threads == 1:
-        return run(0, rows)
-    parts = min(4 * threads, grains, rows)  # spare slices, so that a late thread delays nobody
-    slices = iter([(rows * part // parts, rows * (part + 1) // parts) for part in range(parts)])
-
-    def work() -> None:
-        for first, last in slices:
-            run(first, last)
-
-    helpers = []
-    with contextlib.suppress(RuntimeError):  # a pool takes no work once the main thread has ended
-        for _ in range(threads - 1):
-            helpers.append(_pool(os.getpid()).submit(work))
-    work()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
 
 
 def _use_huge_pages(tensor: Tensor) -> None:
@@ -116,7 +83,7 @@ def forward(
         address = 0 if scratch is None else scratch.data_ptr()
         cpu_loops.forward(first, last, given.inputs, given.heads, given.actions, outputs, address)
 
-    _share(logits, run)
+    share(*logits.shape, run)
     return log_prob, entropy, stats
 
 
@@ -145,7 +112,7 @@ def backward(
         )
         cpu_loops.backward(first, last, given.inputs, given.heads, given.actions, saved, grad.data_ptr())
 
-    _share(logits, run)
+    share(*logits.shape, run)
     return grad
 
 
@@ -162,5 +129,5 @@ def sample(
         uniforms, outputs = (noise.data_ptr(), draws, rows), (action.data_ptr(), log_prob.data_ptr())
         loop(first, last, given.inputs, given.heads, uniforms, outputs, scratch.data_ptr())
 
-    _share(logits, run)
+    share(*logits.shape, run)
     return action, log_prob
