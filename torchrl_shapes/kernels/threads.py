@@ -22,8 +22,7 @@ def share(rows: int, n: int, run: Callable[[int, int], None]) -> None:
     threads = min(torch.get_num_threads(), grains) if grains > 1 else 1
     if threads == 1:
         return run(0, rows)
-    parts = min(4 * threads, grains)  # spare slices, so that a late thread delays nobody
-    slices = iter([(rows * part // parts, rows * (part + 1) // parts) for part in range(parts)])
+    slices = iter([(rows * i // threads, rows * (i + 1) // threads) for i in range(threads)])
     errors: list[BaseException] = []
 
     def work(_: object = None) -> None:
