@@ -296,3 +296,10 @@ def test_one_custom_key_for_done_and_terminated(rate):
     for estimator in estimators:
         estimator.set_keys(done="life", terminated="life")
     assert_close(*(estimator(batch.clone()).to_dict() for estimator in estimators))
+
+
+@pytest.mark.parametrize(("gamma", "lmbda"), [(0.9, 0.0), (1.0, 1.0), (0.0, 0.5)])
+def test_gae_at_the_ends_of_its_range(gamma, lmbda):
+    batch, kwargs = rollout(), {"gamma": gamma, "lmbda": lmbda, "value_network": networks()[1]}
+    found = wrap(GAE(**kwargs))(LAYOUTS["interleaved"](batch))
+    assert_estimates(found, LAYOUTS["interleaved"](GAE(**kwargs)(batch)))

@@ -105,7 +105,8 @@ class AlignedEstimator(Wrapped):
         settings: dict[str, Any] = {"time_dim": None} if hasattr(self, "time_dim") else {}
         n_step = keys.steps_to_next_obs in data
         if isinstance(self, GAE) and steps.order is not None and not n_step and steps.grid() is not None:
-            settings["vectorized"] = True  # its loop would now take one turn for each step of the whole batch
+            # Its loop would now take a turn for each step of the batch. The other form fails on a decay of 0.
+            settings["vectorized"] = bool(self.gamma * self.lmbda > 1e-3)
         if isinstance(self, MultiAgentGAE) and self.agent_dim >= 0:
             settings["agent_dim"] = self.agent_dim + data.ndim - len(steps.batch)
         if next_value is not None:

@@ -43,7 +43,7 @@ def aligned_parameters(
         return params
 
     own_axes = len(solid(tensors[scores].shape[len(batch) :])) - len(solid(action.agents))
-    if kind_of(cls) == "other" and own_axes > 1:  # such as several heads under `Independent`
+    if kind_of(cls) in ("joint", "other") and own_axes > 1:  # such as heads under `Independent`
         return params | {name: _filled(valid, tensor, batch, action) for name, tensor in tensors.items()}
 
     def classes(name: str) -> int:
