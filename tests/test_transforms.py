@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from pettingzoo.classic import tictactoe_v3
 from sb3_contrib.common.envs import InvalidActionEnvMultiBinary, InvalidActionEnvMultiDiscrete
 from sb3_contrib.common.wrappers import ActionMasker
@@ -271,3 +271,48 @@ def test_a_dict_observation_that_torchrl_would_lose_is_refused():
 
     with pytest.raises(ShapeError, match=r"loses the last dict observation.*DISABLED"):
         vector(make, AutoresetMode.SAME_STEP).reset()
+
+
+class TwoHands(Bits):
+    """Two actions in one group, each with its own mask in the info."""
+
+    def __init__(self):
+        super().__init__("info", "left_mask")
+        self.action_space = gym.spaces.Dict(left=gym.spaces.Discrete(4), right=gym.spaces.Discrete(2))
+
+    def observe(self):
+        state, info = super().observe()
+        return state, info | {"right_mask": [self.mask[0], 1 - self.mask[0]]}
+
+
+def test_one_transform_for_each_action():
+    env = single(TwoHands())
+    with pytest.raises(ShapeError, match=r"\['left', 'right'\] cannot share one 'action_mask'"):
+        env.reset()
+    env = GymWrapper(TwoHands(), categorical_action_encoding=True)
+    for hand in ("left", "right"):
+        env = env.append_transform(ReadActionMask(f"{hand}_mask", action_key=hand))
+    check_env_specs(env)
+    batch = collect(env)
+    assert torch.equal(batch["left_mask"], legal(batch["observation"]))
+    assert batch["left_mask"].gather(-1, batch["left"][:, None]).all()
+    assert torch.equal(batch["right"] == 0, batch["left_mask"][:, 0])
+
+
+def test_next_step_auto_reset_is_refused():
+    env = GymEnv("Taxi-v4", num_envs=2, categorical_action_encoding=True)
+    try:
+        with pytest.raises(ShapeError, match=r"NEXT_STEP.*GymEnv\(num_envs=.*DISABLED"):
+            env.append_transform(ReadActionMask()).reset()
+    finally:
+        env.close()
+
+
+@pytest.mark.parametrize("source", ["info", "method"])
+def test_async_vector_env(source):
+    makers = [lambda: Bits(source)] * 2
+    env = single(AsyncVectorEnv(makers, context="fork", autoreset_mode=AutoresetMode.DISABLED))
+    try:
+        assert_right(collect(env))
+    finally:
+        env.close(raise_if_closed=False)

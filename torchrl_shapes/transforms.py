@@ -29,9 +29,7 @@ from torchrl.envs import (
 from .errors import ShapeError
 from .values import read_mask
 
-_USE_DISABLED = (
-    "Build the vector environment with autoreset_mode=AutoresetMode.DISABLED, as GymEnv(num_envs=...) does."
-)
+_USE_DISABLED = "Pass GymWrapper a vector environment built with autoreset_mode=AutoresetMode.DISABLED."
 
 
 class ReadActionMask(Transform):
@@ -174,6 +172,11 @@ class _InfoKeeper:
 
 def _target(env: EnvBase, action_key: NestedKey, name: str) -> _Target:
     spec, base = env.full_action_spec.get(action_key, None), _base_env(env)
+    if _resets_itself(base) and base.autoreset_mode.name != "SAME_STEP":
+        raise ShapeError(
+            f"Under {base.autoreset_mode}, which GymEnv(num_envs=...) uses, TorchRL stores the wrong "
+            f"observations around the end of an episode, so no mask fits them. {_USE_DISABLED}"
+        )
     nvec = _gym_nvec(base)
     shape = (*base.batch_size, sum(nvec)) if nvec and spec is not None else _mask_shape(spec)
     if shape is None:
