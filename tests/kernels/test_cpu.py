@@ -52,7 +52,7 @@ def test_threads_follow_torch(set_threads, count):
             seen.add(threading.get_ident())
             barrier.wait()
 
-    threads.share(64, 64, run)
+    threads.share(torch.empty(64, 64), run)
     assert len(seen) == count
 
 
@@ -62,7 +62,7 @@ def test_an_interrupt_reaches_the_caller(set_threads):
 
     set_threads(2)
     with pytest.raises(KeyboardInterrupt):
-        threads.share(64, 64, run)
+        threads.share(torch.empty(64, 64), run)
 
 
 def test_calls_from_several_threads(set_threads):

@@ -83,7 +83,7 @@ def forward(
         address = 0 if scratch is None else scratch.data_ptr()
         cpu_loops.forward(first, last, given.inputs, given.heads, given.actions, outputs, address)
 
-    share(*logits.shape, run)
+    share(logits, run)
     return log_prob, entropy, stats
 
 
@@ -112,7 +112,7 @@ def backward(
         )
         cpu_loops.backward(first, last, given.inputs, given.heads, given.actions, saved, grad.data_ptr())
 
-    share(*logits.shape, run)
+    share(logits, run)
     return grad
 
 
@@ -129,5 +129,5 @@ def sample(
         uniforms, outputs = (noise.data_ptr(), draws, rows), (action.data_ptr(), log_prob.data_ptr())
         loop(first, last, given.inputs, given.heads, uniforms, outputs, scratch.data_ptr())
 
-    share(*logits.shape, run)
+    share(logits, run)
     return action, log_prob

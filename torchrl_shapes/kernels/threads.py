@@ -16,8 +16,9 @@ _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _IMPORTED_IN = os.getpid()
 
 
-def share(rows: int, n: int, run: Callable[[int, int], None]) -> None:
+def share(logits: torch.Tensor, run: Callable[[int, int], None]) -> None:
     """Call `run(first, last)` on slices that cover the rows, from up to `torch.get_num_threads()` threads."""
+    rows, n = logits.shape
     grains = min(rows * n // _GRAIN, rows)
     threads = min(torch.get_num_threads(), grains) if grains > 1 else 1
     if threads == 1:
