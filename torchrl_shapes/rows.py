@@ -61,7 +61,9 @@ class Rows:
         """Make NaN of every result in the rows `bad [*batch, 1]`, which may be shared."""
         logits = self.source.reshape(*self.plan.logits, self.n)
         self.source = torch.where(bad, nan, logits)
-        self.source_mask = self.source_mask.reshape(*self.plan.mask, self.n) | bad
+        mask = self.source_mask.reshape(*self.plan.mask, self.n)
+        parts = [part | (bad & ~part.any(-1, keepdim=True)) for part in mask.split(self.nvec, -1)]
+        self.source_mask = torch.cat(parts, -1)  # an empty head would hide the NaN
         self.plan = pair(self.source.shape, self.source_mask.shape, "logits", "mask", True)
         self.versions = self._versions()
 

@@ -379,3 +379,16 @@ def test_a_reused_mask_buffer_and_a_deep_copy():
     dist = MaskedCategorical(torch.zeros(3).add_(1), mask=torch.from_numpy(buffer))
     buffer[:] = 1
     assert_close(copy.deepcopy(dist).entropy(), torch.tensor(log(2)))
+
+
+def test_legal_probabilities_that_are_all_zero():
+    dist = MaskedCategorical(probs=torch.tensor([[1.0, 0, 0], [0.5, 0.5, 0]]), mask=torch.tensor([0, 1, 1]))
+    action = dist.sample()
+    assert action.min() > 0
+    assert_close(dist.log_prob(action), torch.tensor([nan, 0]), equal_nan=True)
+
+
+def test_kl_beside_the_lowest_float_has_a_finite_scaled_gradient():
+    logits = torch.tensor([0, 1, torch.finfo().min], requires_grad=True)
+    kl = kl_divergence(*(MaskedCategorical(x, mask=torch.ones(3)) for x in (logits, torch.zeros(3))))
+    assert torch.autograd.grad(1024 * kl, logits)[0].isfinite().all()

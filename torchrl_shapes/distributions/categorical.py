@@ -54,6 +54,9 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
             rows = Rows(scores if probs is None else _log(scores), legal, None, validate_args)
         else:
             rows, self._indices = _gather(scores, indices, padding_value, probs is not None, validate_args)
+        if probs is not None:  # legal probabilities that all underflowed cannot be renormalised
+            possible = rows.mask & (rows.logits != -inf)
+            rows.poison(rows.mask.any(-1, keepdim=True) & ~possible.any(-1, keepdim=True))
         self.num_samples = scores.shape[-1]
         self.use_cross_entropy = use_cross_entropy
         # What TorchRL's and PyTorch's inherited members read.

@@ -38,6 +38,8 @@ def _kl(p: MaskedDistribution | Categorical, q: MaskedDistribution | Categorical
     for n, head_p, head_q in zip(left.nvec, left.heads(), right.heads(), strict=True):
         log_p, live_p = (part.reshape(*plan.logits, n) for part in head_p)
         log_q, live_q = (part.reshape(*plan.mask, n) for part in head_q)
-        finite = (torch.where(live_p, log_p.exp(), 0) * (log_p - log_q)).sum(-1)
+        weight = torch.where(live_p, log_p.exp(), 0)
+        # Beside a weight of 0, a huge difference would overflow under a loss scale, and give 0 * inf.
+        finite = (weight * torch.where(live_p & (weight == 0), 0, log_p - log_q)).sum(-1)
         terms.append(finite + torch.where((live_p & ~live_q).any(-1), inf, 0))
     return left.cast(torch.stack(terms).sum(0))
