@@ -143,20 +143,21 @@ def multi_discrete(batch: Batch, nvec: tuple[int, ...]) -> Calls:
     }
 
 
-def ppo_steps(batch: Batch) -> Calls:
+def _network(width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, width))
+
+
+def ppo_steps(batch: Batch, padded: bool = False) -> Calls:
     """A ClipPPO loss, its backward pass and an Adam step, from equal networks on 32 features."""
     (rows, n), device = batch.mask.shape, batch.mask.device
-    networks = [
-        nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, width)).to(
-            device
-        )
-        for width in (n, 1)
-    ]
+    networks = [_network(width).to(device) for width in (n, 1)]
     data = TensorDict(action_mask=batch.mask, action=batch.action, batch_size=[rows])
     for key, width in {"observation": 32, "advantage": 1, "value_target": 1}.items():
         data[key] = torch.randn(rows, width, device=device)
     with torch.no_grad():
         data["action_log_prob"] = _score(by_selects, networks[0](data["observation"]), *batch[1:])[0]
+    if padded:
+        data["collector", "mask"] = torch.arange(rows, device=device) < 0.9 * rows
 
     def make_step(library: Any, wrap: Callable[[Any], Any]) -> Callable[[], Any]:
         policy, value = copy.deepcopy(networks)
@@ -184,6 +185,34 @@ def ppo_steps(batch: Batch) -> Calls:
         "ours, unwrapped": make_step(torchrl_shapes, lambda loss: loss),
         "TorchRL": make_step(torchrl.modules, lambda loss: loss),
     }
+
+
+def dqn_steps(batch: Batch) -> Calls:
+    """The same for a masked DQN loss, which is the cheapest that `wrap` takes."""
+    (rows, n), device = batch.mask.shape, batch.mask.device
+    network, done = _network(n).to(device), torch.zeros(rows, 1, dtype=torch.bool, device=device)
+    now, after = (
+        {"observation": torch.randn(rows, 32, device=device), "action_mask": batch.mask} for _ in "ab"
+    )
+    after |= {"reward": torch.randn(rows, 1, device=device), "done": done, "terminated": done}
+    data = TensorDict(now | {"action": batch.action, "next": after}, [rows])
+
+    def make_step(wrap: Callable[[Any], Any]) -> Callable[[], Any]:
+        own = copy.deepcopy(network)
+        actor = torchrl.modules.QValueActor(own, action_space="categorical", action_mask_key="action_mask")
+        loss = wrap(torchrl.objectives.DQNLoss(actor, action_space="categorical", delay_value=False))
+        optimiser = torch.optim.Adam(loss.parameters(), 1e-5)
+
+        def step() -> Any:
+            value = loss(data)["loss"]
+            optimiser.zero_grad()
+            value.backward()
+            optimiser.step()
+            return value, own[-1].weight.grad
+
+        return step
+
+    return {"ours": make_step(torchrl_shapes.wrap), "ours, unwrapped": make_step(lambda loss: loss)}
 
 
 def cutting(steps: int) -> Callable[[], Any]:

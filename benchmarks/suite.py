@@ -54,6 +54,7 @@ class Suite:
             self.single_row,
             self.bfloat16,
             self.ppo,
+            self.wrapping,
             self.multi_discrete,
             self.scaling,
         ]
@@ -128,9 +129,19 @@ class Suite:
             contenders.require_agreement(calls)
             found = self.record(PPO, shape, f"{LEGAL:.0%} legal", calls, 4)
             self.expect_speed_up(PPO, shape, found["TorchRL"])
-            if shape == SHAPES[0]:
-                what, cost = "wrapped ClipPPO step, over unwrapped", 1 / found["ours, unwrapped"]
-                self.targets.append(Target(what, str(list(shape)), cost, 1.1, False))
+
+    def wrapping(self) -> None:
+        batch = self.batch(*SHAPES[0])
+        for case, calls in {
+            "ClipPPO": contenders.ppo_steps(batch),
+            "ClipPPO, a tenth padding": contenders.ppo_steps(batch, padded=True),
+            "DQN": contenders.dqn_steps(batch),
+        }.items():
+            calls = {name: calls[name] for name in ("ours", "ours, unwrapped")}
+            contenders.require_agreement(calls)
+            wrapped, plain = self.time(calls, 4).values()
+            what, case = "wrapped step, over unwrapped", f"{list(SHAPES[0])}, {case}"
+            self.targets.append(Target(what, case, wrapped.median / plain.median, 1.1, False))
 
     def multi_discrete(self) -> None:
         rows, nvec = 65536, (6, 4, 4, 4, 4, 7, 49)

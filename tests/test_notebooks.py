@@ -10,10 +10,30 @@ from nbclient import NotebookClient
 FOLDER = Path(__file__).parents[1] / "notebooks"
 each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 
+# Run before each notebook: `check` must find no fault in the first batch of any run with a wrapped loss.
+WITH_CHECKS = """
+import torchrl_shapes.demo
+from torchrl_shapes.objectives.subclass import Wrapped
+
+def checked_train(env, policy, loss, prepare, *, train=torchrl_shapes.demo.train, **options):
+    unchecked = [loss] if isinstance(loss, Wrapped) else []
+
+    def prepare_and_check(batch):
+        rows = prepare(batch)
+        if unchecked:
+            torchrl_shapes.check(rows, unchecked.pop(), env).raise_if_failed()
+        return rows
+
+    return train(env, policy, loss, prepare_and_check, **options)
+
+torchrl_shapes.demo.train = checked_train
+"""
+
 
 @each_notebook
 def test_it_runs(path):
     notebook = nbformat.read(path, as_version=4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(WITH_CHECKS))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": FOLDER}}).execute()
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
+from torchrl.data import LazyTensorStorage, MultiStep, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
 
 from torchrl_shapes.errors import ShapeError
@@ -239,3 +239,10 @@ def test_overlapping_slices_join_only_true_successors(collected, buffer_class, d
             assert len(fragment) % 4 == 0
             assert fragment == list(range(fragment[0], fragment[-1] + 1))
             assert len(collected[IDS].flatten()[fragment].unique()) == 1
+
+
+def test_multi_step_data_is_in_order():
+    batch = next(iter(Collector(GymEnv("CartPole-v1"), frames_per_batch=64, postproc=MultiStep(0.9, 3))))
+    timeline = find_timeline(batch)
+    assert timeline.order.tolist() == list(range(64))
+    assert timeline.last[:-1].equal(batch["next", "done"][:-1, 0])

@@ -39,7 +39,7 @@ try:
     import gymnasium
     from tqdm import tqdm
 except ImportError as error:
-    raise ImportError('The demo needs its extra: pip install "torchrl-shapes[demo]"') from error
+    raise ImportError('The demo needs its extra. In a clone, run: pip install ".[demo]"') from error
 
 STATES, ACTIONS = 500, 6
 FRAMES_PER_BATCH = 2048

@@ -28,6 +28,7 @@ _OTHER_EVIDENCE: tuple[NestedKey, ...] = (
     MASK,
     "is_init",
     "step_count",
+    "steps_to_next_obs",
     "observation",
     *(("next", name) for name in ("terminated", "truncated", "step_count", "observation")),
 )
@@ -180,6 +181,8 @@ class _Evidence:
 
     def _observation_hashes(self) -> tuple[Tensor, Tensor] | None:
         """Hashes of each step's observation and next observation, if the one is ever a copy of the other."""
+        if "steps_to_next_obs" in self._batch:  # MultiStep's next observations lie several steps ahead.
+            return None
         observation = self._batch.get("observation", None)
         is_nested = isinstance(observation, TensorDictBase)
         names = observation.keys(True, True) if is_nested else [()]
@@ -267,11 +270,15 @@ class _Reading:
             pair = int(suspects.nonzero()[0])
             first, second = ([int(i) for i in torch.unravel_index(s[pair], self.shape)] for s in (a, b))
             fix = '\n  If environments are interleaved, keep ("collector", "traj_ids") in the batch.'
+            edited = (
+                "\n  If the observations were edited after collection, add a StepCounter to the environment."
+            )
             raise ShapeError(
                 f"The steps of batch size {list(self.shape)} look shuffled along axis {self.axis}: by "
                 f"{evidence.names}, step {second} cannot follow step {first}.\n"
                 "  Estimate values and cut sequences on the batch as collected, and shuffle afterwards."
                 + (fix if evidence.ids is None else "")
+                + (edited if evidence.hashes is not None and evidence.count is None else "")
             )
 
 
