@@ -4,6 +4,8 @@ import inspect
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import _upstream
@@ -15,6 +17,26 @@ def test_in_transform():
     seen = [_upstream.in_transform()]
     torch.vmap(lambda x: seen.append(_upstream.in_transform()) or x)(torch.zeros(1))
     assert seen == [False, True]
+
+
+def test_are_plain():
+    x, seen = torch.ones(2), []
+
+    def look(tensor):
+        seen.append(_upstream.are_plain(tensor))
+        return tensor + 1
+
+    assert _upstream.are_plain(x, torch.nn.Parameter(x), None)
+    torch.vmap(look)(x)
+    torch.jit.trace(look, x, check_trace=False)
+    make_fx(look)(x)
+    make_fx(look, pre_dispatch=True)(x)
+    with torch.autograd.forward_ad.dual_level():
+        look(x)
+    look(FakeTensorMode().from_tensor(x))
+    look(torch._efficientzerotensor(2))
+    look(torch.complex(x, x).conj().imag)  # its memory holds the other sign
+    assert seen == [False] * 8
 
 
 def test_version():
