@@ -64,10 +64,15 @@ def sample(
     return backends.load(name).sample(logits, mask, repeat, tuple(nvec), noise)
 
 
+@torch.compiler.assume_constant_result  # or torch 2.11 answers True whenever it compiles
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def _choose(logits: Tensor, mask: Tensor, action: Tensor | None, repeat: int, nvec: Sequence[int]) -> str:
     _check_layout(logits, mask, action, repeat, nvec)
     if torch.compiler.is_compiling():
-        plain = not (torch.compiler.is_exporting() or in_transform()) and unpack_dual(logits).tangent is None
+        plain = not (_is_exporting() or in_transform()) and unpack_dual(logits).tangent is None
     else:
         plain = are_plain(logits, mask, action)
     return backends.choose(backends.state.forced, logits.device, logits.dtype, plain)
