@@ -106,6 +106,33 @@ def test_lazy_locked_and_multi_agent_batches():
         assert (variant == batch).all()
 
 
+def test_a_mask_for_each_agent_is_kept():
+    batch = make_rollout(torch.zeros(2, 4)).set("h", torch.rand(2, 4, 5))
+    batch[MASK] = torch.ones(2, 4, 3, dtype=torch.bool)
+    batch[MASK][:, 2:, 0] = False
+    sequences = to_sequences(batch, 3)
+    assert sequences[MASK].sum(-1).tolist() == [[3, 3, 2], [2, 0, 0]] * 2
+    assert initial_state(sequences, "h").shape == (4, 5)
+    assert_same(from_sequences(sequences), batch)
+
+
+@pytest.mark.parametrize(("key", "width", "found"), [("lidar", 3, "absent"), ("x", 5, r"\[5\]")])
+def test_unlike_agents_in_a_lazy_stack_are_refused(key, width, found):
+    batch = four_fragments()
+    parts = [{"x": torch.rand(4, 22, 3)}, {key: torch.rand(4, 22, width)}]
+    batch["agents"] = lazy_stack([TensorDict(part, [4, 22]) for part in parts], 2)
+    with pytest.raises(ShapeError, match=rf"\('agents', 'x'\) is \[3\] and {found}.*its own group"):
+        to_sequences(batch, 6)
+
+
+def test_a_done_key_of_ones_own_adds_to_the_episode_ends():
+    batch = make_rollout([[0, 1, 0, 0, 0]], keep=())[0]
+    batch["life"], batch["depth"] = batch["serial"] == 3, batch["serial"].to(torch.uint16)
+    sequences = to_sequences(batch, 3, done_key="life")
+    assert serials(sequences) == [[0, 1], [2, 3], [4]]
+    assert sequences["depth"].tolist() == [[0, 1, 0], [2, 3, 0], [4, 0, 0]]
+
+
 def test_strings_travel_with_their_steps():
     batch = make_rollout([[0, 0, 1, 0]])[0]
     batch["note"] = NonTensorStack(*"abcd")
@@ -154,6 +181,8 @@ def test_errors_name_the_entries_and_sizes():
         to_sequences(batch, 20, traj_key="eps_id")
     with pytest.raises(ShapeError, match="'step' is of type int"):
         to_sequences({"step": 3, "next": {"done": done}}, 20)
+    with pytest.raises(ShapeError, match="Give a tensor or an array"):
+        to_sequences({"id": [7, 7, 8]}, 20, traj_key="id")
     with pytest.raises(ShapeError, match=r"batch size \[\]"):
         to_sequences(TensorDict(batch), 20)
     for unmarked in (TensorDict(x=done, batch_size=[150]), {"x": done}, done):

@@ -52,6 +52,14 @@ def test_padded_fragments_and_shorter_lengths_are_accepted():
     assert to_time_major(batch, 11).batch_size == (11, 8)
 
 
+def test_consecutive_batches_of_a_collector():
+    halves = four_fragments().split(11, 1)
+    flat = torch.cat([half.reshape(-1) for half in halves])
+    assert torch.equal(to_time_major(flat, 11)["serial"], torch.cat(halves)["serial"].T)
+    with pytest.raises(ShapeError, match="another trajectory starts at row 11"):
+        to_time_major(flat, 22)
+
+
 def test_errors_name_the_entries_and_sizes():
     rollout = four_fragments()
     for call, message in [

@@ -182,9 +182,38 @@ def test_workers_may_use_the_same_ids(layout, keep):
     assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
 
 
-def test_observations_part_workers_whose_ids_and_counts_line_up():
-    rollout = make_rollout(torch.zeros(2, 4), [0, 4])
-    rollout[IDS] = torch.zeros(2, 4, dtype=torch.int64)
+@pytest.mark.parametrize("first_counts", [[0, 4], [0, 4, 8, 2]])
+def test_workers_whose_ids_and_counts_line_up_are_refused(first_counts):
+    """It looks the same as an edited observation."""
+    rollout = make_rollout(torch.zeros(len(first_counts), 4), first_counts)
+    rollout[IDS] = torch.zeros_like(rollout[IDS])
+    assert fragments(rollout) == true_fragments(rollout)
+    with pytest.raises(ShapeError, match=r"(?s)step \[4\] has the id of step \[3\].*each worker its own"):
+        find_timeline(rollout.reshape(-1))
+
+
+@pytest.mark.parametrize("edited", [[5], [5, 9, 10]])
+def test_edited_observations_cut_nothing(edited):
+    rollout = four_fragments().refine_names(None, "time")
+    rollout["observation"][2, edited] = -1
+    assert fragments(rollout) == true_fragments(rollout)
+    if len(edited) > 1:
+        assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
+    with pytest.raises(ShapeError, match=r"edited.*add a StepCounter"):
+        find_timeline(rollout.exclude("step_count"))
+
+
+@pytest.mark.parametrize("key", [("obs",), ("agents", "observation"), ("observation", "own")])
+def test_observations_under_other_names_part_workers(key):
+    rollout = four_fragments(("ids", "observation"))
+    rollout[IDS] = rollout[IDS] - rollout[IDS][:, :1]
+    for data in rollout, rollout["next"]:
+        data[key] = data.pop("observation")
+    assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
+
+
+def test_an_episode_may_start_at_the_last_step_of_a_flattened_row():
+    rollout = make_rollout([[0, 0, 1, 0], [0, 0, 0, 0]], keep=["observation"])
     assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
 
 

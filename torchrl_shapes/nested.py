@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
 from .errors import ShapeError
+
+# Torch cannot fill these, but a zero has the same bits in both.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def leaves(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -32,7 +35,10 @@ def leaves(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, .
 def lookup(data: Any, key: NestedKey) -> Any:
     """The entry at ``key``, or None."""
     for part in (key,) if isinstance(key, str) else key:
-        data = data.get(part, None) if isinstance(data, Mapping | TensorDictBase) else None
+        try:
+            data = data.get(part, None) if isinstance(data, Mapping | TensorDictBase) else None
+        except RuntimeError:  # The parts of a lazy stack differ in its shape.
+            return None
     return data
 
 
@@ -84,14 +90,43 @@ def _take(data: Any, ndim: int, rows: Tensor, blank: Tensor, shape: torch.Size) 
         return array.reshape(*shape, *tail)
     if isinstance(data, Tensor):
         tensor = data.reshape(flat_shape).index_select(0, rows.to(data.device))
-        return tensor.index_fill_(0, blank.to(data.device), 0).reshape(*shape, *tail)
+        return _blank(tensor, blank).reshape(*shape, *tail)
+    _refuse_unlike_parts(data)
     # A lazy stack would be indexed row by row, and its rows are the caller's own.
     taken = data.contiguous().reshape(flat_shape)[rows.cpu()]
     for value in taken.values(True, True):
         if isinstance(value, Tensor):
-            value.index_fill_(0, blank.to(value.device), 0)
+            _blank(value, blank)
     taken.names = None
     return taken.reshape(*shape, *tail)
+
+
+def _blank(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Zero ``rows`` of ``tensor`` in place."""
+    signed = _SIGNED.get(tensor.dtype)
+    (tensor if signed is None else tensor.view(signed)).index_fill_(0, rows.to(tensor.device), 0)
+    return tensor
+
+
+def _refuse_unlike_parts(data: TensorDictBase, path: tuple[str, ...] = ()) -> dict[Any, list[int]]:
+    """Raise if making ``data`` dense would drop an entry, or fail. Returns the shape of each entry."""
+    if not isinstance(data, LazyStackedTensorDict):
+        shapes: dict[Any, list[int]] = {}
+        for key, value in data.items():
+            if isinstance(value, TensorDictBase):
+                shapes |= _refuse_unlike_parts(value, (*path, key))
+            else:
+                shapes[(*path, key)] = list(value.shape[data.ndim :])
+        return shapes
+    first, *others = [_refuse_unlike_parts(part, path) for part in data.tensordicts] or [{}]
+    for other in others:
+        if unlike := [key for key in first | other if first.get(key) != other.get(key)]:
+            found = " and ".join(str(part.get(unlike[0], "absent")) for part in (first, other))
+            raise ShapeError(
+                f"{_name(unlike[0])} is {found} in two parts of a lazy stack, so it is not one tensor. "
+                "Give each kind of agent its own group, or leave the entry out."
+            )
+    return first
 
 
 def _name(path: tuple[Any, ...]) -> str:

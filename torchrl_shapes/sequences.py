@@ -12,8 +12,9 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from .errors import ShapeError
+from .evidence import DONE, MASK, TRAJ_IDS, time_evidence
 from .nested import as_tensor, leading_dims, leaves, lookup, take_rows
-from .timeline import DONE, MASK, TRAJ_IDS, find_timeline, time_evidence
+from .timeline import find_timeline
 
 Batch = TypeVar("Batch")
 
@@ -66,7 +67,9 @@ def to_sequences(
 
     sequences = take_rows(batch, len(size), index)
     named = evidence.names.index("time") if "time" in evidence.names else -1
-    _put(sequences, MASK, index >= 0)
+    mask = lookup(sequences, MASK)
+    if mask is None or math.prod(mask.shape[2:]) == 1:  # One for each agent stays: its padding is 0 already.
+        _put(sequences, MASK, index >= 0)
     _put(sequences, (*_SOURCE, "index"), index)
     _put(sequences, (*_SOURCE, "size"), index.new_tensor(size).repeat(*index.shape, 1))
     _put(sequences, (*_SOURCE, "time_dim"), torch.full_like(index, named))
@@ -107,7 +110,7 @@ def from_sequences(sequences: Batch) -> Batch:
     batch = take_rows(sequences, index.ndim, source.reshape(size))
     collector = batch["collector"]
     del collector["source"]
-    if "mask" in collector and as_tensor(collector["mask"]).all():
+    if "mask" in collector and collector["mask"].ndim == len(size) and as_tensor(collector["mask"]).all():
         del collector["mask"]
     if not list(collector.keys()):
         del batch["collector"]
@@ -130,7 +133,7 @@ def initial_state(sequences: Any, key: NestedKey) -> Any:
     state, mask = lookup(sequences, key), lookup(sequences, MASK)
     if state is None:
         raise ShapeError(f"{key!r} is missing. Store the state at every step, before to_sequences.")
-    if mask is None or mask.ndim != 2 or state.ndim < 3 or state.shape[:2] != mask.shape:
+    if mask is None or state.ndim < 3 or state.shape[:2] != mask.shape[:2]:
         raise ShapeError(
             f"{key!r} {list(state.shape)} is not [sequences, length, ..., hidden] beside a {MASK} of "
             "[sequences, length]. Pass the result of to_sequences."
@@ -158,9 +161,8 @@ def _batch_size(batch: Any, traj_key: NestedKey, done_key: NestedKey) -> tuple[i
                 "Set batch_size to the dims that count steps."
             )
         return tuple(batch.batch_size)
-    shape = tuple(marker.shape)
+    shapes, shape = [leaf.shape for _, leaf in leaves(batch)], tuple(marker.shape)
     ndim = max(len(shape) - (shape[-1:] == (1,)), 1)  # Flags end in an axis of size 1.
-    shapes = [leaf.shape for _, leaf in leaves(batch)]
     while ndim > 1 and shape[ndim - 1] == 1 and any(other[:ndim] != shape[:ndim] for other in shapes):
         ndim -= 1
     return leading_dims(batch, ndim)

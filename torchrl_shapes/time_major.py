@@ -9,8 +9,9 @@ import torch
 from tensordict import TensorDictBase
 
 from .errors import ShapeError
-from .nested import as_tensor, leading_dims, leaves, lookup, take_rows
-from .timeline import DONE, find_timeline, time_evidence
+from .evidence import DONE, time_evidence
+from .nested import leading_dims, leaves, lookup, take_rows
+from .timeline import find_timeline
 
 Batch = TypeVar("Batch")
 
@@ -84,17 +85,19 @@ def from_time_major(batch: Batch, length: int | None = None) -> Batch | tuple[Ba
 def _refuse_other_fragments(evidence: TensorDictBase, length: int) -> None:
     """A column that runs on into another trajectory would bootstrap from it."""
     timeline = find_timeline(evidence)
-    order, rows = timeline.order, len(evidence)
-    if (order.diff() < 0).any() or (~timeline.last[:-1] & (order.diff() > 1)).any():
+    order, rows, linked = timeline.order, len(evidence), ~timeline.last[:-1]
+    # A trajectory may resume in a later fragment, as in consecutive batches of a collector.
+    jumps = linked & (order.diff() != 1)
+    if 2 * (jumps & (order[:-1] % length != length - 1)).sum() > linked.sum():
         raise ShapeError(
             f"The {rows} rows interleave several trajectories, by their ids. If the environments take turns, "
             f"batch.reshape({length}, -1) is already time-major. Otherwise use to_sequences."
         )
-    done = lookup(evidence, DONE)
-    if done is None:  # Then any break may be the end of an episode.
-        return
-    is_done = as_tensor(done).reshape(rows, -1).bool().all(-1)[order]
-    cuts = order[:-1][(timeline.last & ~is_done)[:-1] & (order.diff() == 1)] + 1
+    ends = torch.cat([jumps, jumps.new_zeros(1)])[: len(order)]
+    if (done := lookup(evidence, DONE)) is not None:  # Without it, any break may be the end of an episode.
+        ends |= timeline.last & ~done.reshape(rows, -1).bool().all(-1)[order]
+    cuts = (order[ends] + 1).sort().values
+    cuts = cuts[torch.isin(cuts, order)]  # Padding starts nothing.
     if len(inside := cuts[cuts % length != 0]):
         raise ShapeError(
             f"length={length} does not fit the {rows} rows: another trajectory starts at row "

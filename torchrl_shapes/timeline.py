@@ -7,33 +7,14 @@ whether the second continues the first. Steps that do not continue are never joi
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
-from tensordict.utils import NestedKey
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from .errors import ShapeError
-from .nested import as_tensor, leaves, lookup
-
-TRAJ_IDS = ("collector", "traj_ids")
-MASK = ("collector", "mask")
-DONE = ("next", "done")
-
-_OTHER_EVIDENCE: tuple[NestedKey, ...] = (
-    MASK,
-    "is_init",
-    "step_count",
-    "steps_to_next_obs",
-    "observation",
-    *(("next", name) for name in ("terminated", "truncated", "step_count", "observation")),
-)
-_HASHED_FEATURES = 256  # Of each observation entry, so that images cost little.
-_PROBED_STEPS = 1 << 15
+from .evidence import DONE, TRAJ_IDS, Evidence
 
 
 @dataclass(frozen=True)
@@ -67,30 +48,15 @@ def find_timeline(batch: TensorDictBase, time_dim: int | None = None, done: Tens
         ShapeError: The evidence conflicts, or the steps are visibly shuffled.
     """
     declared = _declared_axis(batch, time_dim)
-    evidence = _Evidence(batch, done)
+    evidence = Evidence(batch, done)
     shape = tuple(batch.batch_size) or (1,)
     reading = _best_reading(evidence, shape, declared, named="time" in batch.names)
     reading.refuse_disorder()
+    reading.refuse_doubt(named="time" in batch.names)
     last = torch.ones_like(reading.order, dtype=torch.bool)
     last[:-1] = ~reading.linked
     is_plain = batch.ndim > 0 and not reading.regrouped and len(last) == math.prod(shape)
     return Timeline(reading.order, last, reading.axis if is_plain else None)
-
-
-def time_evidence(
-    data: Any, size: tuple[int, ...], traj_key: NestedKey = TRAJ_IDS, done_key: NestedKey = DONE
-) -> TensorDictBase:
-    """The entries that :func:`find_timeline` reads, from a TensorDict or plain dicts ``[*size, ...]``."""
-    sources = {TRAJ_IDS: traj_key, DONE: done_key} | {key: key for key in _OTHER_EVIDENCE}
-    evidence = TensorDict({}, size, names=data.names if isinstance(data, TensorDictBase) else None)
-    for key, source in sources.items():
-        entry = lookup(data, source)
-        is_readable = isinstance(entry, Tensor | np.ndarray | Mapping | TensorDictBase)
-        for path, leaf in leaves(entry) if is_readable else ():
-            if key != TRAJ_IDS and isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "biuf":
-                continue  # Ids may be strings; other text says nothing about order.
-            evidence[(key, *map(str, path))] = leaf if isinstance(leaf, TensorDictBase) else as_tensor(leaf)
-    return evidence
 
 
 def _declared_axis(batch: TensorDictBase, time_dim: int | None) -> int | None:
@@ -108,106 +74,10 @@ def _declared_axis(batch: TensorDictBase, time_dim: int | None) -> int | None:
     return time_dim % batch.ndim
 
 
-class _Evidence:
-    """What the batch says about each step, as flat ``[rows]`` tensors. None where it says nothing."""
-
-    def __init__(self, batch: TensorDictBase, done: Tensor | None) -> None:
-        self.rows = math.prod(batch.batch_size)
-        self._batch = batch
-        if done is not None and done.shape != batch.batch_size:
-            raise ShapeError(
-                f"done {list(done.shape)} must have the batch size {list(batch.batch_size)}. "
-                "Give one flag a step."
-            )
-        tensors = (v for v in batch.values(True, True) if isinstance(v, Tensor))
-        self.device = next(tensors, torch.empty(0)).device if done is None else done.device
-        never = torch.zeros(self.rows, dtype=torch.bool, device=self.device)
-        self.truncated = self._flag(("next", "truncated"), never)
-        ended = self._flag(DONE, self._flag(("next", "terminated"), never) | self.truncated)
-        self.done = ended if done is None else done.reshape(-1).bool()
-        mask = self._columns(MASK)
-        self.valid = ~never if mask is None else mask.bool().any(-1)
-        self.ids = self._first_column(TRAJ_IDS)
-        self.count = self._first_column("step_count")
-        self.next_count = self._first_column(("next", "step_count"))
-        self.is_init = self._flag("is_init", never)
-        self.starts = self.is_init if self.count is None else self.is_init | (self.count == 0)
-        self.marks_starts = self.count is not None or "is_init" in batch
-        self.hashes = self._observation_hashes()
-
-    @property
-    def knows_successors(self) -> bool:
-        return self.count is not None or self.hashes is not None
-
-    @property
-    def names(self) -> str:
-        found = {
-            '("collector", "traj_ids")': self.ids is not None,
-            '"step_count"': self.count is not None,
-            '"is_init"': "is_init" in self._batch,
-            '"observation" against ("next", "observation")': self.hashes is not None,
-        }
-        return ", ".join(name for name, is_there in found.items() if is_there)
-
-    def compare(self, a: Tensor, b: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether steps ``b`` may share a trajectory with steps ``a``, and whether they continue them."""
-        same = neighbours if self.ids is None else neighbours & (self.ids[a] == self.ids[b])
-        linked = same & ~self.done[a] & ~self.is_init[b]
-        if self.count is not None:
-            counts_on = self.count[b] == self.count[a] + 1
-            if self.next_count is not None:  # Under frame skipping a step counts more than one.
-                counts_on |= self.count[b] == self.next_count[a]
-            linked &= counts_on
-        if self.hashes is not None:
-            confirmed = linked & (self.hashes[1][a] == self.hashes[0][b])
-            # Ids and counts prove the order of rewritten observations, such as n-step ones.
-            if self.ids is None or self.count is None or 2 * confirmed.sum() > linked.sum():
-                linked = confirmed
-        return same, linked
-
-    def _columns(self, key: NestedKey) -> Tensor | None:
-        value = self._batch.get(key, None)
-        if not isinstance(value, Tensor) or not value.numel():
-            return None
-        return value.detach().reshape(self.rows, -1).to(self.device)
-
-    def _first_column(self, key: NestedKey) -> Tensor | None:
-        value = self._columns(key)
-        return None if value is None else value[:, 0]
-
-    def _flag(self, key: NestedKey, default: Tensor) -> Tensor:
-        value = self._columns(key)
-        return default if value is None else value.bool().all(-1)
-
-    def _observation_hashes(self) -> tuple[Tensor, Tensor] | None:
-        """Hashes of each step's observation and next observation, if the one is ever a copy of the other."""
-        if "steps_to_next_obs" in self._batch:  # MultiStep's next observations lie several steps ahead.
-            return None
-        observation = self._batch.get("observation", None)
-        is_nested = isinstance(observation, TensorDictBase)
-        names = observation.keys(True, True) if is_nested else [()]
-        here, after = torch.zeros(2, self.rows, dtype=torch.int64, device=self.device)
-        generator, found = torch.Generator().manual_seed(0), False
-        for leaf in names:
-            key = ("observation", *((leaf,) if isinstance(leaf, str) else leaf))
-            now, then = self._columns(key), self._columns(("next", *key))
-            if now is None or then is None or now.shape != then.shape:
-                continue
-            found, stride = True, math.ceil(now.shape[1] / _HASHED_FEATURES)
-            weights = torch.randint(1 << 62, now[0, ::stride].shape, generator=generator, device="cpu")
-            for total, value in ((here, now), (after, then)):
-                total += (value[:, ::stride].float().view(torch.int32) * weights.to(self.device)).sum(-1)
-        if not found:
-            return None
-        # Augmented or made-up observations never match, and so say nothing about order.
-        probe = self.valid.nonzero()[:_PROBED_STEPS, 0]
-        return (here, after) if torch.isin(after[probe], here[probe]).any() else None
-
-
 class _Reading:
     """The batch read with time along one axis. Pair ``i`` is the steps ``order[i]`` and ``order[i + 1]``."""
 
-    def __init__(self, evidence: _Evidence, shape: tuple[int, ...], axis: int) -> None:
+    def __init__(self, evidence: Evidence, shape: tuple[int, ...], axis: int) -> None:
         self.evidence, self.shape, self.axis = evidence, shape, axis
         self.regrouped = False
         grid = torch.arange(evidence.rows, device=evidence.device).reshape(shape).movedim(axis, -1).flatten()
@@ -254,7 +124,7 @@ class _Reading:
                 suspects &= evidence.count[b] <= evidence.count[a]  # A jump forward is only a gap.
             # A slice or a row has two steps or more, so it never strands one from both its neighbours.
             stranded = suspects & ~evidence.starts[a]
-            stranded[1:] &= ~self.linked[:-1]
+            stranded[1:] &= ~(self.linked | done)[:-1]
             suspects &= ~starts
             suspects = suspects | stranded if suspects.sum() >= self.explained.sum() else stranded
         elif evidence.ids is not None:
@@ -267,8 +137,7 @@ class _Reading:
         else:
             return
         if suspects.any():
-            pair = int(suspects.nonzero()[0])
-            first, second = ([int(i) for i in torch.unravel_index(s[pair], self.shape)] for s in (a, b))
+            first, second = self._first_pair(suspects)
             fix = '\n  If environments are interleaved, keep ("collector", "traj_ids") in the batch.'
             edited = (
                 "\n  If the observations were edited after collection, add a StepCounter to the environment."
@@ -276,13 +145,41 @@ class _Reading:
             raise ShapeError(
                 f"The steps of batch size {list(self.shape)} look shuffled along axis {self.axis}: by "
                 f"{evidence.names}, step {second} cannot follow step {first}.\n"
-                "  Estimate values and cut sequences on the batch as collected, and shuffle afterwards."
+                "  Estimate values and call to_sequences on the batch as collected, and shuffle afterwards."
                 + (fix if evidence.ids is None else "")
                 + (edited if evidence.hashes is not None and evidence.count is None else "")
             )
 
+    def refuse_doubt(self, named: bool) -> None:
+        """Raise where an observation that does not lead on may be an edit as well as a break."""
+        evidence, a, b = self.evidence, self.order[:-1], self.order[1:]
+        if evidence.ids is None or evidence.hashes is None or (evidence.count is None and not named):
+            return
+        doubts = ~evidence.leads_to(a, b)
+        if evidence.count is None:  # A collector's rows have no gaps, so a break is not the likely reading.
+            doubts &= self.same & ~evidence.done[a] & ~evidence.starts[b] & ~self.before_padding[:-1]
+            fix = "add a StepCounter to the environment"
+        else:  # The counts of workers that use the same ids may line up by chance, but at few steps.
+            doubts &= self.linked
+            is_reused = (self.same & (evidence.count[b] <= evidence.count[a])).any()
+            is_rare = doubts.sum() == 1 and not named
+            doubts &= (is_reused | is_rare) & (2 * doubts.sum() <= self.linked.sum())
+            fix = "write them under another name"
+        if doubts.any():
+            first, second = self._first_pair(doubts)
+            raise ShapeError(
+                f"In batch size {list(self.shape)}, step {second} has the id of step {first}, but not its "
+                f"next observation.\n  If observations were edited, {fix}. If the steps are not consecutive, "
+                f"set {DONE} at the first, or give each worker its own {TRAJ_IDS}."
+            )
 
-def _best_reading(evidence: _Evidence, shape: tuple[int, ...], declared: int | None, named: bool) -> _Reading:
+    def _first_pair(self, pairs: Tensor) -> list[list[int]]:
+        """The batch indices of the two steps of the first pair that is True."""
+        at = int(pairs.nonzero()[0])
+        return torch.stack(torch.unravel_index(self.order[at : at + 2], self.shape), 1).tolist()
+
+
+def _best_reading(evidence: Evidence, shape: tuple[int, ...], declared: int | None, named: bool) -> _Reading:
     """Keep the declared or conventional axis, unless another fits the evidence clearly better."""
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
     # Without ids a last axis of size 1 may be one step from each of many environments.

@@ -180,6 +180,19 @@ def test_stored_values_and_team_wide_signals(cls):
     assert_estimates(wrap(make(cls, value_network=None))(batch.reshape(-1)), expected.reshape(-1))
 
 
+@pytest.mark.parametrize("layout", ["as collected", "interleaved"])
+def test_a_shifted_and_chunked_critic_with_flags_in_the_agents_group(layout):
+    clean, names = rollout(agents=(2,)), ("reward", "done", "terminated")
+    batch = clean.select("collector", "step_count")
+    batch["agents"] = TensorDict(clean.select("observation").to_dict(), [4, 22, 2])
+    batch["next", "agents"] = TensorDict(clean["next"].to_dict(), [4, 22, 2])
+    critic = TensorDictModule(networks()[1][0].module, [("agents", "observation")], [("agents", "value")])
+    chunks = {"num_chunks": 2, "value_chunk_dim": 1}
+    estimator = wrap(make(GAE, value_network=critic, shifted=True, **chunks))
+    estimator.set_keys(**{name: ("agents", name) for name in ("value", *names)})
+    assert_estimates(estimator(LAYOUTS[layout](batch)), LAYOUTS[layout](by_definition(GAE, clean)))
+
+
 @pytest.mark.parametrize("cls", [TD1Estimator, TDLambdaEstimator])
 def test_a_critic_without_a_value_axis(cls):
     assert wrap(make(cls, squeeze=True))(rollout(1, 6)[0])["advantage"].shape == (6, 1)
@@ -284,7 +297,10 @@ def test_gae_with_a_recurrent_critic(module, layout):
             steps.append(step)
     batch = torch.stack(steps, 1)
     expected = by_definition(GAE, batch, [batch.pop("state_value"), batch.pop(("next", "state_value"))])
-    assert_estimates(wrap(make(GAE, value_network=critic))(LAYOUTS[layout](batch)), LAYOUTS[layout](expected))
+    batch, expected = LAYOUTS[layout](batch), LAYOUTS[layout](expected)
+    found = wrap(make(TDLambdaEstimator, value_network=critic)).value_estimate(batch.clone())
+    assert_close(found, expected["value_target"], **CLOSE)
+    assert_estimates(wrap(make(GAE, value_network=critic))(batch), expected)
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])

@@ -251,6 +251,7 @@ def test_known_right_values(name, objective):
 def test_compiles_as_one_graph_with_the_default_back_end():
     case, batch = contract_case()
     loss = wrap(case.loss())
+    batch["is_init"] = torch.zeros(12, 1, dtype=torch.bool)  # it makes the loss look for recurrent modules
     compiled = torch.compile(loss, fullgraph=True)
     found = {key.removeprefix("_orig_mod."): value for key, value in results(compiled, batch).items()}
     assert_same(found, results(case.loss(), case.batch))

@@ -10,8 +10,8 @@ from .. import values
 from ..errors import ShapeError
 from ..objectives import excluded
 from ..objectives.heads import label
+from ..objectives.recurrent import reset_keys
 from ..objectives.replay import replay
-from ..objectives.steps import reset_keys
 from .report import Finding
 from .subject import Subject, running
 

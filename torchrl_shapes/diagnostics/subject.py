@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ..objectives import excluded, wrap
 from ..objectives.call import Call
 from ..objectives.heads import Head, join, picks_action, run_step, steps
 from ..objectives.layout import Layout, loss_mask_keys
+from ..objectives.recurrent import with_starts
 from ..objectives.replay import distribution
 from ..objectives.subclass import Wrapped
 from ..objectives.table import STEP, needs_of
@@ -53,6 +54,8 @@ class Subject:
         self.plain: Any = None if loss is None else copied(loss)
         if self.is_wrapped:
             self.plain.__class__ = loss._plain_class
+            with suppress(ShapeError):  # shuffled steps have a finding of their own
+                self.sound = with_starts(self.wrapped, self.sound)
         self.refusals: list[Finding] = []
         self.call: Call | None = None
         self.dist: Any = None

@@ -11,7 +11,8 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import hold_out_net
 
 from .heads import join
-from .steps import Steps, reset_keys
+from .recurrent import reset_keys
+from .steps import Steps
 from .subclass import overriding
 
 
@@ -19,12 +20,17 @@ def _with(params: Any, network: Any) -> Any:
     return nullcontext() if params is None else params.to_module(network, preserve_module_state=False)
 
 
-def next_value_of(estimator: Any, data: TensorDictBase, params: Any) -> Tensor:
-    network, after = estimator.value_network, step_mdp(data, keep_other=False)
+def next_value_of(estimator: Any, steps: Steps, data: TensorDictBase, params: Any) -> Tensor:
+    """The value of each next observation of `data`, in time order."""
+    network, key = estimator.value_network, estimator.tensor_keys.value
+    if reset_keys(network):
+        with hold_out_net(network) if params is None else nullcontext():
+            return _recurrent_values(network, steps, steps.arrange(data), key, params)[1]
+    after = step_mdp(data, keep_other=False)
     if network is not None:
         with hold_out_net(network) if params is None else _with(params, network):
             network(after)
-    return after[estimator.tensor_keys.value]
+    return steps.arrange(after[key])
 
 
 def values(self: Any, method: Any, *, data: TensorDictBase, **kwargs: Any) -> Any:
@@ -41,8 +47,10 @@ def values(self: Any, method: Any, *, data: TensorDictBase, **kwargs: Any) -> An
         # One more slot for each fragment, so that no step is dropped for want of a next value.
         ends = steps.last.unsqueeze(-1)
         inputs = data.select(*network.in_keys, *(join("next", key) for key in network.in_keys), strict=False)
-        inputs["next", keys.done], inputs["next", keys.terminated] = ends, torch.zeros_like(ends)
-        with overriding(self, shifted_budget=int(steps.last.sum(-1).max())):
+        inputs["next", "done"], inputs["next", "terminated"] = ends, torch.zeros_like(ends)
+        settings = {"shifted_budget": int(steps.last.sum(-1).max())}
+        settings |= {} if steps.order is None else {"value_chunk_dim": 0}
+        with overriding(self, **settings), overriding(keys, done="done", terminated="terminated"):
             value, next_value, valid = method(self, data=inputs, **kwargs)
     else:
         # The critic sees the caller's layout, as it does in the loss.

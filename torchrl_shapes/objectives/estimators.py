@@ -17,7 +17,8 @@ from . import critic, excluded
 from .call import dense
 from .heads import join, label
 from .layout import conform, declared_agents
-from .steps import Steps, reset_keys
+from .recurrent import reset_keys
+from .steps import Steps
 from .subclass import Wrapped, overriding, subclass
 from .vtrace import StoredActionVTrace
 
@@ -55,17 +56,18 @@ class AlignedEstimator(Wrapped):
         if self._steps is not None:
             return method(tensordict, *args, **kwargs)
         source = dense(tensordict)
-        steps = self._find_steps(source, kwargs.pop("time_dim", None), False)
+        steps = self._find_steps(source, kwargs.pop("time_dim", None), bool(reset_keys(self.value_network)))
         if _is_all_padding(steps):
             return self._zeros(source)
         data = self._arrange(steps, source)
         if isinstance(self, GAE):
             return steps.restore(self._run(steps, data, method, args, kwargs))
         kwargs |= zip(("target_params", "next_value"), args, strict=False)
-        next_value = kwargs.get("next_value")
-        if next_value is None:
-            next_value = critic.next_value_of(self, source, kwargs.get("target_params"))
-        return steps.restore(self._run(steps, data, method, (), kwargs, steps.arrange(next_value)))
+        if kwargs.get("next_value") is None:
+            next_value = critic.next_value_of(self, steps, source, kwargs.get("target_params"))
+        else:
+            next_value = steps.arrange(kwargs["next_value"])
+        return steps.restore(self._run(steps, data, method, (), kwargs, next_value))
 
     def _find_steps(self: Any, data: TensorDictBase, time_dim: int | None, critic_needs_order: bool) -> Steps:
         for name in ("reward", "done"):

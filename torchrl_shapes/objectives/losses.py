@@ -13,6 +13,7 @@ from . import estimators, excluded, statistics
 from .call import Call, Scope
 from .junk import stacked
 from .own_estimator import OwnEstimator
+from .recurrent import with_starts
 from .subclass import Wrapped, overriding, subclass
 from .table import Needs
 from .views import View, view
@@ -47,7 +48,7 @@ class AlignedLoss(Wrapped):
 
     def _begin(self: Any, batch: TensorDictBase) -> Call:
         self._view_networks()
-        call = Call.of_loss(self, self._needs, batch)
+        call = Call.of_loss(self, self._needs, with_starts(self, batch))
         # TorchRL writes these in place, which would reach into the caller's tensors.
         for name in self._needs.writes:
             call.data.pop(getattr(self.tensor_keys, name), None)

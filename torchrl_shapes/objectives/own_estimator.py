@@ -8,6 +8,7 @@ from torchrl.objectives.value import TD0Estimator
 
 from . import estimators, excluded
 from .layout import conform
+from .recurrent import reset_keys
 from .subclass import overriding
 from .views import View, view
 
@@ -43,10 +44,12 @@ class OwnEstimator:
         if network is not None and not (isinstance(network, View) and network._scope is scope):
             estimator.__dict__["value_network"] = view(network, scope, gives, output)
         method = estimator.value_estimate
-        if not isinstance(estimator, TD0Estimator):
+        if not isinstance(estimator, TD0Estimator) or _is_recurrent(call.data, network):
             if data.batch_size == call.layout.batch:
                 # The loss may have left out the entries that show the order of the steps.
                 data = call.data.copy().update(data)
+            if isinstance(estimator, TD0Estimator) and data.shape[-1:] == (1,) and "time" not in data.names:
+                data = data.copy().refine_names(..., "time")  # sequences of one step, in any order
         elif not estimator.average_rewards and data.get(estimator.steps_to_next_obs_key, None) is None:
             # Rows are independent and already aligned, so there is nothing left to arrange.
             method = super(estimators.AlignedEstimator, estimator).value_estimate  # type: ignore[misc]
@@ -54,3 +57,7 @@ class OwnEstimator:
         target = conform("value_target", target, tuple(data.batch_size), call.layout.agents, (1,))
         call.seen["target_value"] = target.detach()
         return target
+
+
+def _is_recurrent(data: TensorDictBase, network: Any) -> bool:
+    return data.get("is_init", None) is not None and bool(reset_keys(network))  # the first test is cheaper

@@ -1,22 +1,15 @@
 """Moves a batch into time order for an estimator, and its results back."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
-from torchrl.modules import GRUModule, LSTMModule
+from torch import Tensor
 
 from ..timeline import find_timeline
 from . import excluded
 
 _Data = TypeVar("_Data", Tensor, TensorDictBase)
-
-
-def reset_keys(network: Any) -> list[Any]:
-    """The `is_init` entries of the recurrent modules in `network`: empty if it has none."""
-    modules = network.modules() if isinstance(network, nn.Module) else ()
-    return [module.in_keys[-1] for module in modules if isinstance(module, (LSTMModule, GRUModule))]
 
 
 class Steps:

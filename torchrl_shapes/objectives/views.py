@@ -21,6 +21,7 @@ from .agents import not_an_index
 from .call import Call, Scope
 from .excluded import spread
 from .heads import is_stock, label, run_step, steps
+from .recurrent import next_state_keys
 
 
 class View:
@@ -92,7 +93,11 @@ class _QView(View):
 
     def _run(self, call: Call, data: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
         """Align the mask where it meets the Q-values, which is inside the network."""
-        return nn.Module.__call__(self, data, *args, **kwargs)  # its hooks, around `forward` below
+        # A pass over a sequence blanks the stored next states, which double DQN goes on to read.
+        states = next_state_keys(self._plain) if data.get("is_init", None) is not None else None
+        stored = data.select(*states, strict=False) if states else None
+        out = nn.Module.__call__(self, data, *args, **kwargs)  # its hooks, around `forward` below
+        return out if stored is None else out.update(stored)
 
     def forward(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         call = self._scope.call

@@ -16,8 +16,9 @@ from . import excluded
 from .call import Call
 from .heads import join, policy_heads
 from .layout import Layout, summed_log_prob
+from .recurrent import reset_keys
 from .replay import replay
-from .steps import Steps, reset_keys
+from .steps import Steps
 from .views import plain
 
 
