@@ -75,6 +75,19 @@ def test_size_one_axes_change_nothing(name, data):
     assert_close(batch.to_dict(), before.to_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("name", [name for name in LOSSES if name not in ("MAPPO", "IPPO")])
+@pytest.mark.parametrize(("size", "n"), [(1, 1), (1, 3), (3, 1), (3, 3)])
+def test_equal_sizes_on_every_axis(name, size, n):
+    """The reference has the same rows, flat and repeated, so that none of its sizes can pass for another."""
+    case = Case(name, (size, size), (size,), n)
+    rows = case.batch.copy()
+    rows.batch_size = (size,) * 3
+    found = results(wrap(case.loss()), case.batch)
+    expected = results(case.reference(), torch.cat([rows.reshape(-1)] * 7))
+    keys = [key for key in expected if key.startswith("loss") or key.endswith("weight")]
+    assert_same(*({key: side[key] for key in keys} for side in (found, expected)))
+
+
 def contract_case():
     case = Case("ClipPPO", (12,))
     batch = case.batch.copy()
