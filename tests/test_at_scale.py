@@ -57,6 +57,7 @@ def rank_main(rank, folder):
     case, batch = contract_case()
     module = DistributedDataParallel(wrap(case.loss()))
     torch.save(gradient(module, batch.chunk(2)[rank]), folder / f"{rank}.pt")
+    del module  # as the group's last owner, it can deadlock with gloo's thread over the GIL
     dist.destroy_process_group()
 
 
