@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +9,7 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, MultiStep, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
 
-from torchrl_shapes.errors import ShapeError
+from torchrl_shapes.errors import ShapeError, ShapeWarning
 from torchrl_shapes.timeline import find_timeline
 
 from .episodes import EVIDENCE, IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
@@ -20,6 +22,11 @@ def fragments(batch, **kwargs):
     timeline = find_timeline(batch, **kwargs)
     serials = batch["serial"].flatten()[timeline.order]
     return sorted(part.tolist() for part in serials.tensor_split(timeline.last.nonzero()[:-1, 0] + 1))
+
+
+def cut_on_observations_alone(expected=True):
+    """An edited observation would look the same, so there is a warning."""
+    return pytest.warns(ShapeWarning, match="two readings.*We cut") if expected else nullcontext()
 
 
 def permutation(n, seed=0):
@@ -46,7 +53,8 @@ def test_environments_may_be_merged_in_any_order(data):
 @pytest.mark.parametrize("layout", ["env-major", "flat", "time-major", "column", "size-1 axes"])
 def test_counts_or_observations_stand_in_for_ids(layout, keep):
     rollout = four_fragments(keep)
-    assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
+    with cut_on_observations_alone(keep == ("observation",) and layout in ("flat", "column")):
+        assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
 
 
 def test_is_init_alone_finds_the_axis_and_the_joins():
@@ -68,11 +76,11 @@ def test_an_agent_axis_is_not_taken_for_time():
     assert find_timeline(batch).time_dim == 1
 
 
-def test_time_dim_is_given_only_for_a_plain_layout():
+def test_time_dim_is_given_unless_steps_are_gathered():
     rollout = four_fragments()
     found = [find_timeline(LAYOUTS[name](rollout)).time_dim for name in list(LAYOUTS)[:4]]
     assert found == [1, 0, 0, None]
-    assert find_timeline(rollout.set(MASK, rollout["serial"] != 87)).time_dim is None
+    assert find_timeline(rollout.set(MASK, rollout["serial"] != 87)).time_dim == 1
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (3, 3), (4, 1), (5,)])
@@ -109,8 +117,6 @@ def test_conflicts_are_refused():
         find_timeline(batch.transpose(0, 1).reshape(88, 1), time_dim=1)
     with pytest.raises(ShapeError, match=r"time_dim=2 is not an axis of batch size \[22, 4\]"):
         find_timeline(batch, time_dim=2)
-    with pytest.raises(ShapeError, match=r"done \[22, 4, 1\]"):
-        find_timeline(batch, done=batch["next", "done"])
     batch.names = [None, "time"]
     with pytest.raises(ShapeError, match=r'axis 1 is named "time".*along axis 0'):
         find_timeline(batch)
@@ -164,7 +170,7 @@ def test_missing_steps_cut():
 
 def test_done_can_be_given():
     batch = make_rollout(torch.zeros(1, 4))
-    assert fragments(batch, done=batch["serial"] == 1) == [[0, 1], [2, 3]]
+    assert fragments(batch.set("life", batch["serial"] == 1), done_key="life") == [[0, 1], [2, 3]]
 
 
 def test_stray_axes_on_the_evidence_change_nothing():
@@ -179,16 +185,17 @@ def test_stray_axes_on_the_evidence_change_nothing():
 def test_workers_may_use_the_same_ids(layout, keep):
     rollout = four_fragments(keep)
     rollout[IDS] = rollout[IDS] - rollout[IDS][:, :1]
-    assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
+    with cut_on_observations_alone(keep == ("ids", "observation") and layout == "flat"):
+        assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
 
 
 @pytest.mark.parametrize("first_counts", [[0, 4], [0, 4, 8, 2]])
-def test_workers_whose_ids_and_counts_line_up_are_refused(first_counts):
+def test_workers_whose_ids_and_counts_line_up_get_a_warning(first_counts):
     """It looks the same as an edited observation."""
     rollout = make_rollout(torch.zeros(len(first_counts), 4), first_counts)
     rollout[IDS] = torch.zeros_like(rollout[IDS])
     assert fragments(rollout) == true_fragments(rollout)
-    with pytest.raises(ShapeError, match=r"(?s)step \[4\] has the id of step \[3\].*each worker its own"):
+    with pytest.warns(ShapeWarning, match=r"Steps \[3\] and \[4\].*each worker its own"):
         find_timeline(rollout.reshape(-1))
 
 
@@ -197,10 +204,9 @@ def test_edited_observations_cut_nothing(edited):
     rollout = four_fragments().refine_names(None, "time")
     rollout["observation"][2, edited] = -1
     assert fragments(rollout) == true_fragments(rollout)
-    if len(edited) > 1:
-        assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
-    with pytest.raises(ShapeError, match=r"edited.*add a StepCounter"):
-        find_timeline(rollout.exclude("step_count"))
+    for batch in (rollout.reshape(-1), rollout.exclude("step_count")):
+        with pytest.warns(ShapeWarning, match=r"We join them.*edited, add a StepCounter"):
+            assert fragments(batch) == true_fragments(rollout)
 
 
 @pytest.mark.parametrize("key", [("obs",), ("agents", "observation"), ("observation", "own")])
@@ -209,12 +215,14 @@ def test_observations_under_other_names_part_workers(key):
     rollout[IDS] = rollout[IDS] - rollout[IDS][:, :1]
     for data in rollout, rollout["next"]:
         data[key] = data.pop("observation")
-    assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
+    with cut_on_observations_alone():
+        assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
 
 
 def test_an_episode_may_start_at_the_last_step_of_a_flattened_row():
     rollout = make_rollout([[0, 0, 1, 0], [0, 0, 0, 0]], keep=["observation"])
-    assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
+    with cut_on_observations_alone():
+        assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
 
 
 def test_ids_and_counts_outrank_n_step_observations():
@@ -262,7 +270,8 @@ def test_overlapping_slices_join_only_true_successors(collected, buffer_class, d
     buffer.extend(collected.reshape(-1).exclude(*dropped))
     sample = buffer.sample()
     for batch in (sample, sample.reshape(30, 4), sample.reshape(30, 4).transpose(0, 1)):
-        found = fragments(batch)
+        with cut_on_observations_alone(bool(dropped) and buffer_class is ReplayBuffer and batch.ndim == 1):
+            found = fragments(batch)
         assert sum(map(len, found)) == 120
         for fragment in found:
             assert len(fragment) % 4 == 0

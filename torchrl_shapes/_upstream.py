@@ -14,6 +14,21 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    """Whether `tensor` is an `nn.Parameter` or a view of one."""
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def given_probs(dist: torch.distributions.Categorical) -> Tensor | None:
+    """The probabilities that `dist` was built from, or None if it was built from logits."""
+    return dist._param if dist._param is vars(dist).get("probs") else None
+
+
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read these through `data_ptr()`: nothing traces, transforms or fakes them."""
     if in_transform() or torch._C._is_tracing() or torch._ops._len_torch_dispatch_stack_pre_dispatch():
@@ -21,7 +36,7 @@ def are_plain(*tensors: Tensor | None) -> bool:
     for x in tensors:
         if x is not None and (torch._C._dispatch_isTensorSubclassLike(x) or x._is_zerotensor() or x.is_neg()):
             return False
-    return torch.autograd.forward_ad._current_level < 0
+    return not in_forward_mode()
 
 
 # Methods of TorchRL's losses and estimators that wrapping intercepts, with what is relied on.
@@ -31,8 +46,10 @@ CRITIC_INPUTS = "_critic_loss_inputs"  # (target, value, old value) -> the same,
 STANDARDIZE = "_standardize_advantage"  # (advantage, batch) -> advantage
 SCALE = "_scale_advantage"  # (advantage, batch, update=) -> advantage
 VALUES = "_call_value_nets"  # (data=, params=, next_params=, single_call=, ...) -> value, next value, valid
+NORMALIZE = "_normalize_advantage"  # of GAE: (advantage, valid, groups) -> advantage
 
-# Attributes of TorchRL's losses.
+# Attributes of TorchRL's losses and estimators.
+TENSOR_KEYS = "_tensor_keys"  # what `tensor_keys` returns
 CLIP_BOUNDS = "_clip_bounds"  # the bounds of the log-ratio
 SAC_ENSEMBLE = "_vmap_qnetworkN0"  # (batch, params) -> the Q-networks' outputs, [networks, *batch]
 IQL_ENSEMBLE = "_vmap_qvalue_networkN0"  # the same

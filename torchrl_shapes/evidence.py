@@ -1,152 +1,216 @@
-"""What the entries of a batch say about the order of its steps."""
+"""What the entries of a batch say about each of its steps.
+
+Facts with one number a step are NumPy arrays `[rows]`, in row-major order. Observations stay where they are.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from .errors import ShapeError
 from .nested import as_tensor, lookup
+from .shapes import Shape, solid
 
 TRAJ_IDS = ("collector", "traj_ids")
 MASK = ("collector", "mask")
 DONE = ("next", "done")
 
-_OTHER_EVIDENCE: tuple[NestedKey, ...] = (
-    MASK,
-    "is_init",
-    "step_count",
-    "steps_to_next_obs",
-    *(("next", name) for name in ("terminated", "truncated", "step_count")),
-)
-_HASHED_FEATURES = 256  # Of each observation entry, so that images cost little.
-_PROBED_STEPS = 1 << 15
+Array = NDArray[Any]
+
+_FLAG_NAMES = ("done", "terminated", "truncated")
+_OBSERVATION_NAMES = {"observation", "obs", "pixels"}
+_CHUNK = 1 << 22  # Elements handled at once, which bounds the memory that images take.
 
 
-def time_evidence(
-    data: Any, size: tuple[int, ...], traj_key: NestedKey = TRAJ_IDS, done_key: NestedKey = DONE
-) -> TensorDictBase:
-    """The entries that :class:`Evidence` reads, from a TensorDict or plain dicts ``[*size, ...]``."""
-    sources = {TRAJ_IDS: traj_key, DONE: done_key} | {key: key for key in _OTHER_EVIDENCE}
-    sources |= {at: at for key in _observation_keys(data) for at in (key, ("next", *key))}
-    evidence = TensorDict({}, size, names=data.names if isinstance(data, TensorDictBase) else None)
-    for key, source in sources.items():
-        entry = lookup(data, source)
-        # Ids may be strings; other text says nothing about order.
-        is_text = isinstance(entry, np.ndarray) and entry.dtype.kind not in "biuf"
-        if isinstance(entry, Tensor | np.ndarray) and (key == TRAJ_IDS or not is_text):
-            evidence[key] = as_tensor(entry)
-    if done_key != DONE and (ended := lookup(data, DONE)) is not None:  # The caller's flag only adds ends.
-        flags = (x.reshape(*size, -1).bool().all(-1) for x in (evidence[DONE], as_tensor(ended)))
-        evidence[DONE] = torch.logical_or(*flags)
-    return evidence
+class Carried(NamedTuple):
+    """An entry that TorchRL copies from a step's "next" into the following step."""
 
+    now: Tensor  # [rows, agents, features]
+    after: Tensor  # the same, from "next"
+    ended: Tensor | None  # bool [rows, agents]: the agent is done, and may be reset on its own
 
-def _observation_keys(data: Any, path: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
-    """The entries of a step that are named "observation" or "obs", or lie in a group that is."""
-    if not isinstance(data, Mapping | TensorDictBase):
-        return [path] if {"observation", "obs"} & set(path) else []
-    names = [name for name in data.keys() if isinstance(name, str) and name != "next"]  # noqa: SIM118
-    return [key for name in names for key in _observation_keys(lookup(data, name), (*path, name))]
+    def compare(self, order: Array | None) -> tuple[Array, Array]:
+        """For each step of `order` but the last: whether its `after` is the following `now`, and whether not.
+
+        Both are False where that cannot be told: for agents that are done, and for NaN, which marks a value
+        that was not stored.
+        """
+        pairs = max((len(self.now) if order is None else len(order)) - 1, 0)
+        equal, unequal = np.ones(pairs, bool), np.zeros(pairs, bool)
+        for part in _chunks(pairs, self.now):
+            a: Any = part
+            b: Any = slice(part.start + 1, part.stop + 1)
+            if order is not None:
+                a, b = torch.from_numpy(order[a]), torch.from_numpy(order[b])
+            after, now = self.after[a], self.now[b]
+            mismatch = _rows_with(after != now)
+            if self.ended is None and not after.sum().isnan():
+                equal[part], unequal[part] = ~mismatch, mismatch
+                continue
+            known = after == after
+            known = known if self.ended is None else known & ~self.ended[a].unsqueeze(-1)
+            unequal[part] = _rows_with(known & (after != now))
+            equal[part] = _rows_with(known) & ~unequal[part]
+        return equal, unequal
 
 
 class Evidence:
-    """What the batch says about each step, as flat ``[rows]`` tensors. None where it says nothing."""
+    """The facts about each step of `data`: a TensorDict or plain dicts with leading dims `size`.
 
-    def __init__(self, batch: TensorDictBase, done: Tensor | None) -> None:
-        self.rows = math.prod(batch.batch_size)
-        self._batch = batch
-        if done is not None and done.shape != batch.batch_size:
-            raise ShapeError(
-                f"done {list(done.shape)} must have the batch size {list(batch.batch_size)}. "
-                "Give one flag a step."
-            )
-        tensors = (v for v in batch.values(True, True) if isinstance(v, Tensor))
-        self.device = next(tensors, torch.empty(0)).device if done is None else done.device
-        never = torch.zeros(self.rows, dtype=torch.bool, device=self.device)
-        self.truncated = self._flag(("next", "truncated"), never)
-        ended = self._flag(DONE, self._flag(("next", "terminated"), never) | self.truncated)
-        self.done = ended if done is None else done.reshape(-1).bool()
-        mask = self._columns(MASK)
-        self.valid = ~never if mask is None else mask.bool().any(-1)
-        self.ids = self._first_column(TRAJ_IDS)
-        self.count = self._first_column("step_count")
-        self.next_count = self._first_column(("next", "step_count"))
-        self.is_init = self._flag("is_init", never)
-        self.starts = self.is_init if self.count is None else self.is_init | (self.count == 0)
-        self.marks_starts = self.count is not None or "is_init" in batch
-        self.hashes = self._observation_hashes()
+    Attributes:
+        valid: the step is not padding.
+        done: the episode ends here, for every agent.
+        flagged: some flag is set, for some agent. TorchRL's collector then issues a new id.
+        ids, count, is_init: the entries, or None.
+    """
 
-    @property
-    def knows_successors(self) -> bool:
-        return self.count is not None or self.hashes is not None
-
-    @property
-    def names(self) -> str:
-        found = {
-            '("collector", "traj_ids")': self.ids is not None,
-            '"step_count"': self.count is not None,
-            '"is_init"': "is_init" in self._batch,
-            'the observations against those in "next"': self.hashes is not None,
+    def __init__(
+        self, data: Any, size: Shape, traj_key: NestedKey = TRAJ_IDS, done_key: NestedKey = DONE
+    ) -> None:
+        self._data, self._ndim, self.rows = data, len(size), math.prod(size)
+        after = lookup(data, "next")
+        flags = {
+            key: columns.astype(bool, copy=False)
+            for key in _keys(after)
+            if any(name in key[-1] for name in _FLAG_NAMES)
+            and (columns := self._columns(("next", *key))) is not None
         }
-        return ", ".join(name for name, is_there in found.items() if is_there)
+        never = np.zeros(self.rows, bool)
+        self.flagged = np.logical_or.reduce([never, *(flag.any(-1) for flag in flags.values())])
+        ends = {key: flag.all(-1) for key, flag in flags.items()}
+        self.truncated = ends.get(("truncated",), never)
+        groups = [flag for key, flag in ends.items() if key[-1] == "done"]
+        fallback = (
+            np.logical_and.reduce(groups) if groups else ends.get(("terminated",), never) | self.truncated
+        )
+        self.done = ends.get(("done",), fallback)
+        if done_key != DONE and (own := self._columns(done_key)) is not None:
+            self.done = own.astype(bool).all(-1) | ends.get(("done",), never)
 
-    def compare(self, a: Tensor, b: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether steps ``b`` may share a trajectory with steps ``a``, and whether they continue them."""
-        same = neighbours if self.ids is None else neighbours & (self.ids[a] == self.ids[b])
-        linked = same & ~self.done[a] & ~self.is_init[b]
-        if self.count is not None:
-            counts_on = self.count[b] == self.count[a] + 1
-            if self.next_count is not None:  # Under frame skipping a step counts more than one.
-                counts_on |= self.count[b] == self.next_count[a]
-            linked &= counts_on
-        # Ids and counts prove the order of observations that were edited.
-        if self.hashes is not None and (self.ids is None or self.count is None):
-            linked &= self.leads_to(a, b)
-        return same, linked
+        mask, is_init = self._columns(MASK), self._columns("is_init")
+        self.valid = ~never if mask is None else mask.astype(bool, copy=False).any(-1)
+        self.is_init = None if is_init is None else is_init.astype(bool, copy=False).all(-1)
+        self.ids = self._first_column(traj_key)
+        # MultiStep's next entries lie several steps ahead.
+        is_one_step = lookup(data, "steps_to_next_obs") is None
+        counts = self._columns("step_count")
+        self.count = None if counts is None else counts[:, 0]
+        self.counts_agents = counts is not None and counts.shape[1] > 1
+        self.next_count = self._first_column(("next", "step_count")) if is_one_step else None
+        self.observations = list(self._observations()) if is_one_step else []
 
-    def leads_to(self, a: Tensor, b: Tensor) -> Tensor:
-        """Whether the next observations of steps ``a`` are the observations of steps ``b``."""
-        assert self.hashes is not None
-        return self.hashes[1][a] == self.hashes[0][b]
+    @cached_property
+    def count_runs(self) -> bool:
+        """Whether "step_count" counts these steps. One that never goes on says nothing about their order."""
+        if self.count is None or not len(count := self.count[self.valid]) or count.min() == count.max():
+            return False
+        return self.next_count is not None or bool(np.isin(count + 1, count).any())
 
-    def _columns(self, key: NestedKey) -> Tensor | None:
-        value = lookup(self._batch, key)
-        if not isinstance(value, Tensor) or not value.numel():
-            return None
-        return value.detach().reshape(self.rows, -1).to(self.device)
+    @cached_property
+    def observations_move(self) -> bool:
+        """Whether "next" holds anything but a copy of each step's own observation."""
+        return not all(entry.now.equal(entry.after) for entry in self.observations)
 
-    def _first_column(self, key: NestedKey) -> Tensor | None:
-        value = self._columns(key)
-        return None if value is None else value[:, 0]
+    @cached_property
+    def observations_recur(self) -> bool:
+        """Whether a next observation is ever another step's. After augmentation, none is."""
+        now, after = self.hashes
+        return bool(is_among(after[self.valid & (after != now)], now[self.valid]).any())
 
-    def _flag(self, key: NestedKey, default: Tensor) -> Tensor:
-        value = self._columns(key)
-        return default if value is None else value.bool().all(-1)
+    @cached_property
+    def observations_are_unique(self) -> bool:
+        """Whether no next observation occurs twice, so that a match cannot be chance."""
+        after = np.sort(self.hashes[1][self.valid & ~self.done])
+        return bool((after[1:] != after[:-1]).all())
 
-    def _observation_hashes(self) -> tuple[Tensor, Tensor] | None:
-        """Hashes of each step's observation and next observation, if the one is ever a copy of the other."""
-        if "steps_to_next_obs" in self._batch:  # MultiStep's next observations lie several steps ahead.
-            return None
-        here, after = torch.zeros(2, self.rows, dtype=torch.int64, device=self.device)
-        generator, found = torch.Generator().manual_seed(0), False
-        for key in _observation_keys(self._batch):
-            now, then = self._columns(key), self._columns(("next", *key))
-            if now is None or then is None or now.shape != then.shape:
+    @cached_property
+    def hashes(self) -> tuple[Array, Array]:
+        """A hash of each step's observations, and of its next ones."""
+        totals, generator = np.zeros((2, self.rows), np.int64), np.random.default_rng(0)
+        for entry in self.observations:
+            weights = torch.from_numpy(generator.integers(1 << 62, size=entry.now[0].numel()) | 1)
+            for total, table in zip(totals, entry[:2], strict=True):
+                for part in _chunks(self.rows, table):
+                    bits = table[part].flatten(1).float().view(torch.int32)
+                    total[part] += (bits.long() @ weights if bits.is_cpu else _dot(bits, weights)).numpy()
+        return totals[0], totals[1]
+
+    def _observations(self) -> Iterator[Carried]:
+        for key in _keys(self._data):
+            if not _OBSERVATION_NAMES.intersection(key):
                 continue
-            found, stride = True, math.ceil(now.shape[1] / _HASHED_FEATURES)
-            weights = torch.randint(1 << 62, now[0, ::stride].shape, generator=generator, device="cpu")
-            for total, value in ((here, now), (after, then)):
-                total += (value[:, ::stride].float().view(torch.int32) * weights.to(self.device)).sum(-1)
-        if not found:
+            now, after = self._tensor(key), self._tensor(("next", *key))
+            if now is None or after is None or now.numel() != after.numel():
+                continue
+            ended = self._agents_done(key, solid(now.shape[self._ndim :]))
+            shape = self.rows, 1 if ended is None else ended.shape[1], -1
+            yield Carried(now.reshape(shape), after.to(now).reshape(shape), ended)
+
+    def _agents_done(self, key: tuple[str, ...], rest: Shape) -> Tensor | None:
+        """The done flags `[rows, agents]` nearest to the entry `key`, unless they are the whole team's."""
+        for depth in reversed(range(len(key))):
+            if (done := self._tensor(("next", *key[:depth], "done"))) is not None:
+                agents = solid(done.shape[self._ndim :])
+                fits = (depth or agents) and rest[: len(agents)] == agents
+                return done.reshape(self.rows, -1).bool() if fits else None
+        return None
+
+    def _tensor(self, key: NestedKey) -> Tensor | None:
+        entry = lookup(self._data, key)
+        entry = as_tensor(entry) if isinstance(entry, np.ndarray) else entry
+        is_usable = isinstance(entry, Tensor) and not entry.is_nested and entry.numel()
+        return entry.detach() if is_usable else None
+
+    def _columns(self, key: NestedKey) -> Array | None:
+        if (entry := self._tensor(key)) is None:
             return None
-        # Augmented or made-up observations never match, and so say nothing about order.
-        probe = self.valid.nonzero()[:_PROBED_STEPS, 0]
-        return (here, after) if torch.isin(after[probe], here[probe]).any() else None
+        entry = entry.float() if entry.dtype == torch.bfloat16 else entry
+        return entry.cpu().numpy().reshape(self.rows, -1)
+
+    def _first_column(self, key: NestedKey) -> Array | None:
+        columns = self._columns(key)
+        return None if columns is None else columns[:, 0]
+
+
+def is_among(values: Array, others: Array) -> Array:
+    """`np.isin`, which is several times slower on hashes."""
+    if not len(others):
+        return np.zeros(len(values), bool)
+    others, order = np.sort(others), np.argsort(values)
+    found = np.empty(len(values), bool)
+    found[order] = others.take(others.searchsorted(values[order]), mode="clip") == values[order]
+    return found
+
+
+def _keys(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """The keys of the entries of `data`, outside "next"."""
+    if not isinstance(data, Mapping | TensorDictBase):
+        yield from [path] * bool(path)
+        return
+    for name in data.keys():  # noqa: SIM118
+        if isinstance(name, str) and name != "next":
+            yield from _keys(lookup(data, name), (*path, name))
+
+
+def _chunks(rows: int, table: Tensor) -> Iterator[slice]:
+    step = max(_CHUNK // table[0].numel(), 1)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def _rows_with(found: Tensor) -> Array:
+    """Whether each row of bool `found` has a True. Torch's `any` is slow along a short axis."""
+    return found.flatten(1).view(torch.uint8).amax(1).cpu().numpy().astype(bool)
+
+
+def _dot(bits: Tensor, weights: Tensor) -> Tensor:
+    """Other devices have no integer matrix product."""
+    return (bits * weights.to(bits.device)).sum(-1).cpu()

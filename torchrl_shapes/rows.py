@@ -10,17 +10,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import kernels, values
-from ._upstream import version
+from ._upstream import is_parameter, version
 from .errors import ShapeError, ShapeWarning
-from .kernels import reference
+from .kernels import bits, reference
 from .shapes import Shape, pair, read_action
 
 # True while a wrapped loss runs: it aligns whatever a repaired shape would meet.
 quiet = ContextVar("quiet", default=False)
-
-# Environments reuse their mask's memory, often through NumPy, where no write is counted. A copy of a mask of
-# up to this size costs less than the Python around it.
-_SMALL_MASK = 1 << 16
 
 
 class Rows:
@@ -42,30 +38,34 @@ class Rows:
         self.n = logits.shape[-1]
         self.nvec = nvec or (self.n,)
         self.validate = validate
-        self.source = logits
-        self.source_mask, odd = values.read_mask(mask, "mask", validate)
-        if values.is_free_to_read(mask) and mask.numel() <= _SMALL_MASK:
-            self.source_mask = self.source_mask.clone()
+        # Some writes are not counted: a fused optimiser's to a parameter, and NumPy's to an environment's mask.
+        self.source = _snapshot(logits) if not is_compiling() and is_parameter(logits) else logits
+        mask, odd = values.read_mask(mask, "mask", validate)
+        self.source_mask = bits.private_copy(mask)
         if odd is not None:
             self.poison(odd.reshape(*self.plan.mask, 1))
-        self.versions = self._versions()
+        self.version = self._version()
         self.warned = False
         if self.plan.repaired:
             self.warn(f"mask {list(mask.shape)}", f"logits {list(logits.shape)}")
 
+    def __getstate__(self) -> dict[str, Any]:
+        self.require_unchanged()
+        return self.__dict__ | {"source_mask": bits.unpack(self.source_mask)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self.versions = self._versions()  # copied tensors count their writes anew
+        self.version = self._version()  # copied tensors count their writes anew
 
     def poison(self, bad: Tensor) -> None:
         """Make NaN of every result in the rows `bad [*batch, 1]`, which may be shared."""
         logits = self.source.reshape(*self.plan.logits, self.n)
         self.source = torch.where(bad, nan, logits)
-        mask = self.source_mask.reshape(*self.plan.mask, self.n)
+        mask = bits.unpack(self.source_mask).reshape(*self.plan.mask, self.n)
         parts = [part | (bad & ~part.any(-1, keepdim=True)) for part in mask.split(self.nvec, -1)]
         self.source_mask = torch.cat(parts, -1)  # an empty head would hide the NaN
         self.plan = pair(self.source.shape, self.source_mask.shape, "logits", "mask", True)
-        self.versions = self._versions()
+        self.version = self._version()
 
     def warn(self, found: str, against: str) -> None:
         if is_compiling() or self.warned or quiet.get():
@@ -80,14 +80,14 @@ class Rows:
                 stacklevel=2,
             )
 
-    def _versions(self) -> tuple[int, int]:
-        return (0, 0) if is_compiling() else (version(self.source), version(self.source_mask))
+    def _version(self) -> int:
+        return 0 if is_compiling() else version(self.source)
 
     def require_unchanged(self) -> None:
-        if not is_compiling() and self.versions != self._versions():
+        if not is_compiling() and self.version != self._version():
             raise ShapeError(
-                "The logits or the mask were changed in place after this distribution was built, and it "
-                "keeps no copy of them. Build it from `.clone()`s, or build it again."
+                "The logits were changed in place after this distribution was built, and it keeps no copy "
+                "of them. Build it from `logits.clone()`, or build it again."
             )
 
     @property
@@ -99,8 +99,7 @@ class Rows:
     @property
     def mask(self) -> Tensor:
         """Bool `[*batch, n]`."""
-        self.require_unchanged()
-        return self.source_mask.reshape(*self.plan.mask, self.n).expand(*self.batch, self.n)
+        return bits.unpack(self.source_mask).reshape(*self.plan.mask, self.n).expand(*self.batch, self.n)
 
     def empty(self) -> Tensor:
         """Bool `[*batch, heads]`: no action is legal."""
@@ -126,14 +125,14 @@ class Rows:
             else result.to(dtype)
         )
 
-    def _flat(self) -> tuple[Tensor, Tensor, int]:
+    def _flat(self) -> tuple[Tensor, Tensor | bits.Bits, int]:
         self.require_unchanged()
         logits, mask, repeat = self.source, self.source_mask, self.plan.repeat
         if logits.ndim != 2 or len(self.batch) != 1 or self.plan.logits != self.batch:
             logits = self.logits.reshape(-1, self.n)
         if not repeat:
             mask, repeat = self.mask, 1
-        return logits, mask if mask.ndim == 2 else mask.reshape(-1, self.n), repeat
+        return logits, bits.as_table(mask), repeat
 
     def _unflat(self, result: Tensor, shape: Shape) -> Tensor:
         return self.cast(result if len(shape) == 1 == result.ndim else result.reshape(shape))
@@ -159,10 +158,10 @@ class Rows:
         Returns the log-prob `[*sample, *batch]`, and the entropy `[*batch]` if it came for free.
         """
         shape = index.shape[:-1]
-        if prod(shape[: len(shape) - len(self.batch)]) != 1:
-            picks = [reference.pick(*head, index[..., at]) for at, head in enumerate(self.heads())]
-            return self.cast(torch.stack(picks).sum(0)), None
         logits, mask, repeat = self._flat()
+        if (samples := prod(shape[: len(shape) - len(self.batch)])) != 1:
+            index = index.reshape(samples, logits.shape[0], len(self.nvec))
+            return self._unflat(kernels.score_samples(logits, mask, index, repeat, self.nvec), shape), None
         index = index if index.ndim == 2 else index.reshape(-1, len(self.nvec))
         log_prob, entropy = kernels.score(logits, mask, index, repeat, self.nvec)
         return self._unflat(log_prob, shape), self._unflat(entropy, self.batch)
@@ -182,9 +181,13 @@ class Rows:
 
     def mode(self) -> Tensor:
         """The most likely index, `[*batch, heads]`."""
-        logits = self.logits.detach()
-        ranked = torch.where(self.mask, logits.clamp_min(torch.finfo(logits.dtype).min), -inf)
+        ranked = torch.where(self.mask, self.logits.detach(), -inf)
         return torch.stack([part.argmax(-1) for part in ranked.split(self.nvec, -1)], -1)
+
+
+def _snapshot(logits: Tensor) -> Tensor:
+    with torch.enable_grad():  # a result may be asked for later, outside `no_grad`
+        return logits.clone()
 
 
 def require_tensors(logits: Tensor, mask: Tensor) -> None:

@@ -12,7 +12,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from .errors import ShapeError
-from .evidence import DONE, MASK, TRAJ_IDS, time_evidence
+from .evidence import DONE, MASK, TRAJ_IDS
 from .nested import as_tensor, leading_dims, leaves, lookup, take_rows
 from .timeline import find_timeline
 
@@ -55,10 +55,9 @@ def to_sequences(
     if length < 1:
         raise ShapeError(f"length={length} leaves no room for a step. Pass 1 or more.")
     size = _batch_size(batch, traj_key, done_key)
-    evidence = time_evidence(batch, size, traj_key, done_key)
-    timeline = find_timeline(evidence, time_dim)
+    timeline = find_timeline(batch, time_dim, size=size, traj_key=traj_key, done_key=done_key)
 
-    step = torch.arange(len(timeline.order), device=timeline.order.device)
+    step = torch.arange(len(timeline.order), device="cpu")
     fragment_start = torch.where(timeline.last.roll(1), step, 0).cummax(0).values
     column = (step - fragment_start) % length
     is_first = column == 0
@@ -66,7 +65,9 @@ def to_sequences(
     index[is_first.cumsum(0) - 1, column] = timeline.order
 
     sequences = take_rows(batch, len(size), index)
-    named = evidence.names.index("time") if "time" in evidence.names else -1
+    names = batch.names if isinstance(batch, TensorDictBase) else []
+    named = names.index("time") if "time" in names else -1
+    index = index.to(_device(batch))
     mask = lookup(sequences, MASK)
     if mask is None or math.prod(mask.shape[2:]) == 1:  # One for each agent stays: its padding is 0 already.
         _put(sequences, MASK, index >= 0)
@@ -166,6 +167,11 @@ def _batch_size(batch: Any, traj_key: NestedKey, done_key: NestedKey) -> tuple[i
     while ndim > 1 and shape[ndim - 1] == 1 and any(other[:ndim] != shape[:ndim] for other in shapes):
         ndim -= 1
     return leading_dims(batch, ndim)
+
+
+def _device(batch: Any) -> torch.device | None:
+    entries = batch.values(True, True) if isinstance(batch, TensorDictBase) else (x for _, x in leaves(batch))
+    return next((entry.device for entry in entries if isinstance(entry, Tensor)), None)
 
 
 def _entries(batch: Any) -> str:

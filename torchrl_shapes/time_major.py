@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 
 from .errors import ShapeError
-from .evidence import DONE, time_evidence
+from .evidence import DONE
 from .nested import leading_dims, leaves, lookup, take_rows
 from .timeline import find_timeline
 
@@ -39,7 +39,7 @@ def to_time_major(batch: Batch, length: int) -> Batch:
             f"length={length} does not divide the {rows} rows. Pass the length of a fragment, or use "
             "to_sequences, which pads."
         )
-    _refuse_other_fragments(time_evidence(batch, (rows,)), length)
+    _refuse_other_fragments(batch, rows, length)
     result = take_rows(batch, 1, torch.arange(rows).reshape(rows // length, length).T)
     if isinstance(result, TensorDictBase):
         result.names = ["time", None]
@@ -82,20 +82,20 @@ def from_time_major(batch: Batch, length: int | None = None) -> Batch | tuple[Ba
     return rows, has_value.numpy() if isinstance(first, np.ndarray) else has_value.to(first.device)
 
 
-def _refuse_other_fragments(evidence: TensorDictBase, length: int) -> None:
+def _refuse_other_fragments(batch: Any, rows: int, length: int) -> None:
     """A column that runs on into another trajectory would bootstrap from it."""
-    timeline = find_timeline(evidence)
-    order, rows, linked = timeline.order, len(evidence), ~timeline.last[:-1]
+    timeline = find_timeline(batch, size=(rows,), warn=False)  # `length` says where fragments end.
+    order, linked = timeline.order, ~timeline.last[:-1]
     # A trajectory may resume in a later fragment, as in consecutive batches of a collector.
     jumps = linked & (order.diff() != 1)
-    if 2 * (jumps & (order[:-1] % length != length - 1)).sum() > linked.sum():
+    if timeline.is_interleaved and (jumps & (order[:-1] % length != length - 1)).any():
         raise ShapeError(
             f"The {rows} rows interleave several trajectories, by their ids. If the environments take turns, "
             f"batch.reshape({length}, -1) is already time-major. Otherwise use to_sequences."
         )
     ends = torch.cat([jumps, jumps.new_zeros(1)])[: len(order)]
-    if (done := lookup(evidence, DONE)) is not None:  # Without it, any break may be the end of an episode.
-        ends |= timeline.last & ~done.reshape(rows, -1).bool().all(-1)[order]
+    if lookup(batch, DONE) is not None:  # Without it, any break may be the end of an episode.
+        ends |= timeline.last & ~timeline.done[order]
     cuts = (order[ends] + 1).sort().values
     cuts = cuts[torch.isin(cuts, order)]  # Padding starts nothing.
     if len(inside := cuts[cuts % length != 0]):

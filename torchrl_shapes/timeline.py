@@ -1,208 +1,243 @@
 """How a batch is laid out in time: which step follows which, and where each fragment ends.
 
-Each candidate axis is read as if time ran along it, and the evidence says of every two neighbouring steps
-whether the second continues the first. Steps that do not continue are never joined.
+TorchRL's reading is the baseline. We depart from it only where the batch shows that it is wrong.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import warnings
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
 from torch import Tensor
 
-from .errors import ShapeError
-from .evidence import DONE, TRAJ_IDS, Evidence
+from .errors import ShapeError, ShapeWarning
+from .evidence import DONE, TRAJ_IDS, Array, Evidence
+from .reading import Reading
+from .shapes import Shape
+
+_SHUFFLE_FIX = "Estimate values and call to_sequences on the batch as collected, and shuffle afterwards."
 
 
-@dataclass(frozen=True)
 class Timeline:
-    """The steps of a batch as a list of fragments, each an unbroken run of one episode.
+    """The steps of a batch as fragments, each an unbroken run of one episode. Its tensors are on the CPU.
 
     Attributes:
-        order: int64 ``[steps]``. Flat row-major indices into the batch, without padding. Each fragment's
-            steps are consecutive and in time order.
-        last: bool ``[steps]``, aligned with ``order``. The step ends its fragment.
-        time_dim: The non-negative batch axis of time if ``order`` is only that axis moved last, else None.
+        time_dim: The non-negative batch axis of time, or None if trajectories had to be gathered by id.
+        doubt: What to warn of, if the batch has two honest readings.
     """
 
-    order: Tensor
-    last: Tensor
-    time_dim: int | None
+    def __init__(self, size: Shape, axis: int, in_place: Reading, gathered: Reading | None) -> None:
+        self._size, self._in_place, self._reading = size, in_place, gathered or in_place
+        self.axis = axis
+        self.time_dim = axis if size and gathered is None else None
+        self.doubt = None
+        if found := self._reading.doubt():
+            first, second = _steps_of(self._reading, found[0], size)
+            self.doubt = (
+                f"Steps {first} and {second} of batch size {list(size)} have two readings: {found[1]}"
+            )
+
+    @cached_property
+    def order(self) -> Tensor:
+        """int64 `[steps]`: flat indices without padding. Each fragment's steps are consecutive, in time order."""
+        reading = self._reading
+        return torch.from_numpy(
+            np.flatnonzero(reading.valid) if reading.order is None else reading.order[reading.valid]
+        )
+
+    @cached_property
+    def last(self) -> Tensor:
+        """bool `[steps]`, aligned with `order`: the step ends its fragment."""
+        return torch.from_numpy(self._last[self._reading.valid])
+
+    @cached_property
+    def _last(self) -> Array:
+        return np.append(~self._reading.joined, True)[: len(self._reading.valid)]
+
+    @property
+    def valid(self) -> Tensor | None:
+        """bool `[*batch]`: the step is not padding. None if there is no padding."""
+        valid = self._reading.evidence.valid
+        return None if valid.all() else torch.from_numpy(valid.reshape(self._size))
+
+    @property
+    def done(self) -> Tensor:
+        """bool `[*batch]`: the episode ends here."""
+        return torch.from_numpy(self._reading.evidence.done.reshape(self._size))
+
+    @property
+    def ends(self) -> Tensor:
+        """bool `[*batch]`: the step ends its fragment."""
+        return self._in_batch(self._reading, self._last & self._reading.valid)
+
+    @property
+    def follows(self) -> Tensor:
+        """bool `[*batch]`: a recurrent state may run on into this step from the one before it on the axis.
+
+        Unlike a return, a state runs through padding that holds real steps, such as a burn-in.
+        """
+        return self._in_batch(
+            self._in_place, np.append(False, self._in_place.carries_state)[: math.prod(self._size)]
+        )
+
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether trajectories take turns step by step, and do not just resume in a later run of steps."""
+        reading = self._reading
+        if reading is self._in_place or reading.order is None:
+            return False
+        apart = reading.joined & ~self.follows.numpy().reshape(-1)[reading.order[1:]]
+        return bool((apart[1:] & apart[:-1]).any() or (apart == reading.joined).all())
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether any step is seen to follow another."""
+        return self._reading.is_confirmed
+
+    def warn(self) -> None:
+        if self.doubt:
+            warnings.warn(self.doubt, ShapeWarning, stacklevel=2)
+
+    def _in_batch(self, reading: Reading, fact: Array) -> Tensor:
+        if reading.order is not None:
+            fact, arranged = np.zeros(reading.evidence.rows, bool), fact
+            fact[reading.order] = arranged
+        return torch.from_numpy(fact.reshape(self._size))
 
 
-def find_timeline(batch: TensorDictBase, time_dim: int | None = None, done: Tensor | None = None) -> Timeline:
-    """Find the fragments of ``batch``.
-
-    Time runs along ``time_dim`` or the dim named "time"; else along the axis that ``("collector",
-    "traj_ids")``, "step_count", "is_init" and "observation" point to; else along the last.
+@torch.compiler.disable
+def find_timeline(
+    batch: Any,
+    time_dim: int | None = None,
+    *,
+    size: Shape | None = None,
+    traj_key: NestedKey = TRAJ_IDS,
+    done_key: NestedKey = DONE,
+    warn: bool = True,
+) -> Timeline:
+    """Find the fragments of `batch`, by the rule in docs/sequences.md.
 
     Args:
-        batch: Any batch size. Steps where ``("collector", "mask")`` is False are padding.
+        batch: A TensorDict, or plain dicts with the leading dims `size`.
         time_dim: The batch axis of time, if known.
-        done: bool ``[*batch]``, the steps that end an episode. By default ``("next", "done")``.
+        traj_key: The entry with the trajectory ids.
+        done_key: A flag that ends an episode, besides `("next", "done")`.
+        warn: Give a `ShapeWarning` if the batch has two honest readings.
 
     Raises:
-        ShapeError: The evidence conflicts, or the steps are visibly shuffled.
+        ShapeError: Time runs along another axis than the declared one, or the steps are visibly shuffled.
     """
-    declared = _declared_axis(batch, time_dim)
-    evidence = Evidence(batch, done)
-    shape = tuple(batch.batch_size) or (1,)
-    reading = _best_reading(evidence, shape, declared, named="time" in batch.names)
-    reading.refuse_disorder()
-    reading.refuse_doubt(named="time" in batch.names)
-    last = torch.ones_like(reading.order, dtype=torch.bool)
-    last[:-1] = ~reading.linked
-    is_plain = batch.ndim > 0 and not reading.regrouped and len(last) == math.prod(shape)
-    return Timeline(reading.order, last, reading.axis if is_plain else None)
+    size = tuple(batch.batch_size) if size is None else size
+    names = batch.names if isinstance(batch, TensorDictBase) else []
+    named = names.index("time") if "time" in names else None
+    evidence = Evidence(batch, size, traj_key, done_key)
+    axis, in_place, gathered = _choose_axis(
+        evidence, size or (1,), _declared_axis(size, time_dim, named), named
+    )
+    _refuse_shuffle(gathered or in_place, gathered is not None, size, axis)
+    timeline = Timeline(size, axis, in_place, gathered)
+    if warn:
+        timeline.warn()
+    return timeline
 
 
-def _declared_axis(batch: TensorDictBase, time_dim: int | None) -> int | None:
-    named = batch.names.index("time") if "time" in batch.names else None
+def _declared_axis(size: Shape, time_dim: int | None, named: int | None) -> int | None:
     if time_dim is None:
         return named
-    size = list(batch.batch_size)
-    if not -batch.ndim <= time_dim < batch.ndim:
-        raise ShapeError(f"time_dim={time_dim} is not an axis of batch size {size}. Pass one that is.")
-    if named not in (None, time_dim % batch.ndim):
+    if not -len(size) <= time_dim < len(size):
+        raise ShapeError(f"time_dim={time_dim} is not an axis of batch size {list(size)}. Pass one that is.")
+    if named not in (None, time_dim % len(size)):
         raise ShapeError(
-            f'time_dim={time_dim}, but axis {named} of batch size {size} is named "time". '
+            f'time_dim={time_dim}, but axis {named} of batch size {list(size)} is named "time". '
             "Leave time_dim out, or correct batch.names."
         )
-    return time_dim % batch.ndim
+    return time_dim % len(size)
 
 
-class _Reading:
-    """The batch read with time along one axis. Pair ``i`` is the steps ``order[i]`` and ``order[i + 1]``."""
-
-    def __init__(self, evidence: Evidence, shape: tuple[int, ...], axis: int) -> None:
-        self.evidence, self.shape, self.axis = evidence, shape, axis
-        self.regrouped = False
-        grid = torch.arange(evidence.rows, device=evidence.device).reshape(shape).movedim(axis, -1).flatten()
-        valid = evidence.valid[grid]
-        place = valid.nonzero()[:, 0]
-        lane = place // max(shape[axis], 1)
-        self.order = grid[place]
-        self.before_padding = ~valid.roll(-1)[place]
-        self.neighbours = lane[1:] == lane[:-1]
-        adjacent = self.neighbours & (place.diff() == 1)
-        self.same, self.linked = evidence.compare(self.order[:-1], self.order[1:], adjacent)
-        if evidence.ids is None or not self._join_by_id(evidence.ids, lane):
-            self.neighbours = adjacent
-
-        a, b = self.order[:-1], self.order[1:]
-        begins = evidence.starts[b] if evidence.marks_starts else ~self.same | (evidence.ids is None)
-        self.explained = self.linked | (self.neighbours & evidence.done[a] & begins)
-        self.pairs = int(self.neighbours.sum())
-        # The share of neighbours that neither continue nor meet at the end of an episode.
-        self.misfit = 1 - int(self.explained.sum()) / self.pairs if self.pairs else 1.0
-
-    def _join_by_id(self, ids: Tensor, lane: Tensor) -> bool:
-        """Bring each trajectory's steps together if they are interleaved. Returns whether they were."""
-        ids = ids[self.order]
-        if bool((~self.neighbours | (ids[1:] >= ids[:-1])).all()):
-            return False
-        by_id = ids.argsort(stable=True)
-        by_id = by_id[lane[by_id].argsort(stable=True)]
-        order = self.order[by_id]
-        same, linked = self.evidence.compare(order[:-1], order[1:], self.neighbours)
-        if (linked & (by_id.diff() > 1)).any():
-            self.order, self.same, self.linked, self.regrouped = order, same, linked, True
-            self.before_padding = self.before_padding[by_id]
-        return self.regrouped
-
-    def refuse_disorder(self) -> None:
-        """Raise if the breaks between steps are more than cuts, slices and gaps can account for."""
-        evidence, a, b = self.evidence, self.order[:-1], self.order[1:]
-        broken = self.same & ~self.linked & ~self.before_padding[:-1]
-        done, starts = evidence.done[a], evidence.starts[b]
-        if evidence.knows_successors:
-            suspects = broken & ~done
-            if evidence.ids is not None and evidence.count is not None:
-                suspects &= evidence.count[b] <= evidence.count[a]  # A jump forward is only a gap.
-            # A slice or a row has two steps or more, so it never strands one from both its neighbours.
-            stranded = suspects & ~evidence.starts[a]
-            stranded[1:] &= ~(self.linked | done)[:-1]
-            suspects &= ~starts
-            suspects = suspects | stranded if suspects.sum() >= self.explained.sum() else stranded
-        elif evidence.ids is not None:
-            # SliceSampler marks the end of a slice as truncated, and does not interleave.
-            suspects = broken & (done ^ starts if self.regrouped else done & ~starts & ~evidence.truncated[a])
-        elif evidence.marks_starts:
-            # Either can happen where two rows were joined, so they must outnumber the sound episode ends.
-            suspects = broken & torch.where(done, ~starts & ~evidence.truncated[a], evidence.starts[a])
-            suspects &= suspects.sum() > (self.explained & done).sum().clamp(min=1)
-        else:
-            return
-        if suspects.any():
-            first, second = self._first_pair(suspects)
-            fix = '\n  If environments are interleaved, keep ("collector", "traj_ids") in the batch.'
-            edited = (
-                "\n  If the observations were edited after collection, add a StepCounter to the environment."
-            )
-            raise ShapeError(
-                f"The steps of batch size {list(self.shape)} look shuffled along axis {self.axis}: by "
-                f"{evidence.names}, step {second} cannot follow step {first}.\n"
-                "  Estimate values and call to_sequences on the batch as collected, and shuffle afterwards."
-                + (fix if evidence.ids is None else "")
-                + (edited if evidence.hashes is not None and evidence.count is None else "")
-            )
-
-    def refuse_doubt(self, named: bool) -> None:
-        """Raise where an observation that does not lead on may be an edit as well as a break."""
-        evidence, a, b = self.evidence, self.order[:-1], self.order[1:]
-        if evidence.ids is None or evidence.hashes is None or (evidence.count is None and not named):
-            return
-        doubts = ~evidence.leads_to(a, b)
-        if evidence.count is None:  # A collector's rows have no gaps, so a break is not the likely reading.
-            doubts &= self.same & ~evidence.done[a] & ~evidence.starts[b] & ~self.before_padding[:-1]
-            fix = "add a StepCounter to the environment"
-        else:  # The counts of workers that use the same ids may line up by chance, but at few steps.
-            doubts &= self.linked
-            is_reused = (self.same & (evidence.count[b] <= evidence.count[a])).any()
-            is_rare = doubts.sum() == 1 and not named
-            doubts &= (is_reused | is_rare) & (2 * doubts.sum() <= self.linked.sum())
-            fix = "write them under another name"
-        if doubts.any():
-            first, second = self._first_pair(doubts)
-            raise ShapeError(
-                f"In batch size {list(self.shape)}, step {second} has the id of step {first}, but not its "
-                f"next observation.\n  If observations were edited, {fix}. If the steps are not consecutive, "
-                f"set {DONE} at the first, or give each worker its own {TRAJ_IDS}."
-            )
-
-    def _first_pair(self, pairs: Tensor) -> list[list[int]]:
-        """The batch indices of the two steps of the first pair that is True."""
-        at = int(pairs.nonzero()[0])
-        return torch.stack(torch.unravel_index(self.order[at : at + 2], self.shape), 1).tolist()
-
-
-def _best_reading(evidence: Evidence, shape: tuple[int, ...], declared: int | None, named: bool) -> _Reading:
-    """Keep the declared or conventional axis, unless another fits the evidence clearly better."""
-    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
-    # Without ids a last axis of size 1 may be one step from each of many environments.
-    usual = long_axes[-1] if long_axes and evidence.ids is not None else len(shape) - 1
-    first = _Reading(evidence, shape, usual if declared is None else declared)
-    if not evidence.names or (first.misfit == 0 and first.linked.any()) or (named and not first.pairs):
-        return first
-    others = [_Reading(evidence, shape, axis) for axis in reversed(long_axes) if axis != first.axis]
-    rivals = others
-    if not first.pairs or first.misfit == 0:  # Nothing speaks against it: a rival needs steps that connect.
-        has_links = evidence.ids is not None or evidence.knows_successors
-        rivals = [r for r in others if (r.linked if has_links else r.explained & ~r.linked).any()]
-        rivals = rivals if has_links or not first.pairs else []
-    best = min(rivals, key=lambda reading: reading.misfit, default=first)
-    if best is first or (best.misfit > 0 and best.misfit >= first.misfit / 2):
-        if first.pairs and first.misfit > 0.5:  # Time may be shuffled along another axis.
-            for reading in (first, *others):
-                reading.refuse_disorder()
-        return first
-    if declared is not None:
-        claim = f'axis {declared} is named "time"' if named else f"time_dim gives axis {declared}"
+def _choose_axis(
+    evidence: Evidence, size: Shape, declared: int | None, named: int | None
+) -> tuple[int, Reading, Reading | None]:
+    """The declared or last axis, unless steps follow each other along another and not along that one."""
+    usual = len(size) - 1 if declared is None else declared
+    in_place, gathered = _read_along(evidence, size, usual, named is not None)
+    first = gathered or in_place
+    is_settled = first.is_confirmed and first.is_unbroken
+    if is_settled or not first.has_any_evidence or (named is not None and size[usual] == 1):
+        return usual, in_place, gathered
+    for axis in reversed(range(len(size))):
+        if axis == usual or size[axis] < 2:
+            continue
+        readings = _read_along(evidence, size, axis, False)
+        rival = readings[1] or readings[0]
+        is_sound = not rival.stranded.any() and not rival.shuffled(readings[1] is not None).any()
+        if not (rival.is_confirmed and is_sound and (rival.is_unbroken or not first.is_confirmed)):
+            continue
+        if declared is None:
+            return axis, *readings
+        claim = f"time_dim gives axis {declared}" if named is None else f'axis {declared} is named "time"'
+        fix = f"Pass time_dim={axis}, or leave it out" if named is None else "Correct batch.names"
         raise ShapeError(
-            f"In batch size {list(shape)}, {claim}, but by {evidence.names} time runs along axis {best.axis}."
-            f"\n  {'Correct batch.names' if named else f'Pass time_dim={best.axis}, or leave it out'}."
+            f"In batch size {list(size)}, {claim}, but by {rival.witnesses} time runs along axis {axis}.\n  {fix}."
         )
-    return best
+    return usual, in_place, gathered
+
+
+def _read_along(evidence: Evidence, size: Shape, axis: int, named: bool) -> tuple[Reading, Reading | None]:
+    """The steps as they lie along `axis`; and gathered by id, if that joins steps that lie apart."""
+    order = None
+    if math.prod(size[axis + 1 :]) > 1:
+        order = np.moveaxis(np.arange(evidence.rows).reshape(size), axis, -1).reshape(-1)
+    neighbours = np.ones(max(evidence.rows - 1, 0), bool)
+    neighbours[size[axis] - 1 :: max(size[axis], 1)] = False
+    in_place = Reading(evidence, order, neighbours, named)
+    if evidence.ids is None or not (in_place.neighbours & in_place.valid[:-1] & ~in_place.joined).any():
+        return in_place, None
+
+    places = np.flatnonzero(in_place.valid)
+    ids, row = in_place.arrange(evidence.ids)[places], places // size[axis]
+    if not ((ids[1:] < ids[:-1]) & (row[1:] == row[:-1])).any():
+        return in_place, None
+    by_id = np.lexsort((ids, row))
+    ids, places = ids[by_id], places[by_id]
+    together = (ids[1:] == ids[:-1]) & (row[1:] == row[:-1])
+    apart = together & (np.diff(by_id) > 1)
+    if not apart.any():
+        return in_place, None
+    gathered = Reading(evidence, places if order is None else order[places], together)
+    if not (gathered.joined & apart).any():
+        return in_place, None
+    if gathered.flags_renew_ids and (evidence.flagged & ~evidence.done & evidence.valid).any():
+        # Such a trajectory goes on under an id that nothing ties to its old one.
+        if in_place.stranded.any():
+            raise ShapeError(
+                f"The steps of batch size {list(size)} are interleaved or shuffled, and the collector changed "
+                f"{TRAJ_IDS} inside episodes, as it does while an agent is done.\n  {_SHUFFLE_FIX}"
+            )
+        return in_place, None
+    return in_place, gathered
+
+
+def _refuse_shuffle(reading: Reading, gathered: bool, size: Shape, axis: int) -> None:
+    if not (pairs := reading.shuffled(gathered)).any():
+        return
+    first, second = _steps_of(reading, int(pairs.argmax()), size)
+    evidence, fixes = reading.evidence, [_SHUFFLE_FIX]
+    if evidence.ids is None:
+        fixes.append(f"If environments are interleaved, keep {TRAJ_IDS} in the batch.")
+    if reading.observations_tell and not evidence.count_runs:
+        fixes.append("If observations were edited, add a StepCounter and keep the collector's ids.")
+    raise ShapeError(
+        f"The steps of batch size {list(size)} look shuffled along axis {axis}: by {reading.witnesses}, "
+        f"step {second} cannot follow step {first}.\n  " + "\n  ".join(fixes)
+    )
+
+
+def _steps_of(reading: Reading, pair: int, size: Shape) -> list[list[int]]:
+    """The batch indices of the two steps of a pair."""
+    return [[int(i) for i in np.unravel_index(reading.step(place), size)] for place in (pair, pair + 1)]

@@ -10,7 +10,7 @@ from .. import values
 from ..errors import ShapeError
 from ..objectives import excluded
 from ..objectives.heads import label
-from ..objectives.recurrent import reset_keys
+from ..objectives.networks import memories, state_keys
 from ..objectives.replay import replay
 from .report import Finding
 from .subject import Subject, running
@@ -49,7 +49,7 @@ def _cause(subject: Subject, gap: Tensor, bad: Tensor, tolerance: float) -> tupl
             "dropout or other noise in the policy",
             "Remove it, or call actor.eval() for collection and training.",
         )
-    if reset_keys(actor) and _gap(subject, recurrent=False).abs().max() <= tolerance:
+    if state_keys(memories(actor)) and _gap(subject, recurrent=False).abs().max() <= tolerance:
         cause = "shuffled recurrent data: steps that do not follow each other along the last batch axis"
         return cause, "Cut the batch with to_sequences, and shuffle whole sequences."
     if _is_saturated(subject, bad):

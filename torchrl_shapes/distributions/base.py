@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from math import inf, nan
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,18 +11,31 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from .. import values
-from .._upstream import in_transform
+from .._upstream import in_forward_mode, in_transform
 from ..errors import ShapeError
+from ..kernels import backends
 from ..rows import Rows
 
 OnEmpty = Literal["zero", "raise"]
 _Self = TypeVar("_Self", bound="MaskedDistribution")
 
 
-def _mode() -> tuple[bool, ...]:
-    """Everything ambient that a cached result depends on."""
-    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-    return modes if is_compiling() else (*modes, torch.is_inference_mode_enabled(), in_transform())
+def _mode(rows: Rows) -> tuple[Any, ...]:
+    """Everything that a cached result depends on, besides the values of the logits."""
+    needs_graph = torch.is_grad_enabled() and rows.source.requires_grad
+    modes = needs_graph, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    if is_compiling():
+        return modes
+    return *modes, torch.is_inference_mode_enabled(), in_transform(), in_forward_mode(), backends.state.forced
+
+
+class _Spare(NamedTuple):
+    """The entropy that came with a log-prob."""
+
+    entropy: Tensor
+    mode: tuple[Any, ...]
+    # Gets an item when a backward pass frees the graph that the two share.
+    backward_passes: list[None]
 
 
 class MaskedDistribution(Distribution):
@@ -34,6 +47,10 @@ class MaskedDistribution(Distribution):
     _indices: Tensor | None = None
     # The last sample, as given out and as drawn, with its log-prob.
     _drawn: tuple[Tensor, Tensor, Tensor] | None = None
+    _spare: _Spare | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_drawn": None, "_spare": None}
 
     def _setup(self, rows: Rows, event: Sequence[int], neg_inf: float, on_empty: OnEmpty) -> None:
         if on_empty not in ("zero", "raise"):
@@ -46,8 +63,7 @@ class MaskedDistribution(Distribution):
                 rows.poison(empty.unsqueeze(-1))
         self._rows = rows
         self.neg_inf = neg_inf
-        # The entropy that came with the last log-prob, and the mode that it was computed in.
-        self._spare: list[tuple[Tensor, tuple[bool, ...]]] = []
+        self._drawn = self._spare = None
         # Not `Categorical.__init__`: it would normalise the logits, and so cancel the fusion.
         Distribution.__init__(self, torch.Size(rows.batch), torch.Size(event), validate_args=False)
 
@@ -88,6 +104,7 @@ class MaskedDistribution(Distribution):
             drawn
             and value is drawn[0]
             and not torch.is_grad_enabled()
+            and not in_forward_mode()
             and value.is_cpu
             and value.equal(drawn[1])
         ):
@@ -101,20 +118,20 @@ class MaskedDistribution(Distribution):
         elif self._stored_as and not values.is_free_to_read(log_prob):
             log_prob = torch.where(log_prob == -inf, nan, log_prob)
         if entropy is not None:
-            self._spare = spare = [(entropy, _mode())]
+            self._spare = _Spare(entropy, _mode(self._rows), [])
             if not is_compiling() and log_prob.grad_fn is not None:
-                _forget_after_backward(log_prob.grad_fn, spare)
+                _note_backward(log_prob.grad_fn, self._spare.backward_passes)
         if self.neg_inf == -inf:
             return log_prob
         return torch.where(log_prob == -inf, self._floor(log_prob), log_prob)
 
     def entropy(self) -> Tensor:
         """`[*batch]`. Free after `log_prob`, whose pass computes it too."""
-        if self._spare:
-            entropy, mode = self._spare.pop()
-            if mode == _mode():
-                self._rows.require_unchanged()
-                return entropy
+        spare, self._spare = self._spare, None
+        # Format 1 stored a list here.
+        if isinstance(spare, _Spare) and not spare.backward_passes and spare.mode == _mode(self._rows):
+            self._rows.require_unchanged()
+            return spare.entropy
         return self._rows.entropy()
 
     @property
@@ -162,7 +179,6 @@ class MaskedDistribution(Distribution):
         """A copy with `move` applied to each `[*batch, slots]` tensor."""
         old, new = self._rows, copy(self)
         rows = Rows(move(old.logits), move(old.mask), old.nvec, old.validate)
-        new._drawn = None
         new._indices = None if self._indices is None else move(self._indices)
         new._setup(rows, self.event_shape, self.neg_inf, "zero")
         return new
@@ -171,6 +187,6 @@ class MaskedDistribution(Distribution):
         return f"{type(self).__name__}(logits: {[*self._rows.batch, self._rows.n]})"
 
 
-def _forget_after_backward(node: Any, spare: list[Any]) -> None:
-    """Backward frees the graph that the spare entropy shares with its log-prob."""
-    node.register_prehook(lambda _: spare.clear())
+def _note_backward(node: Any, passes: list[None]) -> None:
+    """The hook must hold no tensor: Python cannot collect a cycle that runs through autograd."""
+    node.register_prehook(lambda _: passes.append(None))

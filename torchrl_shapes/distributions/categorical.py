@@ -96,12 +96,14 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
     def _score(self, index: Tensor) -> tuple[Tensor, Tensor | None]:
         if self._indices is None:
             return self._rows.score(index)
-        match = (self._indices == index) & self._rows.mask
+        mask = self._rows.mask
+        match = (self._indices == index) & mask
         slot = torch.where(
             (index >= 0) & (index < self.num_samples), match.byte().argmax(-1, keepdim=True), -1
         )
         log_prob, entropy = self._rows.score(slot)
-        unlisted = ~match.any(-1) & self._rows.mask.any(-1) & ~log_prob.isnan()
+        has_action = (mask & (self._rows.logits != -inf)).any(-1)
+        unlisted = ~match.any(-1) & has_action & ~log_prob.isnan()
         return torch.where(unlisted, -inf, log_prob), entropy
 
     def _refuse(self, index: Tensor, action: Tensor) -> None:
@@ -147,8 +149,10 @@ def _gather(
     if indices.dtype == torch.bool:
         raise ShapeError(f"indices {list(indices.shape)} has dtype bool. Pass a mask as mask=.")
     n, found = scores.shape[-1], f"indices {list(indices.shape)}"
-    listed = torch.ones_like(indices, dtype=torch.bool) if padding is None else indices != padding
     index = values.read_index(indices)
+    # In a narrow dtype, the padding value would wrap round to a real action.
+    given = indices if indices.is_floating_point() else index
+    listed = torch.ones_like(indices, dtype=torch.bool) if padding is None else given != padding
     if not index.shape[-1]:  # one padded slot stands for an empty list
         index, listed = index.new_zeros(*plan.mask, 1), listed.new_zeros(*plan.mask, 1)
     shape: Sequence[int] = (*plan.mask, index.shape[-1])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, register_kl
 
+from .._upstream import given_probs
 from ..errors import ShapeError
 from ..rows import Rows
 from ..shapes import pair
@@ -19,6 +20,8 @@ def _rows(dist: MaskedDistribution | Categorical) -> Rows:
         return dist._dense()
     if getattr(dist, "num_samples", dist.logits.shape[-1]) != dist.logits.shape[-1]:
         raise ShapeError("TorchRL's class keeps only the listed slots. Build both sides with torchrl_shapes.")
+    if (probs := given_probs(dist)) is not None:  # its logits are clamped, so that no probability is 0
+        return Rows(torch.where(probs > 0, probs, 1).log(), probs > 0)
     return Rows(dist.logits, torch.ones_like(dist.logits, dtype=torch.bool))
 
 
@@ -27,7 +30,7 @@ def _rows(dist: MaskedDistribution | Categorical) -> Rows:
 @register_kl(Categorical, MaskedCategorical)
 @register_kl(MaskedMultiCategorical, MaskedMultiCategorical)
 def _kl(p: MaskedDistribution | Categorical, q: MaskedDistribution | Categorical) -> Tensor:
-    """`[*batch]`: infinite where `q` forbids an action that `p` allows, 0 where `p` allows none."""
+    """`[*batch]`: infinite where `q` forbids an action that `p` may take, 0 where `p` allows none."""
     left, right = _rows(p), _rows(q)
     if left.nvec != right.nvec:
         raise ShapeError(
@@ -41,5 +44,5 @@ def _kl(p: MaskedDistribution | Categorical, q: MaskedDistribution | Categorical
         weight = torch.where(live_p, log_p.exp(), 0)
         # Beside a weight of 0, a huge difference would overflow under a loss scale, and give 0 * inf.
         finite = (weight * torch.where(live_p & (weight == 0), 0, log_p - log_q)).sum(-1)
-        terms.append(finite + torch.where((live_p & ~live_q).any(-1), inf, 0))
+        terms.append(finite + torch.where(((weight > 0) & ~live_q).any(-1), inf, 0))
     return left.cast(torch.stack(terms).sum(0))

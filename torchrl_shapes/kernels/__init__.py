@@ -2,6 +2,6 @@
 
 from . import threads  # noqa: F401  # not lazily: it must see any later fork
 from .backends import last_backend, use_backend
-from .ops import sample, score
+from .ops import sample, score, score_samples
 
-__all__ = ["last_backend", "sample", "score", "use_backend"]
+__all__ = ["last_backend", "sample", "score", "score_samples", "use_backend"]

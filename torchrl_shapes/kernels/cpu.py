@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import cpu_loops
+from .bits import Bits, pack
 from .simd import LANES
 from .threads import share
 
@@ -40,20 +41,19 @@ class _Rows:
     """The arguments that all loops share. It keeps alive the memory that they point to."""
 
     def __init__(
-        self, logits: Tensor, mask: Tensor, action: Tensor | None, repeat: int, nvec: tuple[int, ...]
+        self, logits: Tensor, mask: Tensor | Bits, action: Tensor | None, repeat: int, nvec: tuple[int, ...]
     ):
         logits = logits if logits.stride(1) == 1 else logits.contiguous()
-        mask = mask if mask.stride(1) == 1 else mask.contiguous()
-        bounds = _bounds(nvec)
-        self.owners = logits, mask, action, bounds
+        bits, bounds = pack(mask), _bounds(nvec)
+        self.owners = logits, bits, action, bounds
         like = _ELEMENT[logits.dtype]
         self.inputs = (
             like,
             logits.data_ptr(),
             logits.stride(0),
-            mask.data_ptr(),
-            mask.stride(0),
-            mask.shape[0],
+            bits.data.data_ptr(),
+            bits.shape[1],
+            bits.shape[0],
             repeat,
         )
         self.heads = ctypes.addressof(bounds), len(nvec)
@@ -70,7 +70,7 @@ class _Rows:
 
 
 def forward(
-    logits: Tensor, mask: Tensor, action: Tensor | None, repeat: int, nvec: tuple[int, ...]
+    logits: Tensor, mask: Tensor | Bits, action: Tensor | None, repeat: int, nvec: tuple[int, ...]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the log-prob `[rows]`, the entropy `[rows]`, and `[rows, heads, 3]` for `backward`."""
     given, rows = _Rows(logits, mask, action, repeat, nvec), logits.shape[0]
@@ -89,7 +89,7 @@ def forward(
 
 def backward(
     logits: Tensor,
-    mask: Tensor,
+    mask: Tensor | Bits,
     action: Tensor | None,
     repeat: int,
     nvec: tuple[int, ...],
@@ -117,7 +117,7 @@ def backward(
 
 
 def sample(
-    logits: Tensor, mask: Tensor, repeat: int, nvec: tuple[int, ...], noise: Tensor
+    logits: Tensor, mask: Tensor | Bits, repeat: int, nvec: tuple[int, ...], noise: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Turn uniform `noise [draws, rows, heads]` into actions of that shape and log-probs `[draws, rows]`."""
     given, (draws, rows, _) = _Rows(logits, mask, None, repeat, nvec), noise.shape

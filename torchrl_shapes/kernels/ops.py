@@ -13,10 +13,11 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .._upstream import are_plain, in_transform
 from . import backends, reference
+from .bits import Bits, unpack
 
 
 def score(
-    logits: Tensor, mask: Tensor, action: Tensor | None, repeat: int, nvec: Sequence[int]
+    logits: Tensor, mask: Tensor | Bits, action: Tensor | None, repeat: int, nvec: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     """Return the log-prob `[rows]` of `action` and the entropy `[rows]`, each summed over the heads.
 
@@ -31,23 +32,37 @@ def score(
 
     Args:
         logits: `[rows, n]`, of any float dtype.
-        mask: bool `[m, n]`. Row `r` reads `mask[r // repeat % m]`.
+        mask: bool `[m, n]`, packed or not. Row `r` reads `mask[r // repeat % m]`.
         action: int64 `[rows, len(nvec)]`, or None when only the entropy is wanted.
         repeat: how many consecutive rows share a mask.
         nvec: the widths of the heads, which sum to `n`.
     """
     name = _choose(logits, mask, action, repeat, nvec)
     if name == "reference":
-        return reference.score(logits, mask, action, repeat, nvec)
+        return reference.score(logits, unpack(mask), action, repeat, nvec)
     if torch.compiler.is_compiling():
-        return score_op(logits, mask, action, repeat, nvec, name)[:2]
+        return score_op(logits, unpack(mask), action, repeat, nvec, name)[:2]
+    mask = mask if name == "numba" else unpack(mask)
     if logits.requires_grad and torch.is_grad_enabled():
         return _EagerScore.apply(logits, _savable(mask), _savable(action), repeat, tuple(nvec), name)
     return backends.load(name).forward(logits, mask, action, repeat, tuple(nvec))[:2]
 
 
+def score_samples(
+    logits: Tensor, mask: Tensor | Bits, actions: Tensor, repeat: int, nvec: Sequence[int]
+) -> Tensor:
+    """Return the log-probs `[samples, rows]` of int64 `actions [samples, rows, len(nvec)]`. See `score`.
+
+    The kernels score one action a row. The reference normalises only once, so it is the default here.
+    """
+    if backends.state.forced in ("auto", "reference") or not len(actions):
+        backends.choose("reference", logits.device, logits.dtype, False)
+        return reference.score_samples(logits, unpack(mask), actions, repeat, nvec)
+    return torch.stack([score(logits, mask, action, repeat, nvec)[0] for action in actions])
+
+
 def sample(
-    logits: Tensor, mask: Tensor, repeat: int, nvec: Sequence[int], draws: int
+    logits: Tensor, mask: Tensor | Bits, repeat: int, nvec: Sequence[int], draws: int
 ) -> tuple[Tensor, Tensor]:
     """Draw int64 actions `[draws, rows, heads]` from torch's generator, with their log-probs `[draws, rows]`.
 
@@ -56,11 +71,12 @@ def sample(
     """
     name = _choose(logits, mask, None, repeat, nvec)
     if name == "reference":
-        return reference.sample(logits, mask, repeat, nvec, draws)
+        return reference.sample(logits, unpack(mask), repeat, nvec, draws)
     # float64, since 24 random bits cannot reach the tail of a large vocabulary
     noise = torch.rand(draws, logits.shape[0], len(nvec), dtype=torch.float64, device=logits.device)
     if torch.compiler.is_compiling():
-        return sample_op(logits.detach(), mask, repeat, nvec, noise, name)
+        return sample_op(logits.detach(), unpack(mask), repeat, nvec, noise, name)
+    mask = mask if name == "numba" else unpack(mask)
     return backends.load(name).sample(logits, mask, repeat, tuple(nvec), noise)
 
 
@@ -69,17 +85,19 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _choose(logits: Tensor, mask: Tensor, action: Tensor | None, repeat: int, nvec: Sequence[int]) -> str:
+def _choose(
+    logits: Tensor, mask: Tensor | Bits, action: Tensor | None, repeat: int, nvec: Sequence[int]
+) -> str:
     _check_layout(logits, mask, action, repeat, nvec)
     if torch.compiler.is_compiling():
         plain = not (_is_exporting() or in_transform()) and unpack_dual(logits).tangent is None
     else:
-        plain = are_plain(logits, mask, action)
+        plain = are_plain(logits, None if isinstance(mask, Bits) else mask, action)
     return backends.choose(backends.state.forced, logits.device, logits.dtype, plain)
 
 
 def _check_layout(
-    logits: Tensor, mask: Tensor, action: Tensor | None, repeat: int, nvec: Sequence[int]
+    logits: Tensor, mask: Tensor | Bits, action: Tensor | None, repeat: int, nvec: Sequence[int]
 ) -> None:
     """The kernels follow raw pointers, so this is what keeps them inside the tensors."""
     (rows, n), (masks, width), device = logits.shape, mask.shape, logits.device
@@ -87,14 +105,13 @@ def _check_layout(
         width == n == sum(nvec)
         and min(nvec) > 0
         and ((masks > 0 and repeat > 0) or rows == 0)
-        and mask.dtype == torch.bool
-        and mask.device == device
+        and (logits.is_cpu if isinstance(mask, Bits) else mask.dtype == torch.bool and mask.device == device)
         and (
             action is None
             or (action.shape == (rows, len(nvec)) and action.dtype == torch.int64 and action.device == device)
         )
     ):
-        given = {"logits": logits, "mask": mask, "action": action}
+        given = {"logits": logits, "mask": unpack(mask), "action": action}
         found = [
             f"{key} {list(x.shape)} {x.dtype} on {x.device}" for key, x in given.items() if x is not None
         ]
@@ -105,9 +122,9 @@ def _check_layout(
         )
 
 
-def _savable(tensor: Tensor | None) -> Tensor | None:
+def _savable(tensor: Any) -> Any:
     """Autograd refuses to save a tensor that was collected under `inference_mode`."""
-    return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
+    return tensor.clone() if isinstance(tensor, Tensor) and tensor.is_inference() else tensor
 
 
 class _EagerScore(torch.autograd.Function):
@@ -115,14 +132,15 @@ class _EagerScore(torch.autograd.Function):
     def forward(
         ctx: Any,
         logits: Tensor,
-        mask: Tensor,
+        mask: Tensor | Bits,
         action: Tensor | None,
         repeat: int,
         nvec: tuple[int, ...],
         name: str,
     ) -> tuple[Tensor, Tensor]:
         log_prob, entropy, stats = backends.load(name).forward(logits, mask, action, repeat, nvec)
-        ctx.save_for_backward(logits, mask, action, stats)
+        ctx.bits = mask if isinstance(mask, Bits) else None
+        ctx.save_for_backward(logits, None if ctx.bits else mask, action, stats)
         ctx.options = repeat, nvec, name
         return log_prob, entropy
 
@@ -137,10 +155,13 @@ def _differentiate(
     ctx: Any, fused: Callable[..., Tensor] | None, *d_results: Tensor
 ) -> tuple[Tensor | None, ...]:
     (logits, mask, action, stats), (repeat, nvec, name) = ctx.saved_tensors, ctx.options
+    mask = ctx.bits if mask is None else mask
     if fused is None or torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable
-        grad = reference.gradient(logits, mask, action, repeat, nvec, *d_results)
+        grad = reference.gradient(logits, unpack(mask), action, repeat, nvec, *d_results)
     else:
-        grad = fused(logits, mask, action, repeat, nvec, stats, *d_results, name)
+        mask = mask if fused is _backward else unpack(mask)
+        # A hook on saved tensors may hand them back with other strides.
+        grad = fused(logits, mask, action, repeat, nvec, stats.contiguous(), *d_results, name)
     return grad, None, None, None, None, None
 
 

@@ -66,6 +66,12 @@ def score(
     return torch.stack([pick(*head, action[:, i]) for i, head in enumerate(heads)]).sum(0), total
 
 
+def score_samples(logits: Tensor, mask: Tensor, actions: Tensor, repeat: int, nvec: Sequence[int]) -> Tensor:
+    """See `kernels.score_samples`."""
+    heads = _heads(logits, mask, repeat, nvec)
+    return torch.stack([pick(*head, actions[..., i]) for i, head in enumerate(heads)]).sum(0)
+
+
 def gradient(
     logits: Tensor,
     mask: Tensor,

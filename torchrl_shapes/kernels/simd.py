@@ -269,26 +269,37 @@ def transpose(_: Any, array: Any, start: Any) -> Any:
     return _emits(types.none(array, types.intp), emit)
 
 
+def _bits_from(builder: Any, mask: Any, index: Any) -> Any:
+    """An int32 whose low bits are the mask's from `index` on. `mask` is an address counted in bits."""
+    at = builder.add(mask, index)
+    word = builder.load(builder.inttoptr(builder.lshr(at, at.type(3)), _I32.as_pointer()), align=1)
+    return builder.lshr(word, builder.and_(builder.trunc(at, _I32), _I32(7)))
+
+
 @intrinsic
 def load_legal(_: Any, logits: Any, mask: Any, start: Any, stop: Any) -> Any:
     """Read a vector from `logits[start:stop]`, with `-inf` in masked slots and past `stop`."""
 
     def emit(builder: Any, logits: Any, mask: Any, start: Any, stop: Any) -> Any:
-        def read(array: Any, lanes: Any) -> Any:
-            address, kind, name = _window(builder, array, start)
-            if lanes is None:
-                return builder.load(address, align=1)
-            return _call(builder, f"llvm.masked.load.{name}.p0", kind, address, _I32(1), lanes, kind(None))
+        bits = builder.trunc(_bits_from(builder, mask, start), ir.IntType(LANES))
+        allowed = builder.bitcast(bits, ir.VectorType(ir.IntType(1), LANES))
 
-        def read_both(lanes: Any) -> Any:
-            value, legal = read(logits, lanes), read(mask, lanes)
+        def read(lanes: Any) -> Any:
+            address, kind, name = _window(builder, logits, start)
+            if lanes is None:
+                value, legal = builder.load(address, align=1), allowed
+            else:
+                value = _call(
+                    builder, f"llvm.masked.load.{name}.p0", kind, address, _I32(1), lanes, kind(None)
+                )
+                legal = builder.and_(allowed, lanes)
             if value.type != _FLOATS:
                 value = builder.bitcast(builder.shl(builder.zext(value, _INTS), _ints(16)), _FLOATS)
-            return builder.select(builder.icmp_unsigned("!=", legal, legal.type(None)), value, _floats(-inf))
+            return builder.select(legal, value, _floats(-inf))
 
-        return _whole_or_tail(builder, start, stop, read_both)
+        return _whole_or_tail(builder, start, stop, read)
 
-    return _emits(_vector(logits, mask, types.intp, types.intp), emit)
+    return _emits(_vector(logits, types.intp, types.intp, types.intp), emit)
 
 
 @intrinsic
@@ -296,12 +307,14 @@ def load_one(_: Any, logits: Any, mask: Any, index: Any) -> Any:
     """Read `logits[index]`, or `-inf` if it is masked."""
 
     def emit(builder: Any, logits: Any, mask: Any, index: Any) -> Any:
-        value, legal = builder.load(builder.gep(logits, [index])), builder.load(builder.gep(mask, [index]))
+        value = builder.load(builder.gep(logits, [index]))
         if value.type != ir.FloatType():
             value = builder.bitcast(builder.shl(builder.zext(value, _I32), _I32(16)), ir.FloatType())
-        return builder.select(builder.icmp_unsigned("!=", legal, legal.type(0)), value, value.type(-inf))
+        return builder.select(
+            builder.trunc(_bits_from(builder, mask, index), ir.IntType(1)), value, value.type(-inf)
+        )
 
-    return _emits(types.float32(logits, mask, types.intp), emit)
+    return _emits(types.float32(logits, types.intp, types.intp), emit)
 
 
 def _round_to_bfloat16(builder: Any, value: Any) -> Any:

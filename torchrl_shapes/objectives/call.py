@@ -1,5 +1,7 @@
 """One call of a wrapped loss: its aligned batch, and the way back to what the networks expect."""
 
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import nan
 from typing import Any
@@ -7,16 +9,20 @@ from typing import Any
 import torch
 from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase
 from torch import Tensor
+from torch.compiler import is_compiling
 from torchrl.objectives import ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
 from .. import values
+from .._upstream import in_transform
 from ..errors import ShapeError
 from ..shapes import Shape, solid
 from . import excluded
 from .heads import Head, label
-from .junk import without_junk
+from .junk import is_sound, without_junk, written
 from .layout import Entry, Layout, conform, loss_mask_keys
+from .networks import is_known
+from .recurrent import networks_of
 from .table import Needs
 
 
@@ -47,6 +53,7 @@ class Call:
         keys: Any = None,
         reads_logits: bool = False,
         needs_steps: bool = True,
+        networks: Sequence[Any] | None = None,
     ) -> None:
         self.layout, self.keys, self.reads_logits = layout, keys, reads_logits
         self.shared: list[NestedKey] = []
@@ -59,11 +66,16 @@ class Call:
             self.valid = mask if self.valid is None else self.valid & mask
         if self.valid is not None and values.is_free_to_read(self.valid) and self.valid.all():
             self.valid = None
-        self.inputs = data if self.valid is None else without_junk(data, self.masks, self.valid, needs_steps)
+        self.inputs, self._needs_steps, self._may_retry = data, needs_steps, False
+        if self.valid is not None:
+            known = networks is not None and all([is_known(network) for network in networks])  # noqa: C419
+            self.inputs = without_junk(data, self.masks, self.valid, needs_steps, known)
+            self._may_retry = not known and not is_compiling() and not in_transform()
         self.data = self.inputs.copy()
         self.aligned: dict[NestedKey, Tensor] = {}
         self.checks_actions = True  # `check` turns it off, to count bad actions and carry on
         self.is_mended = False
+        self.is_stock = networks is not None  # the method that runs is TorchRL's own
         self._checked: list[NestedKey] = []
         self._moved: list[tuple[Tensor, Tensor]] = []
         for entry in layout.entries:
@@ -75,14 +87,42 @@ class Call:
                 self.data.set(entry.key, aligned)
 
     @staticmethod
-    def of_loss(loss: Any, needs: Needs, data: TensorDictBase) -> "Call":
+    def of_loss(loss: Any, needs: Needs, data: TensorDictBase, is_stock: bool) -> "Call":
         data = dense(data)
         layout = Layout.of_loss(loss, needs, data, loss_mask_keys(loss, data))
         if needs.columns:
             needs_steps = data.get(loss.tensor_keys.advantage, None) is None
         else:
             needs_steps = loss.value_type not in (ValueEstimators.TD0, TD0Estimator)
-        return Call(data, layout, loss.tensor_keys, needs.reads_logits, needs_steps)
+        # A user's method may run networks that we do not know of.
+        networks = networks_of(loss) if is_stock else None
+        return Call(data, layout, loss.tensor_keys, needs.reads_logits, needs_steps, networks)
+
+    def run(self, network: Callable[[TensorDictBase], Any], data: TensorDictBase) -> Any:
+        """`network(data)`. If it fails on the excluded rows, it runs again with copies of a valid row there."""
+        if not self._may_retry or self.valid is None or data.batch_size != self.layout.batch:
+            return network(data)
+
+        def attempt(inputs: TensorDictBase) -> tuple[Any, bool]:
+            before, out = inputs.copy(), network(inputs)
+            return out, is_sound(before, out if isinstance(out, TensorDictBase) else inputs)
+
+        given, first = data.copy(), None
+        with suppress(IndexError, RuntimeError, ValueError):  # a fault that is not the padding's comes again
+            first, is_done = attempt(data)
+            if is_done:
+                return first
+        clean = without_junk(given, self.masks, self.valid, self._needs_steps, True)
+        before = clean.copy()
+        second, is_done = attempt(clean)
+        if first is not None and not is_done:
+            return first
+        data.update(written(before, clean))
+        return data if second is clean else second
+
+    def owns(self, data: TensorDictBase) -> bool:
+        """Whether `data` is this call's aligned batch, or a shallow copy of it."""
+        return any([data.get(key, None) is tensor for key, tensor in self.aligned.items()])  # noqa: C419
 
     def _read_mask(self, entry: Entry) -> Tensor:
         self.note_sharing(entry.key, entry.tensor)
@@ -201,8 +241,11 @@ class Call:
             out.update({name: value * factor for name, value in out.items() if name.startswith("loss")})
 
 
-class Scope:
-    """Where the views of a loss's networks find the running call. Between calls they do nothing."""
+class Scope(threading.local):
+    """Where the views of a loss's networks find this thread's call. Between calls they do nothing."""
 
     def __init__(self) -> None:
         self.call: Call | None = None
+
+    def __reduce__(self) -> Any:
+        return Scope, ()

@@ -1,6 +1,6 @@
 """Keeps rows that a loss mask excludes out of gradients, statistics and metrics.
 
-Nothing here depends on values for its shapes, so it compiles and needs no host sync.
+What a loss uses of it does not depend on values for its shapes, so it compiles and needs no host sync.
 """
 
 from collections.abc import Sequence
@@ -30,13 +30,18 @@ def any_agent(valid: Tensor, batch: Shape) -> Tensor:
     return valid.flatten(len(batch)).any(-1) if valid.ndim > len(batch) else valid
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """`tensor` in float32 or wider: sums and squares overflow in half precision."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def mean(valid: Tensor, tensor: Tensor, dims: list[int] | None = None, less: int = 0) -> Tensor:
     """The mean of `tensor [*S, ...]` over valid rows, or 0 if there are none. `dims` are kept at size 1."""
     used = spread(valid, tensor).expand(tensor.shape)
     total, count = (
-        x.sum() if dims is None else x.sum(dims, keepdim=True) for x in (keep(valid, tensor), used)
+        x.sum() if dims is None else x.sum(dims, keepdim=True) for x in (widened(keep(valid, tensor)), used)
     )
-    return total / (count - less).clamp_min(1)
+    return (total / (count - less).clamp_min(1)).to(tensor.dtype)
 
 
 def standardize(valid: Tensor, advantage: Tensor, exclude_dims: Sequence[int]) -> Tensor:
@@ -45,10 +50,25 @@ def standardize(valid: Tensor, advantage: Tensor, exclude_dims: Sequence[int]) -
     dims = [dim for dim in range(advantage.ndim) if dim not in excluded]
     if not dims:
         return advantage
-    centred = advantage - mean(valid, advantage, dims)
+    centred = widened(advantage) - mean(valid, widened(advantage), dims)
     scale = mean(valid, centred.square(), dims, less=1).sqrt().clamp_min(1e-6)
     several = spread(valid, advantage).expand(advantage.shape).sum(dims, keepdim=True) > 1
-    return torch.where(several, centred / scale, advantage)
+    return torch.where(several, (centred / scale).to(advantage.dtype), advantage)
+
+
+def standardize_groups(valid: Tensor | None, tensor: Tensor, groups: Tensor | None) -> Tensor:
+    """What TorchRL's estimators give when they standardise the valid rows, within `groups` if there are any."""
+    groups = tensor.new_zeros((), dtype=torch.int64) if groups is None else groups
+    ids, group = spread(groups, tensor).expand(tensor.shape).unique(return_inverse=True)
+
+    def total(terms: Tensor) -> Tensor:
+        return terms.new_zeros(len(ids)).index_add(0, group.flatten(), keep(valid, terms).flatten())[group]
+
+    wide = tensor.double() if tensor.is_cpu else widened(tensor)  # `index_add` sums one term at a time
+    count = total(torch.ones_like(wide))
+    centred = keep(valid, wide - total(wide) / count.clamp_min(1))
+    variance = total(centred.square()) / (count - 1).clamp_min(1)
+    return (centred / variance.clamp_min(1e-10).sqrt()).to(tensor.dtype)
 
 
 def metrics(loss: Any, valid: Tensor, seen: dict[str, Any]) -> dict[str, Tensor]:
@@ -78,10 +98,13 @@ def metrics(loss: Any, valid: Tensor, seen: dict[str, Any]) -> dict[str, Tensor]
     if "critic" in seen:
         target, value, old = seen["critic"]
         residual, total = (
-            mean(valid, (x - mean(valid, x, [0])).square(), [0])[0] for x in (target - value, target)
+            mean(valid, (x - mean(valid, x, [0])).square(), [0])[0]
+            for x in (widened(target - value), widened(target))
         )
         explained = 1 - residual / (total + torch.finfo(target.dtype).eps)
-        found["explained_variance"] = keep(valid.any(0), explained)
+        found["explained_variance"] = keep(valid.any(0), explained).to(
+            torch.promote_types(target.dtype, value.dtype)
+        )
         if old is not None and loss.clip_value is not None:
             found["value_clip_fraction"] = mean(
                 valid, ((value - old).abs() > loss.clip_value).to(value.dtype)

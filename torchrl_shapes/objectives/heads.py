@@ -54,8 +54,22 @@ def kind_of(cls: Any) -> str:
     return "joint" if issubclass(cls, _JOINT) else "other"
 
 
-def is_composite(cls: Any) -> bool:
-    return isinstance(cls, type) and issubclass(cls, CompositeDistribution)
+def unwrapped(cls: Any, kwargs: Mapping[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    """The class behind `functools.partial`, and every keyword argument that it will get."""
+    kwargs = dict(kwargs or {})
+    while isinstance(cls, partial) and not cls.args:
+        cls, kwargs = cls.func, cls.keywords | kwargs
+    return cls, kwargs
+
+
+def constructor(module: ProbabilisticTensorDictModule) -> tuple[Any, dict[str, Any]]:
+    return unwrapped(module.distribution_class, module.distribution_kwargs)
+
+
+def is_composite(module: ProbabilisticTensorDictModule) -> bool:
+    """Whether `module` takes its heads from a `distribution_map`."""
+    cls, kwargs = constructor(module)
+    return "distribution_map" in kwargs and isinstance(cls, type) and issubclass(cls, CompositeDistribution)
 
 
 def steps(network: Any) -> list[Any]:
@@ -118,11 +132,11 @@ def components(
     module: ProbabilisticTensorDictModule,
 ) -> list[tuple[NestedKey, NestedKey, Any, Mapping[str, Any]]]:
     """For each head of a composite module: its action's key, its parameters' key, class and arguments."""
-    kwargs = module.distribution_kwargs
+    kwargs = constructor(module)[1]
     names = {join(name): join(key) for name, key in (kwargs.get("name_map") or {}).items()}
     extra = {join(name): value for name, value in (kwargs.get("extra_kwargs") or {}).items()}
     return [
-        (names.get(join(name), join(name)), join(name), cls, extra.get(join(name), {}))
+        (names.get(join(name), join(name)), join(name), *unwrapped(cls, extra.get(join(name))))
         for name, cls in kwargs["distribution_map"].items()
     ]
 
@@ -141,21 +155,35 @@ def policy_heads(actor: nn.Module, action: Any, log_prob: Any) -> tuple[list[Hea
             ], False
         return [Head(join(key), suffixed(join(key), "_log_prob"), "other") for key in actions], True
     several = len(actions) > 1 or getattr(actor, "return_composite", False)
-    composite = several or is_composite(modules[-1].distribution_class)
+    composite = several or is_composite(modules[-1]) or _hides_heads(modules[-1], actions)
     heads = []
     for module in modules if several else modules[-1:]:
-        if is_composite(module.distribution_class):
+        if is_composite(module):
             for key, params, cls, _ in components(module):
                 mask = join(module.in_keys[0], params, "mask")
                 heads.append(Head(key, suffixed(key, "_log_prob"), kind_of(cls), mask))
             continue
+        if composite and len(module.dist_sample_keys) > 1:
+            heads += [
+                Head(join(key), suffixed(join(key), "_log_prob"), "other") for key in module.dist_sample_keys
+            ]
+            continue
         key = join(module.dist_sample_keys[0] if composite else actions[0])
         stored = suffixed(key, "_log_prob") if composite else log_prob
         mask = dict(zip(module.dist_keys, module.in_keys, strict=True)).get("mask")
-        stored, kwargs = stored[0] if isinstance(stored, list) else stored, module.distribution_kwargs
+        stored, kwargs = stored[0] if isinstance(stored, list) else stored, constructor(module)[1]
         event_ndim = kwargs.get("event_dims") or kwargs.get("event_dim") or 1
         heads.append(Head(key, stored, kind_of(module.distribution_class), mask, event_ndim))
     return heads, composite
+
+
+def _hides_heads(module: ProbabilisticTensorDictModule, actions: list[NestedKey]) -> bool:
+    """Whether a function builds a composite: it samples several entries, or one inside the loss's action."""
+    sample, action = (
+        key if isinstance(key, tuple) else (key,)
+        for key in map(join, (module.dist_sample_keys[0], actions[0]))
+    )
+    return len(module.dist_sample_keys) > 1 or (len(sample) > len(action) and sample[: len(action)] == action)
 
 
 def q_head(network: nn.Module, action: NestedKey, action_space: str) -> Head:

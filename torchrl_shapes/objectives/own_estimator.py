@@ -8,8 +8,7 @@ from torchrl.objectives.value import TD0Estimator
 
 from . import estimators, excluded
 from .layout import conform
-from .recurrent import reset_keys
-from .subclass import overriding
+from .networks import memories
 from .views import View, view
 
 
@@ -25,8 +24,7 @@ class OwnEstimator:
     def __call__(self, data: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
         call = self._loss._scope.call
         inputs = call.restore(data, list(call.aligned)).copy()
-        with overriding(self._loss._scope, call=None):
-            out = self._estimator(inputs, *args, **kwargs)
+        out = self._loss._within(None, self._estimator, inputs, *args, **kwargs)
         data.update(out.exclude(*call.aligned))
         for name in self._loss._needs.columns:
             key = getattr(call.keys, name)
@@ -60,4 +58,4 @@ class OwnEstimator:
 
 
 def _is_recurrent(data: TensorDictBase, network: Any) -> bool:
-    return data.get("is_init", None) is not None and bool(reset_keys(network))  # the first test is cheaper
+    return data.get("is_init", None) is not None and bool(memories(network))  # the first test is cheaper

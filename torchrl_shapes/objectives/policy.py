@@ -1,6 +1,7 @@
 """Builds a policy's distribution from aligned parameters, with one log-prob for each row of `S`."""
 
 from collections.abc import Mapping
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
 from ..shapes import Shape, solid
 from .call import Call
-from .heads import components, is_composite, join, label, run_step, steps
+from .heads import components, constructor, is_composite, join, label, run_step, steps
 from .parameters import aligned_parameters, stored_action, wrong_width
 
 _OURS = {
@@ -52,20 +53,19 @@ def get_dist(call: Call, actor: Any, data: TensorDictBase, run: bool = True) -> 
         if not isinstance(module, ProbabilisticTensorDictModule):
             tolerant = getattr(actor, "partial_tolerant", False)
             if run and not (tolerant and any(data.get(key, None) is None for key in module.in_keys)):
-                data = run_step(module, data)
+                data = call.run(partial(run_step, module), data)
             continue
         if not call.layout.composite and module is modules[-1]:
             return _build_one(call, module, data, keys[0])
-        composite = is_composite(module.distribution_class)
-        own = [part[0] for part in components(module)] if composite else module.dist_sample_keys
-        if own[0] in keys and composite:
+        own = [part[0] for part in components(module)] if is_composite(module) else module.dist_sample_keys
+        if own[0] in keys and isinstance(data.get(module.in_keys[0], None), TensorDictBase):
             found.update(_build_many(call, module, data))
         elif own[0] in keys:
             found[own[0]] = _build_one(call, module, data, own[0])
         if run and module is not modules[-1]:
             stored = {key: call.inputs.get(key, None) for key in own}
             # A latent that the loss does not score is drawn again, since gradients flow through it.
-            is_latent = own[0] not in keys and getattr(module.distribution_class, "has_rsample", False)
+            is_latent = own[0] not in keys and getattr(constructor(module)[0], "has_rsample", False)
             if is_latent or data.batch_size != call.layout.batch or any(x is None for x in stored.values()):
                 data = module(data)
             else:
@@ -90,8 +90,13 @@ def _compose(call: Call, parts: dict[NestedKey, Distribution], batch: Shape) -> 
 
 def _build_many(call: Call, module: Any, data: TensorDictBase) -> dict[NestedKey, Distribution]:
     batch, built = tuple(data.batch_size), {}
-    if module.distribution_class is not CompositeDistribution or not _is_stock(module):
-        return dict(adapt(call, module.get_dist(data), batch).dists)
+    if constructor(module)[0] is not CompositeDistribution or not _is_stock(module):
+        dist = adapt(call, module.get_dist(data), batch)
+        return (
+            dict(dist.dists)
+            if isinstance(dist, CompositeDistribution)
+            else {module.dist_sample_keys[0]: dist}
+        )
     for key, name, cls, kwargs in components(module):
         at = join(module.in_keys[0], name)
         keys = {param: join(at, param) for param, _ in data[at].items()}
@@ -105,12 +110,12 @@ def _is_stock(module: Any) -> bool:
 
 
 def _build_one(call: Call, module: Any, data: TensorDictBase, key: NestedKey) -> Distribution:
-    cls = module.distribution_class
+    cls, kwargs = constructor(module)
     names = [name if isinstance(name, str) else name[-1] for name in module.dist_keys]
     keys = dict(zip(names, module.in_keys, strict=True))
     params = aligned_parameters(call, data, keys, key, cls)
     if _is_stock(module):
-        dist = _OURS.get(cls, cls)(**params, **module.distribution_kwargs)
+        dist = _OURS.get(cls, cls)(**kwargs | params)
     else:
         dist = module.get_dist(
             data.copy().update({keys[name]: x for name, x in params.items() if x is not None})
@@ -123,6 +128,8 @@ def _adapt_one(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
     rows = (*batch, *action.agents)
     if type(dist) in _OURS and dist.num_samples == dist.logits.shape[-1]:
         dist = _OURS[type(dist)](dist.logits, mask=dist.mask, neg_inf=dist.neg_inf)
+    if isinstance(dist, CompositeDistribution):
+        return adapt(call, dist, batch)
     if isinstance(dist, MaskedDistribution):
         if dist.batch_shape != rows and solid(dist.batch_shape) == solid(rows):
             dist = dist._rebatch(lambda tensor: tensor.reshape(*rows, tensor.shape[-1]))

@@ -23,7 +23,7 @@ def mend(loss: Any, call: Call, out: TensorDictBase, beta: Tensor | None) -> Non
     if call.valid is not None:
         with torch.no_grad():
             _mend_metrics(loss, call, call.valid, out)
-            if beta is not None:
+            if beta is not None and "kl" in out:
                 kl = excluded.mean(call.valid, out["kl"])
                 factor = torch.where(kl < loss.dtarg / 1.5, loss.decrement, 1.0)
                 factor = torch.where(kl > loss.dtarg * 1.5, loss.increment, factor)

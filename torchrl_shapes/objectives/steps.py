@@ -1,76 +1,74 @@
 """Moves a batch into time order for an estimator, and its results back."""
 
+from math import prod
 from typing import TypeVar
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..timeline import find_timeline
+from ..shapes import Shape
+from ..timeline import Timeline
 from . import excluded
 
 _Data = TypeVar("_Data", Tensor, TensorDictBase)
 
 
 class Steps:
-    """The steps of a batch with time last. If that takes more than moving an axis, they are one flat row.
+    """A layout of a batch's steps that has time last.
 
-    Attributes:
-        last: bool, in the new layout: the step ends a fragment. None if order does not matter.
-        order: the flat index of each step, or None if only an axis moves.
+    Args:
+        axis: the batch axis that moves last.
+        index: in place of that, the flat index of the step in each place of the layout, or -1 for none.
     """
 
-    def __init__(
-        self, data: TensorDictBase, time_dim: int | None, done: Tensor | None, ordered: bool
-    ) -> None:
-        self.batch = tuple(data.batch_size)
-        self.axis = data.ndim - 1
-        self.order: Tensor | None = None
-        self.last: Tensor | None = None
-        if ordered:
-            timeline = find_timeline(data, time_dim, done)
-            if timeline.time_dim is None:
-                self.order, self.last = timeline.order, timeline.last
-            else:
-                self.axis = timeline.time_dim
-                self.last = timeline.last.reshape([self.batch[axis] for axis in self._axes()])
-        elif (mask := data.get(excluded.PADDING, None)) is not None:
-            self.order = excluded.any_agent(mask.bool(), self.batch).flatten().nonzero()[:, 0]
+    def __init__(self, batch: Shape, axis: int, index: Tensor | None = None) -> None:
+        self.batch, self.axis, self.index = batch, axis, index
+
+    @staticmethod
+    def in_order(batch: Shape, timeline: Timeline) -> "Steps":
+        """The caller's rows if time is one of their axes, and else one flat row."""
+        return Steps(batch, timeline.axis, timeline.order if timeline.time_dim is None else None)
+
+    @staticmethod
+    def packed(batch: Shape, timeline: Timeline) -> "Steps":
+        """Whole fragments in short rows, since a recursion takes one turn for each place in a row."""
+        step, first = torch.arange(len(timeline.order), device="cpu"), timeline.last.roll(1)
+        start = torch.where(first, step, 0).cummax(0).values
+        # Fragments that start within the same stretch, as long as the longest one, share a row.
+        row = start // (int((step - start).max()) + 1)
+        column = step - torch.searchsorted(row, row)
+        index = step.new_full((int(row[-1]) + 1, int(column.max()) + 1), -1)
+        return Steps(batch, timeline.axis, index.index_put_((row, column), timeline.order))
+
+    def arrange(self, data: _Data) -> _Data:
+        """From `[*batch, ...]` to this layout. A place that has no step repeats another."""
+        if self.index is not None:
+            return data.reshape(prod(self.batch), *data.shape[len(self.batch) :])[self.index.clamp(min=0)]
+        return self._permute(data, self._axes())
+
+    def restore(self, data: _Data) -> _Data:
+        """From this layout to `[*batch, ...]`, with zeros for the steps that it lacks."""
+        if self.index is None:
+            return self._permute(data, [self._axes().index(axis) for axis in range(len(self.batch))])
+        index = self.index.flatten()
+        slots = (index >= 0).nonzero()[:, 0]
+        place = index.new_full((prod(self.batch),), -1).index_put_((index[slots],), slots)
+        rest = data.shape[self.index.ndim :]
+        data = data.reshape(len(index), *rest)[place].reshape((*self.batch, *rest))
+        found = (place >= 0).reshape(self.batch)
+        if isinstance(data, Tensor):
+            return excluded.keep(found.to(data.device), data)
+        return data.apply(lambda x: excluded.keep(found.to(x.device), x))
+
+    def real(self, valid: Tensor | None) -> Tensor | None:
+        """Which places hold a step that is True in `valid [*batch]`. None if all do."""
+        if self.index is not None:
+            return None if (self.index >= 0).all() else self.index >= 0
+        return None if valid is None else self.arrange(valid)
 
     def _axes(self) -> list[int]:
         return [axis for axis in range(len(self.batch)) if axis != self.axis] + [self.axis]
 
-    def arrange(self, data: _Data) -> _Data:
-        """From `[*batch, ...]` to time order."""
-        if self.order is not None:
-            return data.reshape(torch.Size(self.batch).numel(), *data.shape[len(self.batch) :])[self.order]
-        return data if self.axis == len(self.batch) - 1 else data.permute(*self._axes(), *self._others(data))
-
-    def restore(self, data: _Data) -> _Data:
-        """From time order to `[*batch, ...]`, with zeros for padding."""
-        if self.order is None:
-            back = [self._axes().index(axis) for axis in range(len(self.batch))] if self.batch else []
-            return data if self.axis == len(self.batch) - 1 else data.permute(*back, *self._others(data))
-        place = self.order.new_full((torch.Size(self.batch).numel(),), -1)
-        place[self.order] = torch.arange(len(self.order), device=place.device)
-        data, real = data[place].reshape((*self.batch, *data.shape[1:])), (place >= 0).reshape(self.batch)
-        return (
-            excluded.keep(real, data)
-            if isinstance(data, Tensor)
-            else data.apply(lambda x: excluded.keep(real, x))
-        )
-
-    def _others(self, data: _Data) -> range:
-        return range(len(self.batch), data.ndim)
-
-    def first(self) -> Tensor:
-        """Flat bool: the step starts a fragment."""
-        assert self.last is not None
-        return self.last.flatten().roll(1)
-
-    def grid(self) -> tuple[Tensor, Tensor] | None:
-        """Each flat step's fragment and place in it, unless such a table would be mostly empty."""
-        first = self.first()
-        fragment = first.cumsum(0) - 1
-        place = torch.arange(len(first), device=first.device) - first.nonzero()[fragment, 0]
-        return (fragment, place) if (fragment[-1] + 1) * (place.max() + 1) <= 16 * len(first) else None
+    def _permute(self, data: _Data, axes: list[int]) -> _Data:
+        return data if self.axis == len(self.batch) - 1 else data.permute(*axes, *range(len(axes), data.ndim))

@@ -1,9 +1,11 @@
 """Makes the subclass that a wrapped object becomes, so that it stays the object and is not put in a box."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import wraps
 from typing import Any
+
+from .._upstream import TENSOR_KEYS
 
 # Called as `hook(self, method, *args, **kwargs)` in place of `method(self, *args, **kwargs)`.
 Hook = Callable[..., Any]
@@ -28,28 +30,28 @@ def _revive(plain: type) -> Any:
 
 def subclass(cls: type, mixin: type | None, hooks: Mapping[str, Hook], **attributes: Any) -> type:
     """`cls` under `mixin`, with each hook around the method of its name, if `cls` has one."""
-    methods = {name: _around(getattr(cls, name), hook) for name, hook in hooks.items() if hasattr(cls, name)}
+    methods = {name: around(getattr(cls, name), hook) for name, hook in hooks.items() if hasattr(cls, name)}
     namespace = {"_plain_class": cls, "__module__": "torchrl_shapes", "__doc__": cls.__doc__}
     name = attributes.get("_plain_class", cls).__name__
     return type(name, (mixin, cls) if mixin else (cls,), namespace | methods | attributes)
 
 
-def _around(method: Any, hook: Hook) -> Any:
+def around(method: Any, hook: Hook) -> Any:
     @wraps(method)
     def hooked(self: Any, *args: Any, **kwargs: Any) -> Any:
         return hook(self, method, *args, **kwargs)
 
+    hooked.is_hooked = True  # type: ignore[attr-defined]
     return hooked
 
 
-@contextmanager
-def overriding(target: Any, **values: Any) -> Iterator[None]:
-    """Set attributes for a while."""
-    old = {name: getattr(target, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(target, name, value)
-        yield
-    finally:
-        for name, value in old.items():
-            setattr(target, name, value)
+def twin(module: Any, keys: Mapping[str, Any] | None = None, /, **attributes: Any) -> Any:
+    """A second object over the same attributes, with some of them and of its `tensor_keys` replaced."""
+    names = module.tensor_keys  # made on first use
+    other = object.__new__(type(module))
+    vars(other).update(vars(module))
+    if keys:
+        attributes[TENSOR_KEYS] = replace(names, **keys)
+    for name, value in attributes.items():
+        object.__setattr__(other, name, value)
+    return other

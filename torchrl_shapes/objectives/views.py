@@ -1,6 +1,6 @@
 """Stand-ins for a loss's networks. They align outputs during a call, and leave the networks as they are."""
 
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -21,17 +21,23 @@ from .agents import not_an_index
 from .call import Call, Scope
 from .excluded import spread
 from .heads import is_stock, label, run_step, steps
-from .recurrent import next_state_keys
+from .junk import written
+from .networks import memories, state_keys
 
 
 class View:
     """A second face of a network: another class over the very same `__dict__`, so it is never out of date."""
 
     __slots__ = ()
+    _network_class: Any
     _plain: Any
     _scope: Scope
     _gives: str
     _output: str
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # A network that builds another of its class, as slicing does, is to get the class and not its view.
+        return cls._network_class(*args, **kwargs) if args or kwargs else object.__new__(cls._network_class)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Copies and pickles are of the network alone.
@@ -45,13 +51,16 @@ class View:
         if call is None or not args or not is_tensor_collection(args[0]):
             return self._plain(*args, **kwargs)
         data = args[0]
-        is_module = isinstance(self._plain, nn.Module)
-        inputs = call.restore(data, self._plain.in_keys if is_module else list(data.keys(True, True)))
-        out = self._run(call, inputs, *args[1:], **kwargs)
+        inputs = call.restore(data, _in_keys(self._plain, call))
+        before = None if inputs is data else inputs.copy()
+        out = call.run(lambda x: self._run(call, x, *args[1:], **kwargs), inputs)
+        if not is_tensor_collection(out):  # it works in place, and returns nothing
+            out = inputs
         if out.ndim < data.ndim:
             out.batch_size = data.batch_size
-        if out is inputs and inputs is not data:
-            out = data.update(out.select(*self._plain.out_keys, strict=False))
+        if out is inputs and before is not None:
+            keys = getattr(self._plain, "out_keys", None)
+            out = data.update(out.select(*keys, strict=False) if keys else written(before, out))
         if self._gives != "policy":
             self._align_output(call, out)
         return out
@@ -59,7 +68,7 @@ class View:
     def _align_output(self, call: Call, out: TensorDictBase) -> None:
         key = getattr(call.keys, self._output)
         tensor = out.get(key, None)
-        if tensor is None:
+        if not isinstance(tensor, Tensor):
             return
         if self._gives == "q":
             aligned = _q_values(call, key, tensor, out)
@@ -72,6 +81,11 @@ class View:
                 call.seen["critic"] = target, aligned.detach(), call.aligned.get(key)
         if aligned is not tensor:
             out.set(key, aligned)
+
+
+def _in_keys(network: Any, call: Call) -> list[Any]:
+    """The entries that `network` may read: any of them, unless it says which."""
+    return getattr(network, "in_keys", None) or list(call.aligned)
 
 
 def _q_values(call: Call, key: Any, tensor: Tensor, data: TensorDictBase) -> Tensor:
@@ -94,7 +108,7 @@ class _QView(View):
     def _run(self, call: Call, data: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
         """Align the mask where it meets the Q-values, which is inside the network."""
         # A pass over a sequence blanks the stored next states, which double DQN goes on to read.
-        states = next_state_keys(self._plain) if data.get("is_init", None) is not None else None
+        states = state_keys(memories(self._plain)).values() if data.get("is_init", None) is not None else None
         stored = data.select(*states, strict=False) if states else None
         out = nn.Module.__call__(self, data, *args, **kwargs)  # its hooks, around `forward` below
         return out if stored is None else out.update(stored)
@@ -144,21 +158,19 @@ class _PolicyView(View):
         call = self._scope.call
         if call is None:
             return self._plain.get_dist(tensordict, *args, **kwargs)
-        inputs = call.restore(tensordict, self._plain.in_keys)
+        reads = _in_keys(self._plain, call)
+        inputs = call.restore(tensordict, reads)
         own = getattr(type(self._plain), "get_dist", None)
         if is_stock(self._plain) and not args and not kwargs:
             dist = policy.get_dist(call, self._plain, inputs)
         else:
             # Through the view, so that an override which calls `super()` reaches the method below.
-            dist = (
-                self._plain.get_dist(inputs, *args, **kwargs)
-                if own is None
-                else own(self, inputs, *args, **kwargs)
-            )
+            build = self._plain.get_dist if own is None else partial(own, self)
+            dist = call.run(lambda x: build(x, *args, **kwargs), inputs)
             dist = policy.adapt(call, dist, tuple(inputs.batch_size))
         if inputs is not tensordict:
             # A critic may read what the actor's trunk wrote.
-            tensordict.update(inputs.exclude(*self._plain.in_keys))
+            tensordict.update(inputs.exclude(*reads))
         return dist
 
     def build_dist_from_params(self, tensordict: TensorDictBase) -> Any:
@@ -180,7 +192,11 @@ _STOCK_BUILD = (
 
 @cache
 def _view_class(cls: type, gives: str) -> type:
-    slots = {"__slots__": ("_plain", "_scope", "_gives", "_output"), "__module__": cls.__module__}
+    slots: dict[str, Any] = {
+        "__slots__": ("_plain", "_scope", "_gives", "_output"),
+        "__module__": cls.__module__,
+    }
+    slots["_network_class"] = cls
     if not issubclass(cls, nn.Module):
         return type("View", (View,), slots)
     mixin = {"policy": _PolicyView, "q": _QView, "v": View}[gives]

@@ -12,11 +12,11 @@ from torchrl.objectives.value import VTrace
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 from .. import _upstream
-from . import excluded
+from . import critic, excluded, networks
 from .call import Call
+from .estimate import Estimate
 from .heads import join, policy_heads
 from .layout import Layout, summed_log_prob
-from .recurrent import reset_keys
 from .replay import replay
 from .steps import Steps
 from .views import plain
@@ -28,8 +28,9 @@ class StoredActionVTrace(VTrace):
     @property
     def in_keys(self) -> list[Any]:
         actor = self.actor_network
+        given = [*super().in_keys, *actor.in_keys, *getattr(actor, "dist_sample_keys", ["action"])]
         return list(
-            dict.fromkeys([*super().in_keys, *actor.in_keys, *getattr(actor, "dist_sample_keys", ["action"])])
+            dict.fromkeys(key for some in given for key in (some if isinstance(some, list) else [some]))
         )
 
     def forward(
@@ -49,69 +50,53 @@ class StoredActionVTrace(VTrace):
                         detach_next=True,
                         vmap_randomness=self.vmap_randomness,
                     )
-            advantage, target = self._estimate(self._steps, tensordict)
+            advantage, target = self._trace(self._estimate, tensordict)
             if self.average_adv:
                 groups = None if self.group_key is None else tensordict[self.group_key]
-                advantage = _standardize(advantage, groups)
+                advantage = excluded.standardize_groups(self._estimate.real, advantage, groups)
         return tensordict.update(
             {self.tensor_keys.advantage: advantage, self.tensor_keys.value_target: target}
         )
 
     @torch.no_grad()
-    def _log_ratio(self, steps: Steps, data: TensorDictBase) -> Tensor:
-        """`[*S]`, in the order of `data`."""
-        keys, actor = self.tensor_keys, plain(self.actor_network)
-        resets = reset_keys(actor)
-        if resets:
-            inputs = data.reshape(-1).copy().update(dict.fromkeys(resets, steps.first().unsqueeze(-1)))
-        else:
-            inputs = steps.restore(data)
+    def _log_ratio(self, estimate: Estimate, data: TensorDictBase) -> Tensor:
+        """`[*S]`, in the layout of `data`."""
+        actor, inputs, rows = plain(self.actor_network), estimate.in_callers_layout(data), None
+        if networks.memories(actor):
+            assert estimate.timeline is not None
+            rows, inputs, starts = critic.in_rows(actor, inputs, estimate.timeline)
+            inputs = critic.with_is_init(inputs, starts)
         actions = list(getattr(actor, "dist_sample_keys", ["action"]))
-        stored = keys.sample_log_prob
-        if (
-            not isinstance(stored, list)
-            and stored not in inputs
-            and len(getattr(actor, "log_prob_keys", ())) == 1
-        ):
-            stored = actor.log_prob_keys[0]
+        stored, own = self.tensor_keys.sample_log_prob, getattr(actor, "log_prob_keys", ())
+        if not isinstance(stored, list) and stored not in inputs and len(own) == 1:
+            stored = own[0]
         heads, composite = policy_heads(actor, actions, stored)
         others = [(excluded.PADDING, "mask", ()), *summed_log_prob(heads, stored)]
+        call = Call(inputs, Layout(inputs, heads, composite, others), networks=[actor])
         with set_recurrent_mode(True):
-            now, then = replay(Call(inputs, Layout(inputs, heads, composite, others)), actor)
-        return (now - then).reshape(*data.batch_size, *now.shape[1:]) if resets else steps.arrange(now - then)
+            now, then = replay(call, actor)
+        return estimate.steps.arrange(now - then if rows is None else rows.restore(now - then))
 
-    def _estimate(self, steps: Steps, data: TensorDictBase) -> tuple[Tensor, Tensor]:
-        keys = self.tensor_keys
+    def _trace(self, estimate: Estimate, data: TensorDictBase) -> tuple[Tensor, Tensor]:
+        keys, timeline = self.tensor_keys, estimate.timeline
         values = {key: data[key] for key in (keys.value, join("next", keys.value))}
-        log_ratio = self._log_ratio(steps, data).unsqueeze(-1)
-        *inputs, log_ratio = self._align(steps, data, values | {"the stored log-prob": log_ratio})
+        log_ratio = self._log_ratio(estimate, data).unsqueeze(-1)
+        *inputs, log_ratio = estimate.align(self, data, values | {"the stored log-prob": log_ratio})
         inputs = [log_ratio, torch.zeros_like(log_ratio), *inputs]
         inputs += [data["next", key] for key in (keys.reward, keys.done, keys.terminated)]
-        gamma = self.gamma.to(log_ratio.device)
-        # One row for each fragment, since the recursion takes a turn for each place in a row.
-        grid = steps.grid() if data.ndim == 1 and keys.steps_to_next_obs not in data else None
-        if grid is not None:
-            shape = (int(grid[0][-1]) + 1, int(grid[1].max()) + 1, *log_ratio.shape[1:])
-            inputs = [x.new_zeros(shape).index_put(grid, x) for x in inputs]
-        elif keys.steps_to_next_obs in data:
+        gamma, steps = self.gamma.to(log_ratio.device), Steps(tuple(data.batch_size), data.ndim - 1)
+        assert timeline is not None
+        if keys.steps_to_next_obs in data:
             gamma = gamma ** data[keys.steps_to_next_obs]
+        elif (
+            data.ndim == 1 and len(timeline.order) and estimate.cuts.equal(timeline.ends.to(estimate.device))
+        ):
+            steps = Steps.packed(steps.batch, timeline)
         advantage, target = vtrace_advantage_estimate(
             gamma,
-            *inputs,
+            *map(steps.arrange, inputs),
             rho_thresh=self.rho_thresh,
             c_thresh=self.c_thresh,
-            time_dim=data.ndim - 1 if grid is None else 1,
+            time_dim=data.ndim - 1 if steps.index is None else 1,
         )
-        return (advantage, target) if grid is None else (advantage[grid], target[grid])
-
-
-def _standardize(advantage: Tensor, groups: Tensor | None) -> Tensor:
-    if groups is None:
-        return (advantage - advantage.mean()) / advantage.std().clamp_min(1e-5)
-    _, group, count = excluded.spread(groups, advantage).expand(advantage.shape).unique(False, True, True)
-
-    def total(values: Tensor) -> Tensor:
-        return values.new_zeros(len(count)).index_add(0, group.flatten(), values.flatten())
-
-    centred = advantage - (total(advantage) / count)[group]
-    return centred / (total(centred.square()) / (count - 1).clamp_min(1)).sqrt().clamp_min(1e-5)[group]
+        return steps.restore(advantage), steps.restore(target)
