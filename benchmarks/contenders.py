@@ -16,6 +16,7 @@ from sb3_contrib.common.maskable.distributions import (
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
+from torchrl.objectives.value import GAE
 
 import torchrl_shapes
 
@@ -222,6 +223,40 @@ def cutting(steps: int) -> Callable[[], Any]:
     entries = {"observation": torch.randn(steps, 8), "action": torch.randint(6, (steps,))}
     nested = {"next": {"done": done, "reward": torch.randn(steps, 1)}, "collector": {"traj_ids": episodes}}
     return functools.partial(torchrl_shapes.to_sequences, TensorDict(entries | nested, [steps]), 20)
+
+
+# The chance that an episode ends at a step.
+EPISODES = {"no ends": 0, "short episodes": 0.1, "one long episode, one padded step": 0.1}
+
+
+def estimating(envs: int, time: int, episodes: str, critic: bool, device: str) -> Calls:
+    """GAE on a collector's batch with 32 features, with a critic or with stored values."""
+    done, seen = torch.rand(envs, time, 1) < EPISODES[episodes], torch.randn(envs, time + 1, 32)
+    data = TensorDict(batch_size=[envs, time], names=[None, "time"])
+    if "long" in episodes:
+        done[0] = False
+        done[-1, -2] = True
+        data["collector", "mask"] = torch.arange(envs * time).reshape(envs, time) < envs * time - 1
+    first = torch.cat([torch.ones(envs, 1, dtype=torch.bool), done[:, :-1, 0]], 1)
+    data["collector", "traj_ids"] = first.flatten().cumsum(0).reshape(envs, time)
+    data["observation"] = seen[:, :-1].clone()
+    after = torch.where(done, torch.randn(envs, time, 32), seen[:, 1:])
+    data["next"] = {
+        "observation": after,
+        "reward": torch.randn(envs, time, 1),
+        "done": done,
+        "terminated": done,
+    }
+    data, network = data.to(device), torchrl.modules.ValueOperator(_network(1)).to(device)
+    if not critic:
+        with torch.no_grad():
+            network(data), network(data["next"])
+
+    def make_call(wrap: Callable[[Any], Any]) -> Callable[[], Any]:
+        gae = wrap(GAE(gamma=0.99, lmbda=0.95, value_network=network if critic else None))
+        return lambda: (gae(data.copy())["advantage"][:, :-1],)
+
+    return {"ours": make_call(torchrl_shapes.wrap), "TorchRL": make_call(lambda gae: gae)}
 
 
 def require_agreement(calls: Calls) -> None:

@@ -93,7 +93,7 @@ def markdown(suite: Suite) -> str:
     for work, cases in suite.times.items():
         names = list(next(iter(cases.values())))
         rows = [[*case, *(_cell(name, times) for name in names)] for case, times in cases.items()]
-        sections[f"Milliseconds: {work}"] = _table(["logits", "case", *names], rows)
+        sections[f"Milliseconds: {work}"] = _table(["size", "case", *names], rows)
     names = list(next(iter(suite.memory.values())))
     rows = [[shape, *(f"{peaks[name]:.2f}" for name in names)] for shape, peaks in suite.memory.items()]
     sections["Peak extra memory of forward and backward, in multiples of the logits"] = _table(

@@ -16,6 +16,7 @@ LEGAL = 0.3  # the share of legal actions that the targets are set at
 TRAINING = "constructor + log_prob + entropy + backward"
 SAMPLING = "constructor + sample + log_prob"
 PPO = "whole ClipPPO step"
+ESTIMATING = "GAE on 32 features"
 MULTI = "multi-discrete, forward and backward"
 # Speed-ups over TorchRL, in the order of SHAPES.
 SPEED_UPS = {TRAINING: [2.5, 20, 50, 30, 30], SAMPLING: [1.5, 8, 15, 15, 15], PPO: [1, 1.3, 4, 7]}
@@ -55,6 +56,7 @@ class Suite:
             self.bfloat16,
             self.ppo,
             self.wrapping,
+            self.estimating,
             self.multi_discrete,
             self.scaling,
         ]
@@ -142,6 +144,19 @@ class Suite:
             wrapped, plain = self.time(calls, 4).values()
             what, case = "wrapped step, over unwrapped", f"{list(SHAPES[0])}, {case}"
             self.targets.append(Target(what, case, wrapped.median / plain.median, 1.1, False))
+
+    def estimating(self) -> None:
+        for shape in [(4, 10)] if self.quick else [(50, 1000), (1000, 50)]:
+            for critic, source in (True, "a critic"), (False, "stored values"):
+                ratios = []
+                for episodes in contenders.EPISODES:
+                    calls = contenders.estimating(*shape, episodes, critic, self.device)
+                    contenders.require_agreement(calls)
+                    ratios.append(
+                        1 / self.record(ESTIMATING, shape, f"{source}, {episodes}", calls)["TorchRL"]
+                    )
+                what, case = "wrapped GAE, over plain", f"{list(shape)}, {source}, the worst mix of episodes"
+                self.targets.append(Target(what, case, max(ratios), 2, False))
 
     def multi_discrete(self) -> None:
         rows, nvec = 65536, (6, 4, 4, 4, 4, 7, 49)

@@ -195,7 +195,7 @@ def test_workers_whose_ids_and_counts_line_up_get_a_warning(first_counts):
     rollout = make_rollout(torch.zeros(len(first_counts), 4), first_counts)
     rollout[IDS] = torch.zeros_like(rollout[IDS])
     assert fragments(rollout) == true_fragments(rollout)
-    with pytest.warns(ShapeWarning, match=r"Steps \[3\] and \[4\].*each worker its own"):
+    with pytest.warns(ShapeWarning, match=r"Steps \[3\] and \[4\].*two rollouts meet"):
         find_timeline(rollout.reshape(-1))
 
 

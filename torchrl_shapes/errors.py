@@ -6,4 +6,4 @@ class ShapeError(ValueError):
 
 
 class ShapeWarning(UserWarning):
-    """A distribution repaired a size-1 axis that an unwrapped loss may still broadcast."""
+    """An input has two honest readings, or an unwrapped loss may broadcast an axis that was repaired."""

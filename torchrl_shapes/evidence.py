@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,8 @@ Array = NDArray[Any]
 
 _FLAG_NAMES = ("done", "terminated", "truncated")
 _OBSERVATION_NAMES = {"observation", "obs", "pixels"}
-_CHUNK = 1 << 22  # Elements handled at once, which bounds the memory that images take.
+_CHUNK = 1 << 19  # Elements handled at once, which bounds the memory that images take.
+_FEW_COLUMNS = 32
 
 
 class Carried(NamedTuple):
@@ -38,28 +39,28 @@ class Carried(NamedTuple):
     after: Tensor  # the same, from "next"
     ended: Tensor | None  # bool [rows, agents]: the agent is done, and may be reset on its own
 
-    def compare(self, order: Array | None) -> tuple[Array, Array]:
+    def compare(self, order: Array | None, wanted: Array) -> tuple[Array, Array]:
         """For each step of `order` but the last: whether its `after` is the following `now`, and whether not.
 
-        Both are False where that cannot be told: for agents that are done, and for NaN, which marks a value
-        that was not stored.
+        For the `wanted` pairs, both are False where that cannot be told: for agents that are done, and for
+        NaN, which marks a value that was not stored.
         """
-        pairs = max((len(self.now) if order is None else len(order)) - 1, 0)
-        equal, unequal = np.ones(pairs, bool), np.zeros(pairs, bool)
-        for part in _chunks(pairs, self.now):
-            a: Any = part
-            b: Any = slice(part.start + 1, part.stop + 1)
-            if order is not None:
-                a, b = torch.from_numpy(order[a]), torch.from_numpy(order[b])
-            after, now = self.after[a], self.now[b]
-            mismatch = _rows_with(after != now)
-            if self.ended is None and not after.sum().isnan():
-                equal[part], unequal[part] = ~mismatch, mismatch
-                continue
+        unequal = np.empty(len(wanted), bool)
+        for part in _chunks(len(wanted), self.now):
+            a, b = part, slice(part.start + 1, part.stop + 1)
+            after, now = (
+                (self.after[a], self.now[b]) if order is None else (self.after[order[a]], self.now[order[b]])
+            )
+            unequal[part] = _rows_differ(after, now)
+        equal, suspects = ~unequal, np.flatnonzero(unequal & wanted)
+        for part in _chunks(len(suspects), self.now):
+            pairs = suspects[part]
+            first, second = (pairs, pairs + 1) if order is None else (order[pairs], order[pairs + 1])
+            after = self.after[first]
             known = after == after
-            known = known if self.ended is None else known & ~self.ended[a].unsqueeze(-1)
-            unequal[part] = _rows_with(known & (after != now))
-            equal[part] = _rows_with(known) & ~unequal[part]
+            known = known if self.ended is None else known & ~self.ended[first].unsqueeze(-1)
+            unequal[pairs] = _rows_with(known & (after != self.now[second]))
+            equal[pairs] = _rows_with(known) & ~unequal[pairs]
         return equal, unequal
 
 
@@ -79,26 +80,26 @@ class Evidence:
         self._data, self._ndim, self.rows = data, len(size), math.prod(size)
         after = lookup(data, "next")
         flags = {
-            key: columns.astype(bool, copy=False)
+            key: columns
             for key in _keys(after)
             if any(name in key[-1] for name in _FLAG_NAMES)
             and (columns := self._columns(("next", *key))) is not None
         }
         never = np.zeros(self.rows, bool)
-        self.flagged = np.logical_or.reduce([never, *(flag.any(-1) for flag in flags.values())])
-        ends = {key: flag.all(-1) for key, flag in flags.items()}
+        self.flagged = np.logical_or.reduce([never, *(_some(flag) for flag in flags.values())])
+        ends = {key: _every(flag) for key, flag in flags.items()}
         self.truncated = ends.get(("truncated",), never)
         groups = [flag for key, flag in ends.items() if key[-1] == "done"]
         fallback = (
             np.logical_and.reduce(groups) if groups else ends.get(("terminated",), never) | self.truncated
         )
-        self.done = ends.get(("done",), fallback)
+        self.done: Array = ends.get(("done",), fallback)
         if done_key != DONE and (own := self._columns(done_key)) is not None:
-            self.done = own.astype(bool).all(-1) | ends.get(("done",), never)
+            self.done = _every(own) | ends.get(("done",), never)
 
         mask, is_init = self._columns(MASK), self._columns("is_init")
-        self.valid = ~never if mask is None else mask.astype(bool, copy=False).any(-1)
-        self.is_init = None if is_init is None else is_init.astype(bool, copy=False).all(-1)
+        self.valid = ~never if mask is None else _some(mask)
+        self.is_init = None if is_init is None else _every(is_init)
         self.ids = self._first_column(traj_key)
         # MultiStep's next entries lie several steps ahead.
         is_one_step = lookup(data, "steps_to_next_obs") is None
@@ -191,6 +192,14 @@ def is_among(values: Array, others: Array) -> Array:
     return found
 
 
+def _some(columns: Array) -> Array:
+    return np.asarray(columns.any(-1))
+
+
+def _every(columns: Array) -> Array:
+    return np.asarray(columns.all(-1))
+
+
 def _keys(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     """The keys of the entries of `data`, outside "next"."""
     if not isinstance(data, Mapping | TensorDictBase):
@@ -206,9 +215,22 @@ def _chunks(rows: int, table: Tensor) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
+def _rows_differ(first: Tensor, second: Tensor) -> Array:
+    if first.is_cpu and first.dtype != torch.bfloat16:  # NumPy compares several times as fast
+        return _rows_with(torch.from_numpy(first.numpy() != second.numpy()))
+    return _rows_with(first != second)
+
+
 def _rows_with(found: Tensor) -> Array:
-    """Whether each row of bool `found` has a True. Torch's `any` is slow along a short axis."""
-    return found.flatten(1).view(torch.uint8).amax(1).cpu().numpy().astype(bool)
+    """Whether each row of bool `found` has a True. Reductions are slow along a short axis."""
+    found = found.flatten(1).contiguous().view(torch.uint8)
+    if not found.is_cpu:
+        return found.amax(1).cpu().numpy().astype(bool)
+    # Eight flags at a time, where they divide evenly.
+    words = found.numpy().view(f"u{math.gcd(found.shape[1], 8)}")
+    if words.shape[1] > _FEW_COLUMNS:
+        return words.max(1).astype(bool)
+    return reduce(np.bitwise_or, words.T).astype(bool)
 
 
 def _dot(bits: Tensor, weights: Tensor) -> Tensor:

@@ -9,9 +9,32 @@ from functools import cached_property
 
 import numpy as np
 
-from .evidence import DONE, TRAJ_IDS, Array, Evidence, is_among
+from .evidence import DONE, Array, Evidence, is_among
 
 _MIXER = 0x2545F4914F6CDD1D
+
+# For each doubt: what was found, and how to choose the reading in which the steps belong together.
+_EDITED = (
+    "the first's next observation is not the second's observation. Either one was edited, or two "
+    "rollouts meet.",
+    'If it was edited, add a StepCounter, keep the collector\'s ids and name the dim "time".',
+)
+_FLAGS_DROPPED = (
+    "the id changes with no flag set, but the observations lead on. Either a flag was dropped, or two "
+    "rollouts meet by chance.",
+    'If a flag was dropped, keep it in "next", or leave the ids out.',
+)
+_COUNT_STALLS = (
+    '"step_count" does not go on, here or anywhere. Either it does not count these steps, or no step follows '
+    "another.",
+    "If it does not count them, leave it out.",
+)
+_PLACEHOLDERS = (
+    'the observation changes, but "next" only repeats each step\'s own. Either those are placeholders, or '
+    "two rollouts meet.",
+    "If they are placeholders, store the real next observations.",
+)
+_APART = f"If the steps are not consecutive, set {DONE} at the first."
 
 
 class Reading:
@@ -47,25 +70,26 @@ class Reading:
         # Users also set "is_init" inside an episode, to cut a recurrent network's gradient.
         restarts = restarts & ~counts_on & ~(same_id & leads_on)
 
-        proven = id_fits & counts_on
-        disputed = leads_on & (new_id | count_jumps | restarts)
-        if (disputed & self.open).any():
-            # Ids that change at every step come from flags that are no longer in the batch.
-            only_id = disputed & self.open & ~count_jumps & ~restarts
-            proven |= disputed if evidence.observations_are_unique else only_id & _beside(only_id)
-
         by_bookkeeping = new_id | count_jumps | restarts
+        only_id = self.open & leads_on & new_id & ~count_jumps & ~restarts
+        proven = id_fits & counts_on
+        if (self.open & leads_on & by_bookkeeping).any() and evidence.observations_are_unique:
+            proven |= leads_on
+        elif only_id.any():
+            # Dropped flags explain ids that change at every step, or in rows that were not flattened.
+            proven |= only_id & (_beside(only_id) | (counts_on & (not neighbours.all())))
+
         self.broken = neighbours & (by_bookkeeping | differs) & ~proven
         self.linked = neighbours & (same_id | counts_on | leads_on) & ~self.broken
         # One trajectory along a dim named "time" is what a collector gives, and that has no gaps.
-        collected = same_id & named
+        collected = id_fits & named
         self.cut = self.broken & (by_bookkeeping | ~collected)
         self.joined = self.open & ~self.cut
 
-        self._ids_differ = self._never if evidence.ids is None else ~same_id
-        self._observation_only = differs & ~by_bookkeeping & ~(self._ids_differ & ~proven)
-        self._settled, self._collected = proven & named, collected
-        self._new_id, self._leads_on, self._restarts = new_id, leads_on, restarts
+        self.ids_differ = self._never if evidence.ids is None else ~same_id
+        self._observation_only = differs & ~by_bookkeeping & ~(proven & named)
+        self._id_only = new_id & (self.joined | (only_id & counts_on))
+        self._collected, self._leads_on, self._restarts = collected, leads_on, restarts
 
     def arrange(self, fact: Array) -> Array:
         return fact if self.order is None else fact[self.order]
@@ -101,7 +125,7 @@ class Reading:
         """Whether the next observations lead on to the following step's, and whether they differ."""
         equal = unequal = self._never
         for entry in self.evidence.observations:
-            found = entry.compare(self.order)
+            found = entry.compare(self.order, self.neighbours & ~self.done[:-1])
             equal, unequal = equal | found[0], unequal | found[1]
         equal = equal & ~unequal
         self._static_change = self._never
@@ -174,10 +198,21 @@ class Reading:
         """The pairs across which a recurrent network keeps its state."""
         before, after, done = self.valid[:-1], self.valid[1:], self.done[:-1]
         # A done flag may mark a lost life, or the end of a collector's batch, while the episode goes on.
-        is_same_episode = self.linked & self.knows_successors & ~self._starts[1:] & ~self._ids_differ
+        is_same_episode = self.linked & self.knows_successors & ~self._starts[1:] & ~self.ids_differ
         at_padding = self.linked | (~before & (~after | (not self.has_witness)))
         goes_on = np.where(self.real, ~self.cut, self.neighbours & at_padding)
         return goes_on & (~done | is_same_episode | ~(before | after))
+
+    @property
+    def is_beyond_chance(self) -> bool:
+        """Whether the steps that follow each other here are more than lucky neighbours."""
+        if self.evidence.ids is not None:
+            return bool((self.linked & self.open & ~self.ids_differ).any()) or self._are_unique
+        return not self.stranded.any() or self._are_unique
+
+    @property
+    def _are_unique(self) -> bool:
+        return self.observations_tell and self.evidence.observations_are_unique
 
     @cached_property
     def stranded(self) -> Array:
@@ -217,42 +252,21 @@ class Reading:
 
     def doubt(self) -> tuple[int, str] | None:
         """The first pair that has two honest readings, and what to tell the user about it."""
-        edited = (
-            "the observation was edited, add a StepCounter to the environment and keep the collector's ids"
-        )
-        apart = f"they are not consecutive, set {DONE} at the first"
-        observation = "the first's next observation is not the second's observation"
-        stalled = self.evidence.count is not None and not self.evidence.count_runs
+        stalls = self.evidence.count is not None and not self.evidence.count_runs
         unconfirmed = self.joined & ~self._leads_on & ~self._collected
-        differs = self._observation_only & ~self._settled
-        doubts = (
-            (
-                differs & self.open & self.cut,
-                f"{observation}. We cut between them, as between two joined rollouts. If {edited}. If {apart}, "
-                f"or give each rollout its own {TRAJ_IDS}.",
-            ),
-            (  # Observations that never lead on to a neighbour lie further ahead, or were all edited.
-                differs & self.joined & (self._leads_on & self.open).any(),
-                f"they share a trajectory, but {observation}. We join them, as TorchRL does. If {edited}, and "
-                f'name the dim "time". If {apart}, or give each worker its own ids.',
-            ),
-            (
-                self._new_id & self.joined,
-                "the id changes with no flag set, but the observations lead on. We join them, as TorchRL does. "
-                f'If an agent was done, keep its flags in "next". If {apart}.',
-            ),
-            (
-                unconfirmed & stalled,
-                '"step_count" does not go on, here or anywhere. We join them, as TorchRL does. If it does not '
-                f"count these steps, leave it out. If {apart}.",
-            ),
-            (
-                unconfirmed & self._static_change,
-                'the observation changes, but "next" only repeats each step\'s own. We join them, as TorchRL '
-                f'does. If "next" holds placeholders, store the real next observations. If {apart}.',
-            ),
-        )
-        return next(((int(pairs.argmax()), text) for pairs, text in doubts if pairs.any()), None)
+        # Observations that never lead on to a neighbour lie further ahead, or were all edited.
+        is_telling = self.cut | (self._leads_on & self.open).any()
+        for pairs, text in (
+            (self._observation_only & self.open & is_telling, _EDITED),
+            (self._id_only, _FLAGS_DROPPED),
+            (unconfirmed & stalls, _COUNT_STALLS),
+            (unconfirmed & self._static_change, _PLACEHOLDERS),
+        ):
+            if pairs.any():
+                at = int(pairs.argmax())
+                choice = "We join them, as TorchRL does" if self.joined[at] else "We cut between them"
+                return at, f"{text[0]} {choice}. {text[1]} {_APART}"
+        return None
 
 
 def _beside(pairs: Array) -> Array:

@@ -38,7 +38,7 @@ class Rows:
         self.n = logits.shape[-1]
         self.nvec = nvec or (self.n,)
         self.validate = validate
-        # Some writes are not counted: a fused optimiser's to a parameter, and NumPy's to an environment's mask.
+        # Torch does not count a fused optimiser's write to a parameter, nor NumPy's to a mask.
         self.source = _snapshot(logits) if not is_compiling() and is_parameter(logits) else logits
         mask, odd = values.read_mask(mask, "mask", validate)
         self.source_mask = bits.private_copy(mask)

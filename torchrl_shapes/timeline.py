@@ -45,7 +45,7 @@ class Timeline:
 
     @cached_property
     def order(self) -> Tensor:
-        """int64 `[steps]`: flat indices without padding. Each fragment's steps are consecutive, in time order."""
+        """int64 `[steps]`: flat indices without padding, one fragment after another."""
         reading = self._reading
         return torch.from_numpy(
             np.flatnonzero(reading.valid) if reading.order is None else reading.order[reading.valid]
@@ -175,7 +175,7 @@ def _choose_axis(
             continue
         readings = _read_along(evidence, size, axis, False)
         rival = readings[1] or readings[0]
-        is_sound = not rival.stranded.any() and not rival.shuffled(readings[1] is not None).any()
+        is_sound = rival.is_beyond_chance and not rival.shuffled(readings[1] is not None).any()
         if not (rival.is_confirmed and is_sound and (rival.is_unbroken or not first.is_confirmed)):
             continue
         if declared is None:
@@ -183,7 +183,8 @@ def _choose_axis(
         claim = f"time_dim gives axis {declared}" if named is None else f'axis {declared} is named "time"'
         fix = f"Pass time_dim={axis}, or leave it out" if named is None else "Correct batch.names"
         raise ShapeError(
-            f"In batch size {list(size)}, {claim}, but by {rival.witnesses} time runs along axis {axis}.\n  {fix}."
+            f"In batch size {list(size)}, {claim}, but by {rival.witnesses} time runs along axis {axis}."
+            f"\n  {fix}."
         )
     return usual, in_place, gathered
 
@@ -196,7 +197,10 @@ def _read_along(evidence: Evidence, size: Shape, axis: int, named: bool) -> tupl
     neighbours = np.ones(max(evidence.rows - 1, 0), bool)
     neighbours[size[axis] - 1 :: max(size[axis], 1)] = False
     in_place = Reading(evidence, order, neighbours, named)
-    if evidence.ids is None or not (in_place.neighbours & in_place.valid[:-1] & ~in_place.joined).any():
+    if (
+        evidence.ids is None
+        or not (in_place.neighbours & in_place.valid[:-1] & ~in_place.done[:-1] & ~in_place.joined).any()
+    ):
         return in_place, None
 
     places = np.flatnonzero(in_place.valid)
@@ -206,7 +210,8 @@ def _read_along(evidence: Evidence, size: Shape, axis: int, named: bool) -> tupl
     by_id = np.lexsort((ids, row))
     ids, places = ids[by_id], places[by_id]
     together = (ids[1:] == ids[:-1]) & (row[1:] == row[:-1])
-    apart = together & (np.diff(by_id) > 1)
+    # The steps that have no successor where they lie, but may have one further on.
+    apart = together & (np.diff(by_id) > 1) & ~np.append(in_place.joined, False)[places[:-1]]
     if not apart.any():
         return in_place, None
     gathered = Reading(evidence, places if order is None else order[places], together)
@@ -216,8 +221,9 @@ def _read_along(evidence: Evidence, size: Shape, axis: int, named: bool) -> tupl
         # Such a trajectory goes on under an id that nothing ties to its old one.
         if in_place.stranded.any():
             raise ShapeError(
-                f"The steps of batch size {list(size)} are interleaved or shuffled, and the collector changed "
-                f"{TRAJ_IDS} inside episodes, as it does while an agent is done.\n  {_SHUFFLE_FIX}"
+                f"The steps of batch size {list(size)} are interleaved or shuffled, and the collector "
+                f"changed {TRAJ_IDS} inside episodes, as it does while an agent is done."
+                f"\n  {_SHUFFLE_FIX}"
             )
         return in_place, None
     return in_place, gathered

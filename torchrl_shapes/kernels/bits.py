@@ -37,8 +37,8 @@ def unpack(mask: Tensor | Bits) -> Tensor:
     if is_compiling() or not are_plain(data):
         bits = data.unsqueeze(-1) >> torch.arange(8, dtype=data.dtype, device=data.device) & 1
         return bits.flatten()[:count].bool().reshape(mask.shape)
-    bits = np.unpackbits(data.numpy(), count=count, bitorder="little")
-    return torch.from_numpy(bits.view(bool).reshape(mask.shape))
+    flags = np.unpackbits(data.numpy(), count=count, bitorder="little")
+    return torch.from_numpy(flags.view(bool).reshape(mask.shape))
 
 
 def private_copy(mask: Tensor) -> Tensor | Bits:

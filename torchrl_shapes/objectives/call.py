@@ -99,7 +99,7 @@ class Call:
         return Call(data, layout, loss.tensor_keys, needs.reads_logits, needs_steps, networks)
 
     def run(self, network: Callable[[TensorDictBase], Any], data: TensorDictBase) -> Any:
-        """`network(data)`. If it fails on the excluded rows, it runs again with copies of a valid row there."""
+        """`network(data)`. If the excluded rows make it fail, it runs again with a valid row in each."""
         if not self._may_retry or self.valid is None or data.batch_size != self.layout.batch:
             return network(data)
 

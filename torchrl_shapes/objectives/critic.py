@@ -113,7 +113,7 @@ def _goes_on(estimator: Any, data: TensorDictBase, ends: Tensor) -> Tensor:
 
 
 def _shifted(estimator: Any, data: TensorDictBase, timeline: Timeline, options: dict[str, Any]) -> _Values:
-    batch, slots = tuple(data.batch_size), _goes_on(estimator, data, estimator._estimate.cuts)
+    batch, slots = tuple(data.batch_size), _goes_on(estimator, data, estimator._running_estimate.cuts)
     if timeline.valid is not None:
         slots = slots & timeline.valid.to(slots.device)
     if timeline.time_dim is not None:

@@ -17,7 +17,7 @@ from . import critic, excluded
 from .call import dense
 from .estimate import Estimate
 from .heads import join, label
-from .subclass import Wrapped, subclass, twin
+from .subclass import Hook, Wrapped, subclass, twin
 from .vtrace import StoredActionVTrace
 
 SUPPORTED = (GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace)
@@ -30,14 +30,14 @@ class AlignedEstimator(Wrapped):
     Each call runs on a twin of the estimator that holds its state, so calls cannot disturb each other.
     """
 
-    _estimate: Estimate | None = None  # set on a twin
+    _running_estimate: Estimate | None = None  # set on a twin
 
     @dispatch
     def forward(
         self: Any, tensordict: TensorDictBase, *args: Any, time_dim: int | None = None, **kwargs: Any
     ) -> Any:
-        if self._estimate is not None:
-            return self._estimate.estimator.forward(tensordict, *args, time_dim=time_dim, **kwargs)
+        if self._running_estimate is not None:
+            return self._running_estimate.estimator.forward(tensordict, *args, time_dim=time_dim, **kwargs)
         keys = self.tensor_keys
         estimate = Estimate(self, dense(tensordict), time_dim, self.shifted)
         results = [keys.advantage, keys.value_target]
@@ -58,10 +58,10 @@ class AlignedEstimator(Wrapped):
         return tensordict
 
     def value_estimate(self: Any, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> Tensor:
-        if self._estimate is not None:
-            if self._estimate.owns(tensordict):
+        if self._running_estimate is not None:
+            if self._running_estimate.owns(tensordict):
                 return super().value_estimate(tensordict, *args, **kwargs)  # type: ignore[misc]
-            return self._estimate.estimator.value_estimate(tensordict, *args, **kwargs)
+            return self._running_estimate.estimator.value_estimate(tensordict, *args, **kwargs)
         is_gae, source = isinstance(self, GAE), dense(tensordict)
         names = (
             ("params", "target_params", "time_dim") if is_gae else ("target_params", "next_value", "time_dim")
@@ -89,7 +89,7 @@ class AlignedEstimator(Wrapped):
 @contextmanager
 def _running(estimate: Estimate) -> Iterator[Any]:
     """The twin that runs one call. What a user's subclass assigns to it reaches the estimator afterwards."""
-    settings = estimate.settings() | {"_estimate": estimate}
+    settings = estimate.settings() | {"_running_estimate": estimate}
     running = twin(estimate.estimator, estimate.renamed_keys(), **settings)
     before = dict(vars(running))
     try:
@@ -103,7 +103,7 @@ def _running(estimate: Estimate) -> Iterator[Any]:
 
 def _values(self: Any, method: Any, *, data: TensorDictBase, **options: Any) -> Any:
     """Around TorchRL's evaluation of the critic, which is when the agent axes become known."""
-    estimate = self._estimate
+    estimate = self._running_estimate
     if estimate is None:
         return method(self, data=data, **options)
     inputs = estimate.in_callers_layout(data.select(*critic.input_keys(self, data), strict=False))
@@ -123,7 +123,7 @@ def _normalize(
     self: Any, method: Any, advantage: Tensor, valid: Tensor | None = None, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Around GAE's normalisation, which is not to count padding."""
-    real = None if self._estimate is None else self._estimate.real
+    real = None if self._running_estimate is None else self._running_estimate.real
     if real is None:
         return method(self, advantage, valid, *args, **kwargs)
     valid = real if valid is None else excluded.keep(real, valid)
@@ -135,5 +135,5 @@ def aligned_class(cls: type) -> type:
     base = cls
     if issubclass(cls, VTrace):  # below the user's subclass, so that its `super().forward` is the right one
         base = StoredActionVTrace if cls is VTrace else type(cls.__name__, (cls, StoredActionVTrace), {})
-    hooks = {_upstream.VALUES: _values, _upstream.NORMALIZE: _normalize}
+    hooks: dict[str, Hook] = {_upstream.VALUES: _values, _upstream.NORMALIZE: _normalize}
     return subclass(base, AlignedEstimator, hooks, _plain_class=cls)

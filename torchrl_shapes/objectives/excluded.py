@@ -57,7 +57,7 @@ def standardize(valid: Tensor, advantage: Tensor, exclude_dims: Sequence[int]) -
 
 
 def standardize_groups(valid: Tensor | None, tensor: Tensor, groups: Tensor | None) -> Tensor:
-    """What TorchRL's estimators give when they standardise the valid rows, within `groups` if there are any."""
+    """What TorchRL's estimators give when they standardise the valid rows alone, within any `groups`."""
     groups = tensor.new_zeros((), dtype=torch.int64) if groups is None else groups
     ids, group = spread(groups, tensor).expand(tensor.shape).unique(return_inverse=True)
 

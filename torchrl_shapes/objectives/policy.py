@@ -1,6 +1,7 @@
 """Builds a policy's distribution from aligned parameters, with one log-prob for each row of `S`."""
 
 from collections.abc import Mapping
+from copy import copy
 from functools import partial
 from math import prod
 from typing import Any
@@ -144,12 +145,20 @@ def _adapt_one(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
             return dist
     elif dist.batch_shape[: len(rows)] == rows:
         shape = dist.batch_shape + dist.event_shape
-        if shape[len(rows) :] != action.event:
+        if solid(shape[len(rows) :]) != solid(action.event):
             raise wrong_width(f"its distribution {list(shape)}", prod(shape[len(rows) :]), action)
-        components = len(dist.batch_shape) - len(rows)
-        return distributions.Independent(dist, components, validate_args=False) if components else dist
+        if components := len(dist.batch_shape) - len(rows):
+            dist = distributions.Independent(dist, components, validate_args=False)
+        return dist if shape[len(rows) :] == action.event else _reshaping(dist, (*rows, *action.event), shape)
     raise ShapeError(
         f"The policy's {type(dist).__name__} has batch shape {list(dist.batch_shape)}, but {label(key)} "
         f"{list(action.tensor.shape)} has the rows {list(rows)}. Give each parameter those leading axes, and "
         "keep per-agent entries in a nested TensorDict whose batch size includes the agents."
     )
+
+
+def _reshaping(dist: Distribution, stored: Shape, own: Shape) -> Distribution:
+    """A copy of `dist` that also scores actions of the shape `stored`, which has other size-1 axes."""
+    other: Any = copy(dist)  # of the same class, which decides how entropy and KL are computed
+    other.log_prob = lambda value: dist.log_prob(value.reshape(own) if value.shape == stored else value)
+    return other

@@ -86,9 +86,9 @@ def require_restartable(memories: list[Any], data: TensorDictBase, starts: Tenso
     count = data.get("step_count", None)
     if count is not None and (late := starts & is_init & any_agent(count > 0, batch)).any():
         warnings.warn(
-            f'"is_init" is set where "step_count" is above 0, in {name_rows(late)}. Either these episodes begin '
-            f"with skipped steps, or they are slices, whose past a TransformerModule does not see. {fix} "
-            'If they are whole, leave "step_count" out.',
+            f'"is_init" is set where "step_count" is above 0, in {name_rows(late)}. Either these episodes '
+            "begin with skipped steps, or they are slices, whose past a TransformerModule does not see. "
+            f'{fix} If they are whole, leave "step_count" out.',
             ShapeWarning,
             stacklevel=2,
         )

@@ -54,7 +54,7 @@ class Steps:
         index = self.index.flatten()
         slots = (index >= 0).nonzero()[:, 0]
         place = index.new_full((prod(self.batch),), -1).index_put_((index[slots],), slots)
-        rest = data.shape[self.index.ndim :]
+        rest: Shape = tuple(data.shape)[self.index.ndim :]
         data = data.reshape(len(index), *rest)[place].reshape((*self.batch, *rest))
         found = (place >= 0).reshape(self.batch)
         if isinstance(data, Tensor):

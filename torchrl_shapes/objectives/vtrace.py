@@ -50,10 +50,10 @@ class StoredActionVTrace(VTrace):
                         detach_next=True,
                         vmap_randomness=self.vmap_randomness,
                     )
-            advantage, target = self._trace(self._estimate, tensordict)
+            advantage, target = self._trace(self._running_estimate, tensordict)
             if self.average_adv:
                 groups = None if self.group_key is None else tensordict[self.group_key]
-                advantage = excluded.standardize_groups(self._estimate.real, advantage, groups)
+                advantage = excluded.standardize_groups(self._running_estimate.real, advantage, groups)
         return tensordict.update(
             {self.tensor_keys.advantage: advantage, self.tensor_keys.value_target: target}
         )
@@ -85,7 +85,7 @@ class StoredActionVTrace(VTrace):
         inputs = [log_ratio, torch.zeros_like(log_ratio), *inputs]
         inputs += [data["next", key] for key in (keys.reward, keys.done, keys.terminated)]
         gamma, steps = self.gamma.to(log_ratio.device), Steps(tuple(data.batch_size), data.ndim - 1)
-        assert timeline is not None
+        assert timeline is not None and estimate.cuts is not None
         if keys.steps_to_next_obs in data:
             gamma = gamma ** data[keys.steps_to_next_obs]
         elif (

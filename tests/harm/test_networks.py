@@ -1,0 +1,183 @@
+"""Networks that mix rows along time get the caller's rows, in the caller's layout."""
+
+import copy
+
+import pytest
+import torch
+import torchrl.modules
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+from torch.testing import assert_close
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
+from torchrl.envs import Compose, InitTracker, SerialEnv, StepCounter
+from torchrl.modules import ProbabilisticActor, set_recurrent_mode
+from torchrl.objectives import A2CLoss, ClipPPOLoss
+from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator
+
+from torchrl_shapes import ShapeError, ShapeWarning, to_sequences, wrap
+
+from ..objectives.cases import Case, assert_same, results
+from ..objectives.test_estimators import rollout
+from ..objectives.test_recurrent import each_step_alone, errors, make
+from .environments import gym
+
+MASK = ("collector", "mask")
+
+
+class Mixing(nn.Linear):
+    def __init__(self, width, mix):
+        super().__init__(3, width)
+        self.mix = mix
+
+    def forward(self, x):
+        return self.mix(super().forward(x))
+
+
+class BareLSTM(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def critic(net):
+    return TensorDictModule(net, ["observation"], ["state_value"])
+
+
+def gae(network, **options):
+    return GAE(gamma=0.9, lmbda=0.8, value_network=network, **options)
+
+
+MIXERS = {
+    "running sum": lambda x: x.cumsum(-2),
+    "reads ahead": lambda x: x.flip(-2).cumsum(-2).flip(-2),
+    "mean": lambda x: x + x.mean(-2, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("ending", [0, 0.3])
+def test_sequences_reach_a_shifted_critic_unjoined(ending):
+    batch, network = rollout(3, 6, ending=ending), critic(Mixing(1, MIXERS["running sum"]))
+    sequences = to_sequences(batch, 8)
+    found = wrap(gae(network, shifted=True))(sequences.clone())
+    for row, real in zip(found, sequences[MASK], strict=True):
+        expected = gae(network, shifted=True)(row[real].exclude("state_value", "shifted_valid"))
+        assert_close(row["advantage"][real], expected["advantage"])
+
+
+@pytest.mark.parametrize("mix", MIXERS)
+@pytest.mark.parametrize("options", [{}, {"shifted": True, "shifted_budget": 9}])
+def test_a_critic_that_mixes_gives_plain_torchrls_values(mix, options):
+    batch, network = rollout(3, 8, ending=0.3), critic(Mixing(1, MIXERS[mix]))
+    expected = gae(network, **options)(batch.clone())
+    assert_close(wrap(gae(network, **options))(batch.clone()).to_dict(), expected.to_dict())
+    if not options:  # a burn-in
+        batch[MASK] = (torch.arange(8) > 1).expand(3, 8)
+        assert_close(wrap(gae(network))(batch)["advantage"][:, 2:], expected["advantage"][:, 2:])
+
+
+@pytest.mark.parametrize("mix", MIXERS)
+@pytest.mark.parametrize("shape", [(6,), (2, 6)])
+def test_a_loss_leaves_excluded_rows_to_networks_that_mix(mix, shape):
+    net = TensorDictModule(Mixing(4, MIXERS[mix]), ["observation"], ["logits"])
+    actor = ProbabilisticActor(net, ["logits"], distribution_class=torch.distributions.Categorical)
+    loss = A2CLoss(actor, critic(Mixing(1, MIXERS[mix])))
+    batch = Case("A2C", shape).batch.set(MASK, torch.tensor([1, 0, 1, 1, 0, 0]).bool().expand(shape))
+    found, expected = results(wrap(copy.deepcopy(loss)), batch), results(loss, batch)
+    del found["entropy"], expected["entropy"]  # TorchRL's metric counts the excluded rows
+    assert_same(found, expected)
+
+
+class Table(nn.Embedding):
+    """A class that we know nothing of."""
+
+
+@pytest.mark.parametrize("cls", [nn.Embedding, Table])
+def test_padding_that_a_network_cannot_run_on(cls):
+    batch = rollout(1, 6).exclude("step_count").set("value_target", torch.randn(1, 6, 1))
+    batch["observation"], batch["next", "observation"] = torch.tensor(
+        [[[0, 1, 2, 3, -1, -1]], [[1, 2, 3, 4, -1, -1]]]
+    )
+    batch[MASK] = batch["observation"] >= 0
+    net = TensorDictModule(cls(5, 4), ["observation"], ["logits"])
+    actor = ProbabilisticActor(net, ["logits"], distribution_class=torch.distributions.Categorical)
+    network = critic(cls(5, 1))
+    expected = gae(network)(batch[:, :4].clone())
+    assert_close(wrap(gae(network))(batch)["advantage"][:, :4], expected["advantage"])
+    loss = A2CLoss(actor, network)
+    assert_same(results(wrap(copy.deepcopy(loss)), batch), results(loss, expected))
+
+
+@pytest.mark.parametrize("cls", [GAE, TD0Estimator, TDLambdaEstimator])
+def test_a_bare_lstm_as_critic(cls):
+    batch, options = rollout(3, 5), {"gamma": 0.9} | ({} if cls is TD0Estimator else {"lmbda": 0.8})
+    options["value_network"] = critic(BareLSTM(3, 1, batch_first=True))
+    expected = cls(**options, deactivate_vmap=True)(batch.clone())
+    assert_close(wrap(cls(**options))(batch).to_dict(), expected.to_dict())
+
+
+@pytest.fixture
+def transformer():
+    """An actor and a critic over one transformer, and two rows of whole episodes."""
+    if not hasattr(torchrl.modules, "TransformerModule"):
+        pytest.skip("TorchRL 0.14 has no TransformerModule")
+    trunk = torchrl.modules.TransformerModule(
+        4, 8, num_heads=2, max_seq_len=16, in_key="observation", out_key="x"
+    )
+    net = TensorDictSequential(trunk, TensorDictModule(nn.Linear(8, 2), ["x"], ["logits"]))
+    actor = ProbabilisticActor(
+        net, ["logits"], distribution_class=torch.distributions.Categorical, return_log_prob=True
+    )
+    value = TensorDictSequential(trunk, TensorDictModule(nn.Linear(8, 1), ["x"], ["state_value"]))
+    env = SerialEnv(2, lambda: gym("CartPole-v1", 5)).append_transform(Compose(InitTracker(), StepCounter()))
+    batch = next(iter(Collector(env, actor, frames_per_batch=22)))
+    return (
+        actor,
+        value,
+        batch.update(dict(zip(("advantage", "value_target"), torch.randn(2, 2, 11, 1), strict=True))),
+    )
+
+
+def test_a_transformer_as_actor(transformer):
+    actor, value, batch = transformer
+    loss = wrap(ClipPPOLoss(actor, value))
+    for sound in (batch, batch.reshape(-1), to_sequences(batch, 5)):
+        assert loss(sound)["kl_approx"].abs() < 1e-5
+    flat = batch.reshape(-1)
+    with pytest.raises(ShapeError, match="shuffled"):
+        loss(flat[[0, *(torch.randperm(21) + 1)]])
+    for cut in (flat[[0, 1, 13, 14]], to_sequences(batch, 3)):
+        with pytest.raises(ShapeError, match=r"stores no state.*whole episodes"):
+            loss(cut)
+    buffer = TensorDictReplayBuffer(
+        storage=LazyTensorStorage(22), sampler=SliceSampler(slice_len=3), batch_size=24
+    )
+    buffer.extend(flat)
+    with pytest.warns(ShapeWarning, match="they are slices"):
+        loss(buffer.sample())
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_transformer_as_critic(transformer, shifted):
+    _, value, batch = transformer
+    found = wrap(gae(value, shifted=shifted))(batch.transpose(0, 1).clone()).transpose(0, 1)
+    for start, stop in ((0, 5), (5, 10), (10, 11)):
+        seen = torch.cat(
+            [batch["observation"][:, start:stop], batch["next", "observation"][:, stop - 1 : stop]], 1
+        )
+        whole = TensorDict(
+            observation=seen, is_init=torch.zeros(*seen.shape[:2], 1).bool(), batch_size=seen.shape[:2]
+        )
+        whole["is_init"][:, 0] = True
+        with set_recurrent_mode(True):
+            values = value(whole)["state_value"]
+        assert_close(found["state_value"][:, start:stop], values[:, :-1])
+        assert_close(found["next", "state_value"][:, start:stop], values[:, 1:])
+
+
+def test_a_recurrent_loss_restarts_after_padding():
+    loss, batch = make("PPO")
+    batch["expected"] = each_step_alone(loss, batch).detach().reshape(3, 20)
+    sequences = to_sequences(batch, 5)
+    flat = sequences[torch.arange(len(sequences) - 1, -1, -1)].reshape(-1)
+    assert_close(errors(wrap(loss), flat), flat["expected"], atol=1e-4, rtol=1e-4)

@@ -1,0 +1,154 @@
+"""Batches whose order of steps plain TorchRL reads rightly, though their entries might suggest otherwise."""
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torch.testing import assert_close
+from torchrl.collectors import Collector
+from torchrl.envs import SerialEnv, StepCounter
+from torchrl.objectives.value import GAE
+
+from torchrl_shapes import ShapeError, ShapeWarning, to_sequences, wrap
+
+from .environments import gym, mortals
+
+IDS = ("collector", "traj_ids")
+TO_THE_END = [8, 7, 6, 5, 4, 3, 2, 1]
+
+
+def collect(env, frames):
+    env.set_seed(0)
+    return next(iter(Collector(env, frames_per_batch=frames, auto_register_policy_transforms=False)))
+
+
+def returns(batch):
+    """The number of steps left in each step's fragment."""
+    zeros = torch.zeros(*batch.shape, 1)
+    batch = batch.copy().update({"state_value": zeros, "next": {"state_value": zeros, "reward": zeros + 1}})
+    return wrap(GAE(gamma=1.0, lmbda=1.0, value_network=None))(batch)["advantage"].flatten().tolist()
+
+
+def episode(**entries):
+    """Eight steps whose observations lead on, along a dim named "time"."""
+    seen = torch.randn(9, 2)
+    after = {"observation": seen[1:].clone(), "done": torch.zeros(8, 1, dtype=torch.bool)}
+    return TensorDict({"observation": seen[:8], "next": after, **entries}, [8], names=["time"])
+
+
+def per_agent_gae():
+    torch.manual_seed(0)
+    critic = TensorDictModule(nn.Linear(3, 1), [("agent", "observation")], [("agent", "value")])
+    gae = GAE(gamma=0.9, lmbda=0.9, value_network=critic)
+    gae.set_keys(**{name: ("agent", name) for name in ("value", "reward", "done", "terminated")})
+    return gae
+
+
+def test_agents_that_die():
+    batch = collect(mortals([2, 4, 6]), 12)
+    assert batch[IDS][:6].tolist() == [0, 0, 1, 2, 3, 4]
+    assert_close(wrap(per_agent_gae())(batch.clone())["advantage"], per_agent_gae()(batch)["advantage"])
+    assert to_sequences(batch, 6).shape == (2, 6)
+
+
+def test_agents_that_die_cannot_be_interleaved():
+    batch = collect(SerialEnv(3, lambda: mortals([3, 4, 6])), 36)
+    with pytest.raises(ShapeError, match=r"(?s)interleaved.*while an agent is done.*as collected"):
+        wrap(per_agent_gae())(batch.transpose(0, 1).reshape(-1))
+    expected = per_agent_gae()(batch.clone())["advantage"]
+    assert_close(wrap(per_agent_gae())(batch.reshape(-1))["advantage"], expected.flatten(0, 1))
+
+
+def test_an_agent_that_is_reset_on_its_own():
+    seen, done = torch.randn(9, 2, 3), torch.zeros(8, 2, 1, dtype=torch.bool)
+    after, done[3, 0] = seen[1:].clone(), True
+    after[3, 0] = 7
+    ahead = {"observation": after, "done": done, "terminated": done, "reward": torch.randn(8, 2, 1)}
+    entries = {"agent": {"observation": seen[:8]}, "next": {"agent": ahead}, IDS: torch.arange(8) // 4}
+    batch = TensorDict(entries, [8])
+    assert_close(wrap(per_agent_gae())(batch.clone())["advantage"], per_agent_gae()(batch)["advantage"])
+
+
+def test_a_truncation_that_ends_nothing():
+    batch = collect(gym("MountainCar-v0", 50).append_transform(StepCounter(4, update_done=False)), 8)
+    assert returns(batch) == TO_THE_END
+
+
+@pytest.mark.parametrize("name", ["MountainCar-v0", "CliffWalking-v1"])
+def test_ids_whose_flags_were_dropped(name):
+    batch = collect(gym(name, 50).append_transform(StepCounter(4, update_done=False)), 8)
+    with pytest.warns(ShapeWarning, match="id changes with no flag set.*We join them") as caught:
+        assert returns(batch.exclude(("next", "truncated"))) == TO_THE_END
+    assert len(caught) == 1
+    assert returns(batch.exclude(("next", "truncated"), IDS)) == TO_THE_END
+
+
+@pytest.mark.parametrize("counts", [[0] * 8, [5] * 8, [0, 1, 2, 2, 2, 2, 2, 2], [0, 1, 2, 0, 1, 2, 0, 1]])
+def test_a_count_that_the_observations_contradict(counts):
+    batch = episode(step_count=torch.tensor(counts).unsqueeze(-1)).set(IDS, torch.zeros(8).long())
+    assert returns(batch) == TO_THE_END
+
+
+def test_a_count_that_stalls_with_nothing_to_confirm_the_order():
+    batch = episode(step_count=torch.zeros(8, 1).long()).exclude("observation")
+    with pytest.warns(ShapeWarning, match="does not go on, here or anywhere"):
+        assert returns(batch) == TO_THE_END
+    assert returns(batch.exclude("step_count")) == TO_THE_END
+
+
+def test_is_init_inside_an_episode():
+    assert returns(episode(is_init=(torch.arange(8) % 4 == 0).unsqueeze(-1))) == TO_THE_END
+
+
+@pytest.mark.parametrize("names", [["time"], None])
+def test_an_edited_observation_looks_like_two_rollouts(names):
+    batch = episode()
+    batch["observation"][5], batch.names = 0, names
+    with pytest.warns(
+        ShapeWarning, match=r"Steps \[4\] and \[5\].*edited, or two rollouts.*We cut"
+    ) as caught:
+        assert returns(batch) == [5, 4, 3, 2, 1, 3, 2, 1]
+    assert len(caught) == 1
+
+    # Each fix that the warning advises.
+    counted = batch.copy().update({"step_count": torch.arange(8), IDS: torch.zeros(8).long()})
+    assert returns(counted.refine_names("time")) == TO_THE_END
+    batch["next", "done"][4] = True
+    batch["next", "terminated"] = torch.zeros(8, 1, dtype=torch.bool)
+    assert returns(batch) == [5, 4, 3, 2, 1, 3, 2, 1]
+
+
+def test_next_observations_that_are_not_stored():
+    batch = episode()
+    batch["next", "observation"][[2, 5]] = torch.nan
+    assert returns(batch) == TO_THE_END
+
+
+def test_next_observations_that_repeat_the_steps_own():
+    batch = episode()
+    batch["next", "observation"] = batch["observation"]
+    assert returns(batch) == TO_THE_END
+    batch["observation"][1:4] = batch["observation"][
+        0
+    ]  # as in an environment whose observation never changes
+    with pytest.warns(ShapeWarning, match="placeholders"):
+        assert returns(batch) == TO_THE_END
+
+
+@pytest.mark.parametrize("width", [2, 5000])
+def test_a_break_shows_in_any_feature(width):
+    batch, seen = episode(), torch.zeros(9, width)
+    seen[:, 1] = torch.arange(9)
+    batch["observation"], batch["next", "observation"] = seen[:8].clone(), seen[1:]
+    batch["observation"][4, 1] = -1
+    with pytest.warns(ShapeWarning):
+        assert returns(batch) == [4, 3, 2, 1] * 2
+
+
+def test_flattened_rows_that_meet_by_chance():
+    """With few states, a row often ends on the observation that starts the next."""
+    seen = torch.tensor([[0, 1, 0, 1, 0], [0, 1, 1, 0, 1]]).unsqueeze(-1)
+    after = {"observation": seen[:, 1:], "done": torch.zeros(2, 4, 1, dtype=torch.bool)}
+    batch = TensorDict({"observation": seen[:, :4], "next": after, IDS: [[0] * 4, [1] * 4]}, [2, 4])
+    assert returns(batch.reshape(-1)) == [4, 3, 2, 1] * 2
