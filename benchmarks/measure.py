@@ -65,7 +65,7 @@ def interleave(calls: Calls, seconds: float) -> dict[str, Timing]:
 
 
 def peak_bytes(call: Callable[[], Any], device: str) -> int:
-    """The most that PyTorch's allocator held during a call, above what it held before. We use no other."""
+    """The most that PyTorch's allocator held during a call, above what it held before."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

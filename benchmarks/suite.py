@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from torchrl_shapes.kernels.bits import Bits, private_copy
+
 from . import contenders, measure
 from .contenders import FLOOR, Calls, make_batch
 from .measure import Timing
@@ -99,9 +101,12 @@ class Suite:
                     what = f"{TRAINING}, over `torch.compile`"
                     self.targets.append(Target(what, case, trained["torch.compile"], 3, True))
                 peaks = self.memory[case] = {}
+                packed_bytes = copy.data.nbytes if isinstance(copy := private_copy(batch.mask), Bits) else 0
                 for variant in [name for name in training if name != FLOOR]:
-                    peak = measure.peak_bytes(training[variant], self.device) / batch.logits.nbytes
                     name = variant.split(":")[0]
+                    # NumPy allocates our packed copy of the mask, so the profiler does not see it.
+                    unseen = packed_bytes if name == "ours" else 0
+                    peak = (measure.peak_bytes(training[variant], self.device) + unseen) / batch.logits.nbytes
                     peaks[name] = min(peak, peaks.get(name, peak))
                 self.targets.append(
                     Target("peak extra memory, over the logits", case, peaks["ours"], 1.1, False)

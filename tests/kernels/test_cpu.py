@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
 
 from torchrl_shapes import kernels
-from torchrl_shapes.kernels import threads
+from torchrl_shapes.kernels import bits, threads
 
-from .cases import Case, assert_matches_oracle, run_python, simple, with_gradient
+from .cases import Case, assert_matches_oracle, cases, run_python, simple, with_gradient
 
 
 @pytest.fixture(params=["openmp", "pool"])
@@ -111,6 +112,7 @@ def test_nothing_past_the_last_row_is_read(dtype, rows, n):
 WORKERS = """
 import math, multiprocessing, os, signal, sys, threading
 import torch
+from hypothesis import given
 from torchrl_shapes import kernels
 
 def check():
@@ -156,6 +158,7 @@ def test_lazy_import_then_forked_spawned_and_late_workers(tmp_path):
 
 ENTROPY = """
 import torch
+from hypothesis import given
 from torchrl_shapes import kernels
 entropy = kernels.score(torch.zeros(1, 5), torch.arange(5)[None] < 4, None, 1, (5,))[1]
 print(round(entropy.exp().item(), 4), kernels.last_backend())
@@ -198,3 +201,15 @@ def test_a_processor_without_vector_extensions(tmp_path):
     tests = "tests/kernels/test_score.py", "tests/kernels/test_sample.py"
     env = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", "numba", *tests, **env)
+
+
+@given(cases())
+def test_a_packed_mask_gives_the_same_bits_as_a_plain_one(case):
+    weights, found = torch.randn(2, len(case.logits)), []
+    for mask in (case.mask, bits.pack(case.mask)):
+        torch.manual_seed(0)
+        scores = with_gradient(lambda x, mask=mask: kernels.score(x, mask, *case[2:]), case.logits, weights)
+        found.append(
+            (scores, kernels.sample(case.logits, mask, case.repeat, case.nvec, 3), bits.unpack(mask))
+        )
+    torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)

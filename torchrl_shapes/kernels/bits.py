@@ -1,6 +1,5 @@
-"""A mask packed to one bit a slot: a private copy that is cheap to keep, and what the CPU loops read."""
+"""A mask packed to one bit a slot: a private copy that is cheap to keep, and that the CPU loops read."""
 
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -10,24 +9,23 @@ from torch.compiler import is_compiling
 
 from .._upstream import are_plain
 
+_WORTH_PACKING = 1 << 16  # slots; below this, a plain copy takes less time than the calls to NumPy
 _SPARE_BYTES = 3  # the loops read four bytes at a time
 
 
-@dataclass(frozen=True, slots=True)
 class Bits:
     """A bool mask of `shape` on the CPU. Slot `i`, in row-major order, is bit `i % 8` of `data[i // 8]`."""
 
-    data: Tensor
-    shape: tuple[int, ...]
+    __slots__ = ("data", "shape")
+
+    def __init__(self, data: Tensor, shape: tuple[int, ...]) -> None:
+        self.data, self.shape = data, shape
 
 
-def pack(mask: Tensor | Bits) -> Bits:
-    if isinstance(mask, Bits):
-        return mask
+def pack(mask: Tensor) -> Bits:
     packed = np.packbits(mask.numpy(), bitorder="little")
-    data = mask.new_empty(len(packed) + _SPARE_BYTES, dtype=torch.uint8)
-    data.numpy()[:-_SPARE_BYTES] = packed
-    return Bits(data, mask.shape)
+    packed.resize(len(packed) + _SPARE_BYTES, refcheck=False)
+    return Bits(torch.from_numpy(packed), mask.shape)
 
 
 def unpack(mask: Tensor | Bits) -> Tensor:
@@ -42,8 +40,10 @@ def unpack(mask: Tensor | Bits) -> Tensor:
 
 
 def private_copy(mask: Tensor) -> Tensor | Bits:
-    """A copy of bool `mask` that no later write can reach, packed where the CPU loops could read it."""
-    return pack(mask) if mask.is_cpu and not is_compiling() and are_plain(mask) else mask.clone()
+    """A copy of bool `mask` that no later write can reach. Packed or not, it gives the same results."""
+    if mask.is_cpu and not is_compiling() and mask.numel() >= _WORTH_PACKING and are_plain(mask):
+        return pack(mask)
+    return mask.clone()
 
 
 def as_table(mask: Tensor | Bits) -> Tensor | Bits:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import cpu_loops
-from .bits import Bits, pack
+from .bits import Bits
 from .simd import LANES
 from .threads import share
 
@@ -20,6 +20,7 @@ if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set, and the loops cannot run uncompiled")
 
 _ELEMENT = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
+_BIT, _BYTE = np.int64(0), np.uint8(0)  # their types pick the loops for a packed or a plain mask
 _NARROW = 96  # the widest head for which transposing pays
 _HUGE_PAGE = 1 << 21
 
@@ -44,17 +45,22 @@ class _Rows:
         self, logits: Tensor, mask: Tensor | Bits, action: Tensor | None, repeat: int, nvec: tuple[int, ...]
     ):
         logits = logits if logits.stride(1) == 1 else logits.contiguous()
-        bits, bounds = pack(mask), _bounds(nvec)
-        self.owners = logits, bits, action, bounds
-        like = _ELEMENT[logits.dtype]
+        if isinstance(mask, Bits):
+            flags, stride, slot = mask.data, mask.shape[1], _BIT
+        else:
+            flags = mask if mask.stride(1) == 1 else mask.contiguous()
+            stride, slot = flags.stride(0), _BYTE
+        bounds, like = _bounds(nvec), _ELEMENT[logits.dtype]
+        self.owners = logits, flags, action, bounds
         self.inputs = (
             like,
             logits.data_ptr(),
             logits.stride(0),
-            bits.data.data_ptr(),
-            bits.shape[1],
-            bits.shape[0],
+            flags.data_ptr(),
+            stride,
+            mask.shape[0],
             repeat,
+            slot,
         )
         self.heads = ctypes.addressof(bounds), len(nvec)
         self.actions = (0, 0, 0) if action is None else (action.data_ptr(), *action.stride())

@@ -41,10 +41,10 @@ def _loop(function: Callable[..., None]) -> Any:
 
 @_helper
 def _row(inputs: Any, row: int) -> Any:
-    """Point at the logits of a row, and give the address of its mask, counted in bits."""
-    like, logits, logits_stride, mask, mask_stride, masks, repeat = inputs
+    """Point at the logits and the mask of a row."""
+    like, logits, logits_stride, mask, mask_stride, masks, repeat, mask_like = inputs
     mask_row = row if repeat == 1 and row < masks else row // repeat % masks
-    return pointer(logits, like, row * logits_stride), 8 * mask + mask_row * mask_stride
+    return pointer(logits, like, row * logits_stride), simd.mask_at(mask, mask_like, mask_row * mask_stride)
 
 
 @_helper
@@ -64,6 +64,7 @@ def _reduce_row(x: Any, legal: Any, start: int, stop: int, inputs: Any, weights:
         while j < stop and j < run_stop:
             # This pass is bound by arithmetic and the one above by memory, so fetch the next row meanwhile.
             simd.prefetch(x, j + inputs[2])
+            simd.prefetch(legal, j + inputs[4])
             shifted = maximum(splat(EXP_FLOOR), load_legal(x, legal, j, stop) - splat(top))
             weight = exp(shifted)
             if weights is not None:
@@ -171,6 +172,7 @@ def backward(first: int, last: int, inputs: Any, heads: Any, actions: Any, saved
             j = start
             while j < stop:
                 simd.prefetch(x, j + _AHEAD)
+                simd.prefetch(legal, j + _AHEAD)
                 simd.prefetch(grad, j + _AHEAD)
                 logits = load_legal(x, legal, j, stop)
                 shifted = maximum(splat(EXP_FLOOR), logits - top)

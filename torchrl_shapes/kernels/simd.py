@@ -212,6 +212,8 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Ask for `array[index]` in the L2 cache. It is harmless out of bounds."""
 
     def emit(builder: Any, array: Any, index: Any) -> None:
+        if _is_packed(array):  # small enough for the hardware to keep up
+            return
         address = builder.bitcast(builder.gep(array, [index]), cgutils.voidptr_t)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
 
@@ -269,11 +271,28 @@ def transpose(_: Any, array: Any, start: Any) -> Any:
     return _emits(types.none(array, types.intp), emit)
 
 
-def _bits_from(builder: Any, mask: Any, index: Any) -> Any:
-    """An int32 whose low bits are the mask's from `index` on. `mask` is an address counted in bits."""
+@intrinsic
+def mask_at(_: Any, address: Any, like: Any, offset: Any) -> Any:
+    """Point `offset` slots into a mask. If `like` is an int64, it is packed, and the result counts bits."""
+
+    def emit(builder: Any, address: Any, _: Any, offset: Any) -> Any:
+        if like == types.int64:
+            return builder.add(builder.shl(address, address.type(3)), offset)
+        return builder.gep(builder.inttoptr(address, ir.IntType(8).as_pointer()), [offset])
+
+    result = types.int64 if like == types.int64 else types.CPointer(types.uint8)
+    return _emits(result(types.intp, like, types.intp), emit)
+
+
+def _is_packed(mask: Any) -> bool:
+    return isinstance(mask.type, ir.IntType)
+
+
+def _word_at(builder: Any, mask: Any, index: Any) -> tuple[Any, Any]:
+    """An int32 that holds 16 bits of a packed mask from `index` on, and the place in it of the first."""
     at = builder.add(mask, index)
     word = builder.load(builder.inttoptr(builder.lshr(at, at.type(3)), _I32.as_pointer()), align=1)
-    return builder.lshr(word, builder.and_(builder.trunc(at, _I32), _I32(7)))
+    return word, builder.and_(builder.trunc(at, _I32), _I32(7))
 
 
 @intrinsic
@@ -281,25 +300,31 @@ def load_legal(_: Any, logits: Any, mask: Any, start: Any, stop: Any) -> Any:
     """Read a vector from `logits[start:stop]`, with `-inf` in masked slots and past `stop`."""
 
     def emit(builder: Any, logits: Any, mask: Any, start: Any, stop: Any) -> Any:
-        bits = builder.trunc(_bits_from(builder, mask, start), ir.IntType(LANES))
-        allowed = builder.bitcast(bits, ir.VectorType(ir.IntType(1), LANES))
-
-        def read(lanes: Any) -> Any:
-            address, kind, name = _window(builder, logits, start)
+        def read(array: Any, lanes: Any) -> Any:
+            address, kind, name = _window(builder, array, start)
             if lanes is None:
-                value, legal = builder.load(address, align=1), allowed
-            else:
-                value = _call(
-                    builder, f"llvm.masked.load.{name}.p0", kind, address, _I32(1), lanes, kind(None)
-                )
-                legal = builder.and_(allowed, lanes)
+                return builder.load(address, align=1)
+            return _call(builder, f"llvm.masked.load.{name}.p0", kind, address, _I32(1), lanes, kind(None))
+
+        def read_mask(lanes: Any) -> Any:
+            if not _is_packed(mask):
+                flags = read(mask, lanes)
+                return builder.icmp_unsigned("!=", flags, flags.type(None))
+            # Each lane moves its own bit to the sign, which is all that a blend reads.
+            word, first = _word_at(builder, mask, start)
+            shifts = builder.sub(builder.sub(_ints(31), _LANE), _broadcast(builder, first))
+            legal = builder.icmp_signed("<", builder.shl(_broadcast(builder, word), shifts), _ints(0))
+            return legal if lanes is None else builder.and_(legal, lanes)
+
+        def read_both(lanes: Any) -> Any:
+            value = read(logits, lanes)
             if value.type != _FLOATS:
                 value = builder.bitcast(builder.shl(builder.zext(value, _INTS), _ints(16)), _FLOATS)
-            return builder.select(legal, value, _floats(-inf))
+            return builder.select(read_mask(lanes), value, _floats(-inf))
 
-        return _whole_or_tail(builder, start, stop, read)
+        return _whole_or_tail(builder, start, stop, read_both)
 
-    return _emits(_vector(logits, types.intp, types.intp, types.intp), emit)
+    return _emits(_vector(logits, mask, types.intp, types.intp), emit)
 
 
 @intrinsic
@@ -310,11 +335,13 @@ def load_one(_: Any, logits: Any, mask: Any, index: Any) -> Any:
         value = builder.load(builder.gep(logits, [index]))
         if value.type != ir.FloatType():
             value = builder.bitcast(builder.shl(builder.zext(value, _I32), _I32(16)), ir.FloatType())
-        return builder.select(
-            builder.trunc(_bits_from(builder, mask, index), ir.IntType(1)), value, value.type(-inf)
-        )
+        if _is_packed(mask):
+            flag = builder.and_(builder.lshr(*_word_at(builder, mask, index)), _I32(1))
+        else:
+            flag = builder.load(builder.gep(mask, [index]))
+        return builder.select(builder.icmp_unsigned("!=", flag, flag.type(0)), value, value.type(-inf))
 
-    return _emits(types.float32(logits, types.intp, types.intp), emit)
+    return _emits(types.float32(logits, mask, types.intp), emit)
 
 
 def _round_to_bfloat16(builder: Any, value: Any) -> Any:

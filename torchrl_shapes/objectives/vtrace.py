@@ -67,7 +67,7 @@ class StoredActionVTrace(VTrace):
             rows, inputs, starts = critic.in_rows(actor, inputs, estimate.timeline)
             inputs = critic.with_is_init(inputs, starts)
         actions = list(getattr(actor, "dist_sample_keys", ["action"]))
-        stored, own = self.tensor_keys.sample_log_prob, getattr(actor, "log_prob_keys", ())
+        stored, own = self.tensor_keys.sample_log_prob, getattr(actor, "log_prob_keys", [])
         if not isinstance(stored, list) and stored not in inputs and len(own) == 1:
             stored = own[0]
         heads, composite = policy_heads(actor, actions, stored)
