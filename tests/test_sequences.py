@@ -13,8 +13,8 @@ from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, T
 from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor, set_recurrent_mode
 
 from torchrl_shapes import ShapeError
-from torchrl_shapes.sequences import from_sequences, initial_state, to_sequences
-from torchrl_shapes.timeline import find_timeline
+from torchrl_shapes.time.sequences import from_sequences, initial_state, to_sequences
+from torchrl_shapes.time.timeline import find_timeline
 
 from .episodes import IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
 

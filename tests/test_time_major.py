@@ -5,7 +5,7 @@ from hypothesis import given
 from tensordict import TensorDict
 
 from torchrl_shapes import ShapeError
-from torchrl_shapes.time_major import from_time_major, to_time_major
+from torchrl_shapes.time.time_major import from_time_major, to_time_major
 
 from .episodes import LAYOUTS, MASK, four_fragments, rollouts
 

@@ -10,7 +10,7 @@ from torchrl.data import LazyTensorStorage, MultiStep, ReplayBuffer, SliceSample
 from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
 
 from torchrl_shapes.errors import ShapeError, ShapeWarning
-from torchrl_shapes.timeline import find_timeline
+from torchrl_shapes.time.timeline import find_timeline
 
 from .episodes import EVIDENCE, IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
 

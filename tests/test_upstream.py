@@ -1,16 +1,20 @@
 """The private names of PyTorch and TorchRL still exist, and still mean what we rely on."""
 
+import ast
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 import torch
+import torchrl.modules
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torchrl.objectives.value import GAE
 
-from torchrl_shapes import _upstream
+from torchrl_shapes import _upstream, wrap
 
-from .objectives.cases import Case
+from .objectives.cases import LOSSES, Case
 
 
 def test_in_transform():
@@ -86,3 +90,50 @@ def test_has_hooks():
 def test_uncompiled():
     module = torch.nn.Identity()
     assert _upstream.uncompiled(torch.compile(module)) is module is _upstream.uncompiled(module)
+
+
+def test_every_private_upstream_name_that_we_use_is_listed():
+    masked = torchrl.modules.MaskedCategorical(torch.zeros(2), mask=torch.ones(2, dtype=torch.bool))
+    things = [torch, torch.zeros(1), masked, Case("DQN").batch, GAE(gamma=1, lmbda=1, value_network=None)]
+    theirs = {name for thing in (*things, *(Case(name).loss() for name in LOSSES)) for name in dir(thing)}
+    source = Path(_upstream.__file__)
+    used = {
+        name
+        for path in source.parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        for name in (getattr(node, field, None) for field in ("attr", "name", "value"))
+        if isinstance(name, str) and re.fullmatch(r"_[a-zA-Z]\w*", name)
+    }
+    assert "_log_weight" in used & theirs
+    assert [name for name in used & theirs if not re.search(rf"\b{name}\b", source.read_text())] == []
+    assert set(_upstream.CATEGORICAL_STATE) <= set(dir(masked))
+
+
+def test_a_hook_whose_method_has_gone_is_an_error():
+    later = type("LaterPPO", (torchrl.objectives.ClipPPOLoss,), {_upstream.STANDARDIZE: None})
+    case = Case("ClipPPO")
+    with pytest.raises(RuntimeError, match=f"has no {_upstream.STANDARDIZE}"):
+        wrap(later(case.actor({}), case.net(1, "state_value", {})))
+
+
+def test_the_estimators_private_names():
+    gae = GAE(gamma=1, lmbda=1, value_network=None)
+    assert gae.tensor_keys is getattr(gae, _upstream.TENSOR_KEYS)
+    assert list(inspect.signature(getattr(gae, _upstream.NORMALIZE)).parameters)[:2] == ["adv", "valid"]
+    assert {"tensordict", "mask"} <= set(
+        inspect.signature(getattr(Case("DQN").loss(), _upstream.REDUCE)).parameters
+    )
+
+
+def test_facts_about_tensors_and_distributions():
+    parameter, probs = torch.nn.Parameter(torch.ones(2)), torch.tensor([1.0, 0.0])
+    assert [_upstream.is_parameter(x) for x in (parameter, parameter[:1], parameter * 1)] == [
+        True,
+        True,
+        False,
+    ]
+    assert _upstream.given_probs(torch.distributions.Categorical(probs=probs)).equal(probs)
+    assert _upstream.given_probs(torch.distributions.Categorical(logits=probs)) is None
+    with torch.autograd.forward_ad.dual_level():
+        assert _upstream.in_forward_mode()
+    assert not _upstream.in_forward_mode()

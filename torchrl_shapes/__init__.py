@@ -5,14 +5,16 @@ from .distributions import MaskedCategorical, MaskedMultiCategorical, MaskedOneH
 from .errors import ShapeError, ShapeWarning
 from .functional import masked_entropy, masked_log_prob, masked_log_prob_and_entropy
 from .kernels import last_backend, use_backend
-from .objectives import ClipPPOLoss, wrap
-from .sequences import from_sequences, initial_state, to_sequences
-from .time_major import from_time_major, to_time_major
+from .modules import DistributionalQValueActor
+from .objectives import ClipPPOLoss, LossSpec, valid_mean, wrap
+from .time import from_sequences, from_time_major, initial_state, to_sequences, to_time_major
 from .transforms import ReadActionMask
 
 __all__ = [
     "ClipPPOLoss",
+    "DistributionalQValueActor",
     "Finding",
+    "LossSpec",
     "MaskedCategorical",
     "MaskedMultiCategorical",
     "MaskedOneHotCategorical",
@@ -31,5 +33,6 @@ __all__ = [
     "to_sequences",
     "to_time_major",
     "use_backend",
+    "valid_mean",
     "wrap",
 ]

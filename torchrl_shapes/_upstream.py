@@ -46,6 +46,7 @@ CRITIC_INPUTS = "_critic_loss_inputs"  # (target, value, old value) -> the same,
 STANDARDIZE = "_standardize_advantage"  # (advantage, batch) -> advantage
 SCALE = "_scale_advantage"  # (advantage, batch, update=) -> advantage
 VALUES = "_call_value_nets"  # (data=, params=, next_params=, single_call=, ...) -> value, next value, valid
+REDUCE = "_reduce_loss"  # (terms, tensordict=, mask=, weights=) -> the loss
 NORMALIZE = "_normalize_advantage"  # of GAE: (advantage, valid, groups) -> advantage
 
 # Attributes of TorchRL's losses and estimators.
@@ -53,6 +54,9 @@ TENSOR_KEYS = "_tensor_keys"  # what `tensor_keys` returns
 CLIP_BOUNDS = "_clip_bounds"  # the bounds of the log-ratio
 SAC_ENSEMBLE = "_vmap_qnetworkN0"  # (batch, params) -> the Q-networks' outputs, [networks, *batch]
 IQL_ENSEMBLE = "_vmap_qvalue_networkN0"  # the same
+
+# What `MaskedCategorical` sets or overrides, since the members that it inherits read them.
+CATEGORICAL_STATE = ("_mask", "_num_events", "_padding_side", "_padding_value", "_param", "_sparse_mask")
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -2,7 +2,18 @@
 
 
 class ShapeError(ValueError):
-    """An input has no single right reading. The message names the entry, what was found and the fix."""
+    """An input has no single right reading. The message is `found` and then `fix`.
+
+    Attributes:
+        found: what was found.
+        fix: how to mend it.
+        entry: the name of the entry at fault, or None if no single one is.
+    """
+
+    def __init__(self, found: object = "", *more: object, fix: str = "", entry: str | None = None) -> None:
+        self.found, self.fix, self.entry = str(found), fix, entry
+        gap = "\n  " if "\n" in self.found + fix else " "
+        super().__init__(f"{found}{gap}{fix}" if fix else found, *more)
 
 
 class ShapeWarning(UserWarning):

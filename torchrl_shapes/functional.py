@@ -5,7 +5,7 @@ from torch import Tensor
 from . import values
 from .errors import ShapeError
 from .rows import Rows
-from .shapes import solid
+from .shapes import squeezed
 
 
 def masked_log_prob(logits: Tensor, mask: Tensor, action: Tensor) -> Tensor:
@@ -45,15 +45,16 @@ def _score(rows: Rows, action: Tensor) -> tuple[Tensor, Tensor | None]:
 def align_index(rows: Rows, action: Tensor, n: int, sampled: bool = False) -> Tensor:
     """Return index `action` as `[*sample, *batch]`, and refuse a one-hot one."""
     if isinstance(action, Tensor) and action.ndim and action.shape[-1] == n > 1 and not sampled:
-        one_hot = solid(action.shape[:-1]) == solid(rows.batch)
+        one_hot = squeezed(action.shape[:-1]) == squeezed(rows.batch)
         if one_hot and action.shape[action.ndim - len(rows.batch) :] == rows.batch:
             # As many rows as classes, so these may also be n samples. From n = 4 those rarely look one-hot.
             one_hot = n >= 4 and action.numel() > n and values.may_check("one-hot", action, rows.validate)
             one_hot = one_hot and bool((values.read_one_hot(action) >= 0).all())
         if one_hot:
             raise ShapeError(
-                f"action {list(action.shape)} looks one-hot, but indices {list(rows.batch)} were expected. "
-                "Use MaskedOneHotCategorical, or pass action.argmax(-1). For one index in each of several "
-                "heads, use MaskedMultiCategorical."
+                f"action {list(action.shape)} looks one-hot, but indices {list(rows.batch)} were expected.",
+                fix="Use MaskedOneHotCategorical, or pass action.argmax(-1). For one index in each of "
+                "several heads, use MaskedMultiCategorical.",
+                entry="action",
             )
     return rows.align(action, ())

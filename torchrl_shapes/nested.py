@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,8 @@ def leaves(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, .
             yield from leaves(value, (*path, key))
     else:
         raise ShapeError(
-            f"{_name(path)} is of type {type(data).__name__}, which has no rows. "
-            "Give a tensor or an array with one row a step, or leave it out."
+            f"{_name(path)} is of type {type(data).__name__}, which has no rows.",
+            fix="Give a tensor or an array with one row a step, or leave it out.",
         )
 
 
@@ -39,6 +40,25 @@ def lookup(data: Any, key: NestedKey) -> Any:
             data = data.get(part, None) if isinstance(data, Mapping | TensorDictBase) else None
         except RuntimeError:  # The parts of a lazy stack differ in its shape.
             return None
+    return data
+
+
+def stacked(data: TensorDictBase) -> Iterator[tuple[NestedKey, Tensor]]:
+    """Each tensor of `data`. Ragged entries of a lazy stack are none."""
+    for key in data.keys(True, True):
+        try:
+            tensor = data.get(key)
+        except RuntimeError:
+            continue
+        if isinstance(tensor, Tensor):
+            yield key, tensor
+
+
+def dense(data: TensorDictBase) -> TensorDictBase:
+    """A lazy stack makes a new tensor at each read, which is slow and hides which entries were aligned."""
+    if isinstance(data, LazyStackedTensorDict):
+        with suppress(RuntimeError):  # a ragged one must stay lazy
+            return data.contiguous()
     return data
 
 
@@ -58,12 +78,12 @@ def leading_dims(data: Any, ndim: int) -> tuple[int, ...]:
     for path, leaf in leaves(data):
         groups.setdefault(tuple(leaf.shape[:ndim]), []).append(f"{_name(path)} {list(leaf.shape)}")
     if not groups:
-        raise ShapeError("The batch has no entries. Give tensors or arrays with one row a step.")
+        raise ShapeError("The batch has no entries.", fix="Give tensors or arrays with one row a step.")
     if len(groups) > 1 or len(next(iter(groups))) < ndim:
         lines = "".join(f"\n  {list(dims)}: {', '.join(names)}" for dims, names in groups.items())
         raise ShapeError(
-            f"Entries must share {ndim} leading dim(s), but they start with{lines}\n"
-            "  Store every entry, recurrent states too, once for each step."
+            f"Entries must share {ndim} leading dim(s), but they start with{lines}",
+            fix="Store every entry, recurrent states too, once for each step.",
         )
     return next(iter(groups))
 
@@ -123,8 +143,8 @@ def _refuse_unlike_parts(data: TensorDictBase, path: tuple[str, ...] = ()) -> di
         if unlike := [key for key in first | other if first.get(key) != other.get(key)]:
             found = " and ".join(str(part.get(unlike[0], "absent")) for part in (first, other))
             raise ShapeError(
-                f"{_name(unlike[0])} is {found} in two parts of a lazy stack, so it is not one tensor. "
-                "Give each kind of agent its own group, or leave the entry out."
+                f"{_name(unlike[0])} is {found} in two parts of a lazy stack, so it is not one tensor.",
+                fix="Give each kind of agent its own group, or leave the entry out.",
             )
     return first
 

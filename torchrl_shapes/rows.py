@@ -87,7 +87,8 @@ class Rows:
         if not is_compiling() and self.version != self._version():
             raise ShapeError(
                 "The logits were changed in place after this distribution was built, and it keeps no copy "
-                "of them. Build it from `logits.clone()`, or build it again."
+                "of them.",
+                fix="Build it from `logits.clone()`, or build it again.",
             )
 
     @property
@@ -194,13 +195,13 @@ def require_tensors(logits: Tensor, mask: Tensor) -> None:
     if isinstance(logits, Tensor) and isinstance(mask, Tensor):
         if not logits.is_floating_point():
             raise ShapeError(
-                f"logits have dtype {logits.dtype}. Pass floating-point logits, and the mask as mask=."
+                f"logits have dtype {logits.dtype}.", fix="Pass floating-point logits, and the mask as mask=."
             )
         if logits.device != mask.device:
             raise ShapeError(
-                f"mask is on {mask.device} and logits on {logits.device}. Move one with `.to()`."
+                f"mask is on {mask.device} and logits on {logits.device}.", fix="Move one with `.to()`."
             )
         return
     name, found = ("mask", mask) if isinstance(logits, Tensor) else ("logits", logits)
     fix = "Check that its key is in the TensorDict." if found is None else "Convert it with torch.as_tensor."
-    raise ShapeError(f"{name} must be a tensor, but is {type(found).__name__}. {fix}")
+    raise ShapeError(f"{name} must be a tensor, but is {type(found).__name__}.", fix=f"{fix}")

@@ -29,7 +29,7 @@ def cached(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
-def solid(shape: Sequence[int]) -> Shape:
+def squeezed(shape: Sequence[int]) -> Shape:
     """`shape` without its size-1 axes."""
     return tuple([size for size in shape if size != 1])
 
@@ -48,7 +48,7 @@ def _leftmost(small: Shape, large: Shape) -> Shape | None:
 def _readings(small: Shape, large: Shape) -> list[Shape]:
     """The ways to share `small` over `large`: none, the only one, or the two extremes."""
     if len(small) > len(large):
-        small = solid(small)
+        small = squeezed(small)
     # Every reading lies between these two, so there is no need to list them all.
     left, right = _leftmost(small, large), _leftmost(small[::-1], large[::-1])
     if left is None or right is None:
@@ -57,15 +57,15 @@ def _readings(small: Shape, large: Shape) -> list[Shape]:
 
 
 def _ambiguous(name: str, shape: Shape, against: str, views: list[Shape], event: Shape) -> ShapeError:
-    lines = [f"{name} {list(shape)} fits {against} in two ways."]
+    lines = []
     for view in views:
         kept = [axis for axis, size in enumerate(view) if size != 1]
         calls = "".join(f".unsqueeze({axis})" for axis in range(len(view)) if axis not in kept)
         if len(kept) + len(event) != len(shape):
             calls = f".reshape({[*view, *event]})"
         axes = f"axis {kept[0]}" if len(kept) == 1 else f"axes {kept}"
-        lines.append(f"  One for each index of {axes}: {name}{calls}")
-    return ShapeError("\n".join(lines))
+        lines.append(f"One for each index of {axes}: {name}{calls}")
+    return ShapeError(f"{name} {list(shape)} fits {against} in two ways.", fix="\n  ".join(lines), entry=name)
 
 
 class Pairing(NamedTuple):
@@ -83,22 +83,26 @@ def pair(logits: Shape, mask: Shape, logits_name: str, mask_name: str, same_widt
     """Pair two operands whose last axis is the class axis."""
     if not logits or not mask or logits[-1] == 0 or (same_width and logits[-1] != mask[-1]):
         raise ShapeError(
-            f"{mask_name} {list(mask)} does not fit {logits_name} {list(logits)}: the last axis of both must "
-            "count the actions. Make the head as wide as the action space, and put that axis last."
+            f"{mask_name} {list(mask)} does not fit {logits_name} {list(logits)}: the last axis of both "
+            "must count the actions.",
+            fix="Make the head as wide as the action space, and put that axis last.",
+            entry=mask_name,
         )
     left, right = tuple(logits[:-1]), tuple(mask[:-1])
-    if solid(left) == solid(right):
+    if squeezed(left) == squeezed(right):
         batch = right if len(right) > len(left) else left
         repaired = any([a != b for a, b in zip(left[::-1], right[::-1], strict=False)])  # noqa: C419
         return Pairing(batch, batch, batch, repaired, 1)
 
-    mask_is_shared = len(solid(right)) < len(solid(left))
+    mask_is_shared = len(squeezed(right)) < len(squeezed(left))
     small, batch = (right, left) if mask_is_shared else (left, right)
     views = _readings(small, batch)
     if not views:
         raise ShapeError(
-            f"{mask_name} {list(mask)} does not fit {logits_name} {list(logits)}: their rows differ. Give "
-            f"{mask_name} the shape {[*left, mask[-1]]}, with size 1 on any axis that it is shared along."
+            f"{mask_name} {list(mask)} does not fit {logits_name} {list(logits)}: their rows differ.",
+            fix=f"Give {mask_name} the shape {[*left, mask[-1]]}, with size 1 on any axis that it is shared "
+            "along.",
+            entry=mask_name,
         )
     if len(views) > 1:
         operands = [(mask_name, mask), (logits_name, logits)]
@@ -108,7 +112,7 @@ def pair(logits: Shape, mask: Shape, logits_name: str, mask_name: str, same_widt
         return Pairing(batch, views[0], batch, False, 1)
     kept = [axis for axis, size in enumerate(views[0]) if size != 1] or [0]
     span = slice(kept[0], kept[-1] + 1)
-    regular = not solid(small) or views[0][span] == batch[span]
+    regular = not squeezed(small) or views[0][span] == batch[span]
     return Pairing(batch, batch, views[0], False, prod(batch[span.stop :]) if regular else 0)
 
 
@@ -120,11 +124,12 @@ def read_action(action: Shape, batch: Shape, event: Shape) -> tuple[Shape, bool]
     if cut >= 0 and tuple(action[cut:]) == event:
         if len(rows) >= len(batch) and rows[len(rows) - len(batch) :] == batch:
             return rows, False
-        if not rows or solid(rows) == solid(batch):
+        if not rows or squeezed(rows) == squeezed(batch):
             return batch, bool(rows)
     raise ShapeError(
-        f"action {list(action)} does not fit a distribution of batch shape {list(batch)}. "
-        f"Give it the shape {[*batch, *event]}, after any sample axes."
+        f"action {list(action)} does not fit a distribution of batch shape {list(batch)}.",
+        fix=f"Give it the shape {[*batch, *event]}, after any sample axes.",
+        entry="action",
     )
 
 
@@ -137,13 +142,13 @@ def fit(name: str, shape: Shape, batch: Shape, agents: Shape, event: Shape, shar
     """
     target = (*batch, *agents, *event)
     if tuple(shape[: len(batch)]) == batch:
-        rest, tail = tuple(shape[len(batch) :]), solid(event)
-        if solid(rest) == solid(agents) + tail:
+        rest, tail = tuple(shape[len(batch) :]), squeezed(event)
+        if squeezed(rest) == squeezed(agents) + tail:
             return target
         # `[agents, 1]` must not pass for one shared vector just because there are as many agents as classes.
         if share and rest[len(rest) - len(tail) :] == tail:
             own = rest[: len(rest) - len(tail)]
-            views = _readings(solid(own), agents)
+            views = _readings(squeezed(own), agents)
             if len(views) > 1 and len(own) >= len(agents):
                 views = _readings(own[: len(agents)], agents) or views
             if len(views) == 1:
@@ -153,8 +158,9 @@ def fit(name: str, shape: Shape, batch: Shape, agents: Shape, event: Shape, shar
     each = "agent" if agents else "row"
     raise ShapeError(
         f"{name} {list(shape)} does not fit {list(target)}, even with size-1 axes ignored: the batch is "
-        f"{list(batch)}" + (f" and the agent axes are {list(agents)}" if agents else "") + ". "
-        f"Give it {prod(event)} value{'s' * (prod(event) != 1)} for each {each}, where it is computed."
+        f"{list(batch)}" + (f" and the agent axes are {list(agents)}" if agents else "") + ".",
+        fix=f"Give it {prod(event)} value{'s' * (prod(event) != 1)} for each {each}, where it is computed.",
+        entry=name,
     )
 
 
@@ -162,9 +168,9 @@ def fit(name: str, shape: Shape, batch: Shape, agents: Shape, event: Shape, shar
 def width(shape: Shape, batch: Shape, agents: Shape) -> int:
     """The class count of an entry meant as `[*batch, *agents, n]`, which may lack agent axes."""
     rest = tuple(shape[len(batch) :])
-    if not solid(rest) or (solid(rest) == solid(agents) and rest[-1] == 1):
+    if not squeezed(rest) or (squeezed(rest) == squeezed(agents) and rest[-1] == 1):
         return 1
-    return solid(rest)[-1]
+    return squeezed(rest)[-1]
 
 
 def agent_axes(
@@ -179,11 +185,11 @@ def agent_axes(
         log_prob: the stored log-prob, if there is one.
         others: entries with one number for each agent or team, such as the advantage.
     """
-    axes = solid(action)
+    axes = squeezed(action)
     if not vector:
         return axes
     if log_prob is not None:
-        scored = solid(log_prob)
+        scored = squeezed(log_prob)
         if scored == axes[: len(scored)] and (joint or len(scored) < len(axes)):
             return scored
-    return axes if any([solid(other) == axes for other in others]) else axes[:-1]  # noqa: C419
+    return axes if any([squeezed(other) == axes for other in others]) else axes[:-1]  # noqa: C419

@@ -37,10 +37,10 @@ def name_rows(bad: Tensor) -> str:
     return f"{int(bad.sum())} of {bad.numel()} rows" + (f" (first: {first})" if bad.ndim else "")
 
 
-def refuse(bad: Tensor, found: str, fix: str) -> None:
+def refuse(bad: Tensor, entry: str, found: str, fix: str) -> None:
     """Raise if any row of `bad [*batch]` is True."""
     if bad.any():
-        raise ShapeError(f"{found} in {name_rows(bad)}. {fix}")
+        raise ShapeError(f"{found} in {name_rows(bad)}.", fix=fix, entry=entry)
 
 
 def read_mask(mask: Tensor, name: str = "mask", asked: bool | None = None) -> tuple[Tensor, Tensor | None]:
@@ -65,8 +65,10 @@ def read_mask(mask: Tensor, name: str = "mask", asked: bool | None = None) -> tu
     if odd.any():
         raise ShapeError(
             f"{name} {list(mask.shape)} holds {mask[odd][0].item()}, but a mask holds 1 or True where "
-            "allowed and 0 or False elsewhere. Convert an additive mask (0 where allowed) with "
-            f"`{name} == 0`, and weights or counts with `{name} > 0`."
+            "allowed and 0 or False elsewhere.",
+            fix=f"Convert an additive mask (0 where allowed) with `{name} == 0`, and weights or counts with "
+            f"`{name} > 0`.",
+            entry=name,
         )
     return legal, None
 
@@ -97,6 +99,7 @@ def refuse_out_of_range(index: Tensor, action: Tensor, nvec: tuple[int, ...], na
         )
         refuse(
             bad.any(-1),
+            name,
             f"{name} {list(action.shape)}{example} is not a whole number from 0 to {top}",
             "Store the index that the policy chose. For padding, use 0 and a loss mask.",
         )
@@ -105,13 +108,14 @@ def refuse_out_of_range(index: Tensor, action: Tensor, nvec: tuple[int, ...], na
 def refuse_not_one_hot(index: Tensor, action: Tensor, name: str) -> None:
     """Raise where `index [*batch, 1]`, read from `action`, shows a row that is not one-hot."""
     found = f"{name} {list(action.shape)} is not one-hot"
-    refuse(index.squeeze(-1) < 0, found, "For index actions use MaskedCategorical.")
+    refuse(index.squeeze(-1) < 0, name, found, "For index actions use MaskedCategorical.")
 
 
 def refuse_forbidden(bad: Tensor, name: str) -> None:
     """Raise for the rows `[*batch]` whose stored action is forbidden by their stored mask."""
     refuse(
         bad,
+        name,
         f"{name} is forbidden by its mask",
         "Store the mask that the policy saw when it acted, draw random actions under it (TorchRL's "
         "ActionMask), and exclude padding with a loss mask.",

@@ -181,3 +181,21 @@ def test_a_recurrent_loss_restarts_after_padding():
     sequences = to_sequences(batch, 5)
     flat = sequences[torch.arange(len(sequences) - 1, -1, -1)].reshape(-1)
     assert_close(errors(wrap(loss), flat), flat["expected"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("bias", [-torch.inf, -1e9])
+def test_an_attention_bias_in_the_padding_stays(bias):
+    class Attending(nn.Linear):
+        def forward(self, x, bias):
+            return super().forward(x + (bias.softmax(-2) * x).sum(-2, keepdim=True))
+
+    network, valid = (
+        TensorDictModule(Attending(3, 1), ["observation", "bias"], ["state_value"]),
+        torch.arange(6) < 4,
+    )
+    case = Case("A2C", (2, 6))
+    batch = case.batch.set(MASK, valid.expand(2, 6)).set(
+        "bias", torch.where(valid, 0, bias).expand(2, 6).unsqueeze(-1)
+    )
+    loss = A2CLoss(case.actor({}), network)
+    assert_close(wrap(copy.deepcopy(loss))(batch)["loss_critic"], loss(batch)["loss_critic"])

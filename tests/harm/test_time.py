@@ -152,3 +152,30 @@ def test_flattened_rows_that_meet_by_chance():
     after = {"observation": seen[:, 1:], "done": torch.zeros(2, 4, 1, dtype=torch.bool)}
     batch = TensorDict({"observation": seen[:, :4], "next": after, IDS: [[0] * 4, [1] * 4]}, [2, 4])
     assert returns(batch.reshape(-1)) == [4, 3, 2, 1] * 2
+
+
+def test_a_higher_id_after_a_death_does_not_outweigh_the_observations():
+    env = mortals([2, 6, 6]).append_transform(StepCounter())
+    whole = collect(env, 12)
+    joined = torch.cat([whole[:3], whole[9:]])  # The counts run from 0 to 5.
+    with pytest.warns(ShapeWarning, match="We cut"):
+        assert returns(joined) == [3, 2, 1] * 2
+
+
+def test_an_entry_whose_name_only_resembles_a_flag():
+    batch = collect(mortals([2, 4, 6]), 6)
+    batch["next", "tasks_done"] = torch.ones(6, 1)
+    assert returns(batch) == [6, 5, 4, 3, 2, 1]
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_with_no_decay_order_does_not_matter(vectorized):
+    batch, network = (
+        collect(gym("CartPole-v1", 9), 30),
+        TensorDictModule(nn.Linear(4, 1), ["observation"], ["state_value"]),
+    )
+    batch = batch[torch.randperm(30)]
+    expected = GAE(gamma=0.9, lmbda=0, value_network=network)(batch.clone())
+    gae = wrap(GAE(gamma=0.9, lmbda=0, value_network=network, vectorized=vectorized))
+    assert_close(gae.value_estimate(batch), expected["value_target"])
+    assert_close(gae(batch)["advantage"], expected["advantage"])

@@ -220,7 +220,9 @@ def test_a_mistyped_loss_mask_key_lists_near_names():
 
 @pytest.mark.parametrize("thing", [nn.Linear(1, 1), torchrl.objectives.ClipPPOLoss])
 def test_an_unsupported_object_lists_the_supported(thing):
-    with pytest.raises(TypeError, match=r"(?s)A2CLoss, ClipPPOLoss.*ReinforceLoss.*GAE.*VTrace"):
+    with pytest.raises(
+        TypeError, match=r"(?s)LossSpec\(policy=.*A2CLoss, BCLoss, ClipPPOLoss.*ReinforceLoss.*GAE.*VTrace"
+    ):
         wrap(thing)
 
 

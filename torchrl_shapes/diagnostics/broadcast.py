@@ -52,7 +52,7 @@ class _Watcher(TorchFunctionMode):
                     for a, b in combinations(shapes, 2)
                     for pair in zip(a[::-1], b[::-1], strict=False)
                 ]
-                place, line = _caller()
+                place, line = caller()
                 self.clashes[place] = (
                     pairs,
                     f"{name} broadcasts one batch axis against another of equal size{line}",
@@ -63,7 +63,7 @@ class _Watcher(TorchFunctionMode):
         if joint == result or name.endswith(_REDUCING):
             sizes = {n for n in joint if n > 1 and joint.count(n) > max(1, *(x.count(n) for x in shapes))}
             if sizes:
-                place, line = _caller()
+                place, line = caller()
                 text = (
                     f"{name} broadcasts {' and '.join(str(list(x)) for x in shapes)} into {list(joint)}{line}"
                 )
@@ -71,7 +71,8 @@ class _Watcher(TorchFunctionMode):
         return out
 
 
-def _caller() -> tuple[str, str]:
+def caller() -> tuple[str, str]:
+    """The file and line of the innermost frame outside PyTorch, TensorDict and this folder, and its code."""
     stack = reversed(traceback.extract_stack())
     frame = next(frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES)))
     return f"{frame.filename}:{frame.lineno}", f", in `{frame.line}`." if frame.line else "."

@@ -1,72 +1,64 @@
 """Stored log-probs that the unchanged policy does not reproduce, and the likely cause."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import values
-from ..errors import ShapeError
-from ..objectives import excluded
-from ..objectives.heads import label
-from ..objectives.networks import memories, state_keys
-from ..objectives.replay import replay
+from ..excluded import any_agent
+from ..keys import label
 from .report import Finding
-from .subject import Subject, running
+from .sandbox import isolated
+from .subject import Subject
 
 
-def _gap(subject: Subject, seed: int = 0, recurrent: bool = True) -> Tensor:
-    """The log-ratio `[*S]`, 0 in rows that are excluded or have another finding."""
-    assert subject.call is not None
-    with running(seed, recurrent):
-        now, then = replay(subject.call, subject.wrapped.actor_network)
-    return excluded.keep(subject.call.valid, (now - then).nan_to_num(0, 0, 0))
+def _gap(subject: Subject, seed: int = 0, recurrent: bool = True) -> Any:
+    with isolated(seed):
+        return subject.probe.log_ratio(recurrent)
 
 
 def findings(subject: Subject) -> Iterator[Finding]:
-    if subject.dist is None or not hasattr(subject.wrapped.tensor_keys, "sample_log_prob"):
+    if (gap := _gap(subject)) is None:
         return
-    with suppress(ShapeError):  # no stored log-prob
-        gap = _gap(subject)
-        tolerance = max(2e-3, 16 * torch.finfo(gap.dtype).eps)
-        if (bad := gap.abs() > tolerance).any():
-            cause, fix = _cause(subject, gap, bad, tolerance)
-            yield Finding(
-                "log-prob",
-                ", ".join(label(head.log_prob) for head in subject.layout.heads),
-                f"The policy gives another log-prob in {values.name_rows(bad)}, with ratios from "
-                f"{gap.min().exp():.3g} to {gap.max().exp():.3g}. Likely cause: {cause}.",
-                "Ratios are not 1 before any update, so gradients are clipped or weighted for no reason.",
-                fix,
-            )
+    tolerance = max(2e-3, 16 * torch.finfo(gap.dtype).eps)
+    if (bad := gap.abs() > tolerance).any():
+        cause, fix = _cause(subject, gap, bad, tolerance)
+        yield Finding(
+            "log-prob",
+            ", ".join(label(head.log_prob) for head in subject.probe.heads),
+            f"The policy gives another log-prob in {values.name_rows(bad)}, with ratios from "
+            f"{gap.min().exp():.3g} to {gap.max().exp():.3g}. Likely cause: {cause}.",
+            "Ratios are not 1 before any update, so gradients are clipped or weighted for no reason.",
+            fix,
+        )
 
 
 def _cause(subject: Subject, gap: Tensor, bad: Tensor, tolerance: float) -> tuple[str, str]:
-    actor = subject.wrapped.actor_network
+    probe = subject.probe
+    assert probe.policy is not None
     if (_gap(subject, seed=1) - gap).abs().max() > tolerance:
         return (
             "dropout or other noise in the policy",
             "Remove it, or call actor.eval() for collection and training.",
         )
-    if state_keys(memories(actor)) and _gap(subject, recurrent=False).abs().max() <= tolerance:
+    if probe.is_recurrent and _gap(subject, recurrent=False).abs().max() <= tolerance:
         cause = "shuffled recurrent data: steps that do not follow each other along the last batch axis"
         return cause, "Cut the batch with to_sequences, and shuffle whole sequences."
     if _is_saturated(subject, bad):
         cause = "a saturated tanh: actions at their bounds no longer tell what was sampled"
         return cause, "Keep loc and scale smaller, for example with tanh_loc=True."
-    keys = subject.parameter_keys()
+    keys = probe.parameter_keys()
     scores = keys.get("logits", keys.get("probs"))
-    old, new = (
-        None if scores is None else data.get(scores, None) for data in (subject.batch, subject.outputs)
-    )
-    is_masked = any(subject.stored_mask(head) is not None for head in subject.layout.heads)
+    old, new = None if scores is None else subject.batch.get(scores, None), probe.output(scores)
+    is_masked = any(probe.stored_mask(head) is not None for head in probe.heads)
     stale = "Store a copy of the mask that the policy saw, beside the observation that it belongs to."
     if is_masked and old is not None and new is not None and old.numel() == new.numel():
         if old.flatten().allclose(new.flatten(), 0, tolerance):
             return "a stale mask, since the stored logits are reproduced", stale
         is_masked = False
-    if any(isinstance(module, _BATCH_NORMS) and module.training for module in actor.modules()):
+    if any(isinstance(module, _BATCH_NORMS) and module.training for module in probe.policy.modules()):
         return (
             "batch norm in training mode",
             "Use layer norm, or call actor.eval() for collection and training.",
@@ -83,12 +75,9 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 def _is_saturated(subject: Subject, bad: Tensor) -> bool:
     """Whether nearly all of the rows `bad` hold an action at a bound of its distribution."""
-    assert subject.call is not None
-    layout, at_bound = subject.layout, torch.zeros_like(bad)
-    for key, dist in (
-        subject.dist.dists if layout.composite else {layout.heads[0].key: subject.dist}
-    ).items():
+    at_bound = torch.zeros_like(bad)
+    for key, dist in subject.probe.distributions().items():
         if hasattr(dist, "low") and hasattr(dist, "high"):
-            place = (subject.call.aligned[key] - dist.low) / (dist.high - dist.low)
-            at_bound |= excluded.any_agent((place - 0.5).abs() > 0.499, tuple(bad.shape))
+            place = (subject.probe.action(key) - dist.low) / (dist.high - dist.low)
+            at_bound |= any_agent((place - 0.5).abs() > 0.499, tuple(bad.shape))
     return bool(at_bound[bad].float().mean() > 0.9)

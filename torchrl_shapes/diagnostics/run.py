@@ -7,12 +7,12 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from .._upstream import uncompiled
-from ..objectives.call import dense
-from ..objectives.table import needs_of
-from . import axes, broadcast, contents, ratios, specs
+from ..nested import dense
+from ..objectives import probe
+from . import axes, broadcast, contents, padding, ratios, specs
 from .report import Finding, Report
 from .sandbox import attempt, isolated
-from .subject import Subject
+from .subject import Subject, of_action, of_loss
 
 
 def check(
@@ -31,7 +31,7 @@ def check(
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a module or a function of the batch, but is a {type(loss).__name__}.")
     loss = uncompiled(loss)
-    is_supported = needs_of(type(loss)) is not None
+    is_supported = probe.is_supported(loss)
     with isolated(), torch.compiler.set_stance("force_eager"):
         table: Any = batch
         if not isinstance(batch, TensorDictBase) or not batch.ndim:
@@ -46,11 +46,10 @@ def check(
         if 0 in table.batch_size:
             raise ValueError(f"The batch has size {list(table.batch_size)}, so there is nothing to check.")
 
-        found = list(contents.attached(table, loss)) if is_supported else []
-        table = dense(table).detach().clone()
-        subjects = [Subject(table, loss)] if is_supported else _action_groups(table, env)
-        lone = subjects[0].call if len(subjects) == 1 else None
-        found += contents.non_finite(table, None if lone is None else lone.valid)
+        given, table = table, dense(table).detach().clone()
+        subjects = [of_loss(table, loss)] if is_supported else _action_groups(table, env)
+        found = list(contents.attached(given, subjects[0])) if is_supported else []
+        found += contents.non_finite(table, subjects[0].probe.valid if len(subjects) == 1 else None)
         # TorchRL's shapes say nothing about a plain dict that no TorchRL loss reads.
         is_torchrl = is_supported or isinstance(batch, TensorDictBase)
         for subject in subjects:
@@ -58,6 +57,7 @@ def check(
         if loss is not None:
             given = table if is_torchrl else batch
             found += broadcast.findings(given, tuple(table.batch_size), loss)
+            found += padding.findings(table, loss) if is_torchrl else ()
             if not any(x.failure for x in found) and isinstance(result := attempt(loss, given), Exception):
                 found.append(axes.cannot_run(result))
     shapes = [row for subject in subjects for row in axes.table(subject) if is_torchrl]
@@ -67,7 +67,7 @@ def check(
 def _action_groups(batch: TensorDictBase, env: Any) -> list[Subject]:
     named = [] if env is None else env.action_keys
     keys = [key for key, _ in contents.tensors(batch) if key in named or "action" in (key, key[-1])]
-    return [Subject(batch, action=key) for key in keys if key[0] != "next"]
+    return [of_action(batch, key) for key in keys if key[0] != "next"]
 
 
 def _about(subject: Subject, env: Any, on_policy: bool, with_axes: bool) -> Iterator[Finding]:

@@ -14,8 +14,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ..nested import as_tensor
-from ..objectives.junk import stacked
+from ..nested import as_tensor, stacked
 
 
 @contextmanager

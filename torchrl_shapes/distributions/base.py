@@ -58,7 +58,9 @@ class MaskedDistribution(Distribution):
         if on_empty == "raise":
             empty = rows.empty().any(-1)
             if values.may_check("empty", empty, rows.validate):
-                values.refuse(empty, "mask allows no action", 'Mend the mask, or pass on_empty="zero".')
+                values.refuse(
+                    empty, "mask", "mask allows no action", 'Mend the mask, or pass on_empty="zero".'
+                )
             else:
                 rows.poison(empty.unsqueeze(-1))
         self._rows = rows
@@ -171,8 +173,8 @@ class MaskedDistribution(Distribution):
             return self._rebatch(lambda tensor: tensor.expand(*batch_shape, tensor.shape[-1]))
         except RuntimeError:
             raise ShapeError(
-                f"Batch shape {list(self.batch_shape)} cannot expand to {list(batch_shape)}. Only new "
-                "leading axes and axes of size 1 can grow."
+                f"Batch shape {list(self.batch_shape)} cannot expand to {list(batch_shape)}.",
+                fix="Only new leading axes and axes of size 1 can grow.",
             ) from None
 
     def _rebatch(self: _Self, move: Callable[[Tensor], Tensor]) -> _Self:

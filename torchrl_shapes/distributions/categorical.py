@@ -129,8 +129,8 @@ def _one_of(**given: Tensor | None) -> Tensor:
     found = second if first is None else first
     if found is None or (first is not None and second is not None):
         raise ShapeError(
-            f"Give exactly one of {' and '.join(given)}, not {'neither' if found is None else 'both'}. In an "
-            "actor, in_keys maps these names to entries, and each entry must be in the TensorDict."
+            f"Give exactly one of {' and '.join(given)}, not {'neither' if found is None else 'both'}.",
+            fix="In an actor, in_keys maps these names to entries, and each entry must be in the TensorDict.",
         )
     return found
 
@@ -147,7 +147,9 @@ def _gather(
     """Pick the listed slots of `scores [*L, n]`. Returns them and their actions, both `[*batch, k]`."""
     plan = pair(scores.shape, indices.shape, "logits", "indices", False)
     if indices.dtype == torch.bool:
-        raise ShapeError(f"indices {list(indices.shape)} has dtype bool. Pass a mask as mask=.")
+        raise ShapeError(
+            f"indices {list(indices.shape)} has dtype bool.", fix="Pass a mask as mask=.", entry="indices"
+        )
     n, found = scores.shape[-1], f"indices {list(indices.shape)}"
     index = values.read_index(indices)
     # In a narrow dtype, the padding value would wrap round to a real action.
@@ -160,7 +162,9 @@ def _gather(
     bad = listed & ((index < 0) | (index >= n))
     checked = values.may_check("indices", index, validate)
     if checked:
-        values.refuse(bad.any(-1), f"{found} is not a whole number from 0 to {n - 1}", "Set padding_value.")
+        values.refuse(
+            bad.any(-1), "indices", f"{found} is not a whole number from 0 to {n - 1}", "Set padding_value."
+        )
 
     ranked, order = torch.where(listed, index, -1).sort(dim=-1, stable=True)
     first = ranked.diff(dim=-1, prepend=torch.full_like(ranked[..., :1], -2)) != 0

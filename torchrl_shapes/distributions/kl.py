@@ -19,7 +19,9 @@ def _rows(dist: MaskedDistribution | Categorical) -> Rows:
     if isinstance(dist, MaskedDistribution):
         return dist._dense()
     if getattr(dist, "num_samples", dist.logits.shape[-1]) != dist.logits.shape[-1]:
-        raise ShapeError("TorchRL's class keeps only the listed slots. Build both sides with torchrl_shapes.")
+        raise ShapeError(
+            "TorchRL's class keeps only the listed slots.", fix="Build both sides with torchrl_shapes."
+        )
     if (probs := given_probs(dist)) is not None:  # its logits are clamped, so that no probability is 0
         return Rows(torch.where(probs > 0, probs, 1).log(), probs > 0)
     return Rows(dist.logits, torch.ones_like(dist.logits, dtype=torch.bool))
@@ -34,7 +36,7 @@ def _kl(p: MaskedDistribution | Categorical, q: MaskedDistribution | Categorical
     left, right = _rows(p), _rows(q)
     if left.nvec != right.nvec:
         raise ShapeError(
-            f"p has {list(left.nvec)} actions and q has {list(right.nvec)}. Use one action space."
+            f"p has {list(left.nvec)} actions and q has {list(right.nvec)}.", fix="Use one action space."
         )
     plan = pair((*left.batch, left.n), (*right.batch, right.n), "p", "q", True)
     terms = []

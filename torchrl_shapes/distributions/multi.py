@@ -42,13 +42,14 @@ class MaskedMultiCategorical(MaskedDistribution):
         sizes: Any = nvec.tolist() if hasattr(nvec, "tolist") else nvec
         if not isinstance(sizes, (list, tuple)) or not sizes or not all(map(_is_size, sizes)):
             raise ShapeError(
-                f"nvec is {sizes}. Give a flat list with each head's number of actions, like [3, 5]."
+                f"nvec is {sizes}.", fix="Give a flat list with each head's number of actions, like [3, 5]."
             )
         self.nvec = tuple(map(int, sizes))
         if logits.shape[-1:] != (sum(self.nvec),):
             raise ShapeError(
-                f"logits {list(logits.shape)} do not fit nvec {list(self.nvec)}. Put the heads side by side, "
-                f"so that the last axis has size {sum(self.nvec)}."
+                f"logits {list(logits.shape)} do not fit nvec {list(self.nvec)}.",
+                fix=f"Put the heads side by side, so that the last axis has size {sum(self.nvec)}.",
+                entry="logits",
             )
         self._setup(Rows(logits, mask, self.nvec, validate_args), (len(self.nvec),), neg_inf, on_empty)
 

@@ -81,7 +81,9 @@ class MaskedOneHotCategorical(MaskedCategorical, torchrl.modules.MaskedOneHotCat
         if action.shape[-1:] != (self.num_samples,):
             raise ShapeError(
                 f"action {list(action.shape)} is not one-hot: {[*self.batch_shape, self.num_samples]} was "
-                "expected. For index actions use MaskedCategorical."
+                "expected.",
+                fix="For index actions use MaskedCategorical.",
+                entry="action",
             )
         action = self._rows.align(action, (self.num_samples,))
         index = values.read_one_hot(action).unsqueeze(-1)

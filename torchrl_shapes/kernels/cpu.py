@@ -20,7 +20,8 @@ if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set, and the loops cannot run uncompiled")
 
 _ELEMENT = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
-_BIT, _BYTE = np.int64(0), np.uint8(0)  # their types pick the loops for a packed or a plain mask
+_BIT: Any = np.int64(0)
+_BYTE: Any = np.uint8(0)  # their types pick the loops for a packed or a plain mask
 _NARROW = 96  # the widest head for which transposing pays
 _HUGE_PAGE = 1 << 21
 

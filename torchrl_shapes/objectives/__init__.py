@@ -1,5 +1,7 @@
-"""`wrap`, for TorchRL's losses and value estimators."""
+"""`wrap`, for losses and value estimators."""
 
+from .batch.statistics import valid_mean
+from .spec import LossSpec
 from .wrapping import ClipPPOLoss, wrap
 
-__all__ = ["ClipPPOLoss", "wrap"]
+__all__ = ["ClipPPOLoss", "LossSpec", "valid_mean", "wrap"]

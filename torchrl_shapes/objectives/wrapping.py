@@ -1,44 +1,62 @@
 """The public way in."""
 
-from functools import cache
 from typing import TypeVar
 
 import torchrl.objectives
+from torch import nn
 
 from . import estimators, losses
-from .subclass import Wrapped
-from .table import TABLE, needs_of
+from .spec import LossSpec
+from .subclass import Wrapped, wrapped_class
 
 _Module = TypeVar("_Module")
 
 
-@cache
-def wrapped_class(cls: type) -> type:
-    if needs := needs_of(cls):
-        return losses.aligned_class(cls, needs)
-    if issubclass(cls, estimators.SUPPORTED):
-        return estimators.aligned_class(cls)
-    names = [", ".join(sorted(base.__name__ for base in bases)) for bases in (TABLE, estimators.SUPPORTED)]
-    raise TypeError(
-        f"wrap cannot align a {cls.__name__}. It takes an instance of one of these, or of a subclass.\n"
-        f"  Losses: {names[0]}\n  Value estimators: {names[1]}"
-    )
-
-
-def wrap(module: _Module) -> _Module:
-    """Make a TorchRL loss or value estimator right on any layout, in place, and return it.
+def wrap(module: _Module, spec: LossSpec | None = None) -> _Module:
+    """Make a loss or value estimator right on any layout, in place, and return it.
 
     It stays the same object, with the same attributes and `state_dict`. Its networks are not changed.
 
+    Args:
+        module: one of TorchRL's losses or value estimators, or any module that takes a TensorDict.
+        spec: describes a loss of your own. For a subclass of a supported loss, it adds to what is known.
+
     Raises:
-        TypeError: `module` is not supported. The message lists what is.
+        TypeError: `module` is not supported and has no `spec`. The message shows how to write one.
+        ShapeError: `spec` does not fit the loss. The message names the field.
+
+    Example:
+        >>> from torchrl.objectives.value import GAE
+        >>> gae = wrap(GAE(gamma=0.99, lmbda=0.95, value_network=None))
     """
-    if not isinstance(module, Wrapped):
-        cls: type = type(module)
-        module.__class__ = wrapped_class(cls)
-        if isinstance(module, losses.AlignedLoss):
-            module._view_networks()
+    if not isinstance(spec, LossSpec | None):
+        raise TypeError(f"spec must be a LossSpec, but is a {type(spec).__name__}.")
+    if isinstance(module, estimators.SUPPORTED):
+        if spec is not None:
+            raise TypeError(f"{type(module).__name__} is a value estimator, and takes no LossSpec.")
+        if not isinstance(module, Wrapped):
+            module.__class__ = wrapped_class(module.__class__)
+    elif (
+        isinstance(module, Wrapped)
+        or losses.adapter_of(type(module))
+        or (spec and isinstance(module, nn.Module))
+    ):
+        losses.attach(module, spec)
+    else:
+        raise TypeError(_unknown(module))
     return module
+
+
+def _unknown(module: object) -> str:
+    known = [
+        ", ".join(sorted(cls.__name__ for cls in some)) for some in (losses.ADAPTERS, estimators.SUPPORTED)
+    ]
+    return (
+        f"wrap cannot align a {type(module).__name__} on its own. Describe a loss, which must be an "
+        "nn.Module, with a LossSpec that names its attributes and the entries that it reads:\n"
+        '  wrap(loss, LossSpec(policy="actor", value_networks=["critic"], scalars=["advantage"]))\n'
+        f"These and their subclasses need none.\n  Losses: {known[0]}\n  Value estimators: {known[1]}"
+    )
 
 
 class ClipPPOLoss(wrapped_class(torchrl.objectives.ClipPPOLoss)):  # type: ignore[misc]

@@ -1,0 +1,146 @@
+"""Makes the rows that a loss mask excludes safe to run networks on: `0 * NaN` would reach the weights.
+
+Junk is what such a row may hold that no real step does: NaN, infinity, and numbers that overflow.
+"""
+
+from collections.abc import Container, Mapping
+from math import inf
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from ...excluded import any_agent, keep
+from ...keys import PADDING
+from ...nested import stacked
+from ...shapes import squeezed
+from ...values import is_free_to_read
+
+# No fixed bound parts junk from data, whose scale is the user's. Real rows are not this far from valid ones.
+_JUNK_FACTOR = 1e6
+
+
+class Cleaning(NamedTuple):
+    """What may be done to excluded rows."""
+
+    # Rows that only a network which reads ahead or across rows could need become copies of a valid one.
+    replace: bool
+    # Returns are still to be computed through the excluded rows.
+    needs_steps: bool = True
+    # The loss is TorchRL's own, which reads no entry in an excluded row. A user's may.
+    blank: bool = True
+
+
+def without_junk(
+    data: TensorDictBase,
+    masks: Mapping[NestedKey, Tensor],
+    valid: Tensor,
+    cleaning: Cleaning,
+    read: Container[NestedKey] = (),
+) -> tuple[TensorDictBase, Tensor | None]:
+    """A shallow copy of `data` in which the rows that `valid [*S]` excludes are harmless.
+
+    Such a row may be a real input, as a burn-in step or a dead agent's observation is, so unless it is
+    replaced only its junk becomes 0. The second result is `valid`, or None if they were all replaced.
+    `read` are the entries that the loss computes with.
+    """
+    batch, clean, free = tuple(data.batch_size), data.copy(), is_free_to_read(valid)
+    team, source, any_kept = any_agent(valid, batch), None, None
+    all_replaced = False
+    if cleaning.replace:
+        kept = _kept_rows(data, masks, team, cleaning.needs_steps)
+        best = (team if kept is team else 2 * team + kept).flatten().byte().argmax()
+        source = torch.where(kept.flatten(), torch.arange(team.numel(), device=valid.device), best)
+        any_kept = None if free and kept.any() else kept.any()
+        all_replaced = free and any_kept is None and (kept is valid or not keep(kept, ~valid).any())
+    for key, tensor in stacked(data):
+        if key in masks or not tensor.numel():
+            continue
+        if not all_replaced and tensor.is_floating_point():
+            per_agent = squeezed(tensor.shape)[: len(squeezed(valid.shape))] == squeezed(valid.shape)
+            zero = _zero_junk if cleaning.replace or key in read else _zero_nan
+            tensor = zero(tensor, valid if per_agent else team)
+        if source is not None:
+            rows = tensor if len(batch) == 1 else tensor.reshape(len(source), -1)
+            tensor = keep(any_kept, rows.index_select(0, source).view_as(tensor))
+        clean.set(key, tensor)
+    return clean, None if all_replaced else valid
+
+
+def _kept_rows(
+    data: TensorDictBase, masks: Mapping[NestedKey, Tensor], team: Tensor, needs_steps: bool
+) -> Tensor:
+    """Bool `[*batch]`: the rows that may affect a valid one, in a network that only looks back."""
+    batch = tuple(data.batch_size)
+    are_single_steps = len(batch) == 1 and data.get("is_init", None) is None
+    if are_single_steps and not needs_steps:
+        return team
+    real = any_agent(masks[PADDING], batch) if PADDING in masks else torch.ones_like(team)
+    if are_single_steps or not batch:
+        return real
+    time = data.names.index("time") if "time" in data.names else -1
+    return real.flip(time).cumsum(time).flip(time) > 0
+
+
+def _zero_junk(tensor: Tensor, valid: Tensor) -> Tensor:
+    table, used = tensor.reshape(valid.numel(), -1), valid.reshape(-1, 1)
+    size = table.detach().abs().float()
+    limit = _JUNK_FACTOR * (1 + torch.where(used & (size < inf), size, 0).max())
+    return torch.where(used | (size < limit), table, 0).reshape(tensor.shape)
+
+
+def _zero_nan(tensor: Tensor, valid: Tensor) -> Tensor:
+    """For an unknown network, `-inf` or a huge number may mark what it is not to attend to."""
+    table = tensor.reshape(valid.numel(), -1)
+    return torch.where(valid.reshape(-1, 1) | (table < inf), table, 0).reshape(tensor.shape)
+
+
+def without_padding_junk(data: TensorDictBase, valid: Tensor, is_known: bool) -> TensorDictBase:
+    """A shallow copy of `data` whose padding has no NaN, and for a known network no other junk."""
+    clean = data.copy()
+    for key, tensor in stacked(data):
+        if not tensor.is_floating_point():
+            if is_known and tensor.dtype != torch.bool:
+                clean.set(key, keep(valid, tensor))
+        elif not is_free_to_read(tensor) or not tensor.detach().sum().isfinite():
+            clean.set(key, keep(valid, tensor) if is_known else _zero_nan(tensor, valid))
+    return clean
+
+
+def is_sound(before: TensorDictBase, after: TensorDictBase) -> bool:
+    """Whether what a network wrote is finite. Scores may hold `-inf`, unless the inputs held it too."""
+    outputs = [x for x in written(before, after).values() if x.is_floating_point() and not x.isfinite().all()]
+    if not outputs:
+        return True
+    return all(bool((x < inf).all()) for x in outputs) and not any(
+        x.isneginf().any() for x in _floats(before)
+    )
+
+
+def _floats(data: TensorDictBase) -> list[Tensor]:
+    return [x for _, x in stacked(data) if x.is_floating_point()]
+
+
+def written(before: TensorDictBase, after: TensorDictBase) -> dict[NestedKey, Tensor]:
+    """The tensors of `after` that `before` does not have."""
+    old = dict(stacked(before))
+    return {key: tensor for key, tensor in stacked(after) if tensor is not old.get(key)}
+
+
+class GuardGradient(torch.autograd.Function):
+    """The identity, but a gradient that is not finite becomes 0 where `valid` is False."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, valid: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.where(ctx.saved_tensors[0] | grad.isfinite(), grad, 0), None

@@ -1,0 +1,62 @@
+"""The adapter for `QMixerLoss`: Q-values are each agent's, and everything after the mixer is the team's."""
+
+from dataclasses import replace
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from ..._upstream import REDUCE
+from ...excluded import any_agent
+from ...keys import PADDING, label
+from ...values import read_mask
+from ..batch.plan import Wanted
+from ..networks.q_values import QView
+from ..networks.views import Output, View
+from .adapter import Network
+from .q_learning import QLearning
+
+_TEAM_MASK = "_team_mask"
+
+
+def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """TorchRL gives its reduction no batch here, and so counts the padding."""
+    call = loss._shapes_scope.call
+    if call is not None and call.batch.valid is not None and not args:
+        kwargs.setdefault("mask", any_agent(call.batch.valid, call.layout.batch))
+    return method(loss, terms, *args, **kwargs)
+
+
+class QMix(QLearning):
+    spec = replace(QLearning.spec, q_networks=["local_value_network"])
+    hooks = {REDUCE: _reduce}  # noqa: RUF012
+    lone_agent = "always"
+    target_is_per_agent = False
+
+    def networks(self, loss: Any) -> list[Network]:
+        local, team = (
+            Output(loss.tensor_keys.action_value),
+            Output(loss.tensor_keys.global_value, per_agent=False),
+        )
+        mixer, whole = (
+            Network("mixer_network", View, (team,)),
+            Network("global_value_network", QView, (local, team)),
+        )
+        return [*super().networks(loss), mixer, whole]
+
+    def prepare(self, loss: Any, batch: TensorDictBase) -> TensorDictBase:
+        """A step counts if it does for any agent. The mixer reads the others' Q-values all the same."""
+        valid = None
+        for key in super().mask_keys(loss, batch):
+            if (mask := batch.get(key, None)) is not None:
+                mask = any_agent(read_mask(mask, label(key))[0], tuple(batch.batch_size))
+                valid = mask if valid is None else valid & mask
+        return batch if valid is None else batch.copy().set(_TEAM_MASK, valid)
+
+    def mask_keys(self, loss: Any, batch: TensorDictBase) -> list[NestedKey]:
+        # Padding is named too, since only there may rows be replaced while returns run through the others.
+        is_read = PADDING in super().mask_keys(loss, batch) and (mask := batch.get(PADDING, None)) is not None
+        return [_TEAM_MASK, PADDING] if is_read and mask.numel() == batch.numel() else [_TEAM_MASK]
+
+    def scalars(self, loss: Any) -> list[Wanted]:
+        return [entry._replace(per_agent=False) for entry in super().scalars(loss)]

@@ -1,0 +1,126 @@
+"""Reads a distribution's parameters in the shapes that the stored action asks for."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from ...errors import ShapeError
+from ...excluded import keep
+from ...keys import label
+from ...shapes import Shape, fit, squeezed, width
+from ..batch.actions import stored_action
+from ..batch.call import Call
+from ..batch.layout import Entry
+from ..batch.plan import not_an_index
+from .heads import kind_of
+
+# Parameters that are known to hold one number for each component of an action.
+_ELEMENTWISE = ("loc", "scale", "concentration", "concentration0", "concentration1", "rate", "df", "param")
+
+
+def aligned_parameters(
+    call: Call, data: TensorDictBase, keys: Mapping[str, NestedKey], key: NestedKey, cls: Any
+) -> dict[str, Any]:
+    """The arguments of `cls` for the action `key`, read from `data` at `keys`."""
+    action, batch = stored_action(call, key), tuple(data.batch_size)
+    params = {name: data.get(at, None) for name, at in keys.items()}
+    tensors = {name: value for name, value in params.items() if isinstance(value, Tensor)}
+    valid = call.batch.intact_in(batch)
+    scores = "logits" if "logits" in tensors else "probs"
+    if scores not in tensors:
+        for name, tensor in tensors.items():
+            aligned = _align_continuous(call, name, keys[name], tensor, batch, action)
+            params[name] = tensor if aligned is None else _filled(valid, aligned, batch, action)
+        return params
+
+    own_axes = len(squeezed(tensors[scores].shape[len(batch) :])) - len(squeezed(action.agents))
+    if kind_of(cls) in ("joint", "other") and own_axes > 1:  # such as heads under `Independent`
+        return params | {name: _filled(valid, tensor, batch, action) for name, tensor in tensors.items()}
+
+    def classes(name: str) -> int:
+        return width(tensors[name].shape, batch, action.agents)
+
+    n, rest = classes(scores), tensors[scores].shape[len(batch) :]
+    legal = "mask" if "mask" in tensors else "indices"
+    # Agents may share logits only if their masks show that they are agents.
+    share = legal in tensors and len(squeezed(tensors[legal].shape[len(batch) :])) > len(
+        squeezed(action.agents)
+    )
+    if (
+        kind_of(cls) == "index"
+        and n > 1
+        and not share
+        and len(squeezed(rest)) == len(squeezed(action.agents))
+    ):
+        raise not_an_index(
+            key, action.tensor.shape, f"the batch of {label(keys[scores])} {list(tensors[scores].shape)}"
+        )
+    params[scores] = keep(
+        valid, call.conform(keys[scores], tensors[scores], batch, action.agents, (n,), share), 1
+    )
+    if "mask" in tensors:
+        params["mask"] = keep(
+            valid, call.action_mask(keys["mask"], tensors["mask"], batch, action.agents, n), 1
+        )
+    if "indices" in tensors:
+        indices = call.conform(
+            keys["indices"], tensors["indices"], batch, action.agents, (classes("indices"),)
+        )
+        params["indices"] = keep(valid, indices)
+    return params
+
+
+def _filled(valid: Tensor | None, tensor: Tensor, batch: Shape, action: Entry) -> Tensor:
+    """Ones in the excluded rows: they are a valid location, scale, logit or mask."""
+    rows = (*batch, *action.agents)
+    return keep(valid if tensor.shape[: len(rows)] == rows else None, tensor, 1)
+
+
+def _align_continuous(
+    call: Call, name: str, key: NestedKey, tensor: Tensor, batch: Shape, action: Entry
+) -> Tensor | None:
+    """Return a parameter as `[*S, *event]` or `[*S, 1]`, or None if it has a form of its own."""
+    rest, agents = squeezed(tensor.shape[len(batch) :]), squeezed(action.agents)
+    if name not in _ELEMENTWISE and tensor.ndim > len(batch) + len(action.agents) + len(action.event):
+        return None  # such as a covariance matrix, whose size-1 axes count
+    if rest == agents + squeezed(action.event):
+        if name == "loc" and squeezed(action.event):
+            _refuse_possible_agents(call, key, tensor, action)
+        return call.conform(key, tensor, batch, action.agents, action.event)
+    if name != "loc" and rest == agents:
+        return call.conform(key, tensor, batch, action.agents, (1,) * len(action.event))
+    if name not in ("loc", "scale") or len(rest) > len(agents) + len(action.event):
+        return None  # such as the components of a mixture
+    if name == "scale" and tensor.ndim == len(batch) + len(action.agents) + len(action.event):
+        fit(label(key), tensor.shape, batch, action.agents, action.event, True)
+        return tensor
+    raise wrong_width(label(key), tensor.shape, prod(rest[len(agents) :]), action)
+
+
+def _refuse_possible_agents(call: Call, key: NestedKey, loc: Tensor, action: Entry) -> None:
+    """`[B, k, 1]` everywhere may be one action with a stray axis, or `k` agents with one number each."""
+    log_prob = call.layout.head(action.key).log_prob
+    stored = [entry.tensor for entry in call.layout.entries if entry.key == log_prob]
+    ends_in_one = [tensor.shape[-1] == 1 for tensor in (loc, action.tensor, *stored)]
+    if action.event[-1] != 1 and False not in ends_in_one and all(x.numel() == loc.numel() for x in stored):
+        raise ShapeError(
+            f"{label(action.key)} {list(action.tensor.shape)} and {label(key)} {list(loc.shape)} can be one "
+            f"action of width {prod(action.event)}, or as many agents.",
+            fix="For one action, squeeze the last axis. For agents, keep their entries in a nested "
+            "TensorDict whose batch size includes them.",
+            entry=label(action.key),
+        )
+
+
+def wrong_width(name: str, shape: Shape, head: int, action: Entry) -> ShapeError:
+    size = prod(action.event)
+    return ShapeError(
+        f"The policy head is {head} wide, as {name} {list(shape)} shows, but {label(action.key)} "
+        f"{list(action.tensor.shape)} is {size} wide.",
+        fix=f"Give the last layer {size} outputs for each parameter: {2 * size} before a "
+        "NormalParamExtractor.",
+        entry=name,
+    )

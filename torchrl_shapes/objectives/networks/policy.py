@@ -1,0 +1,195 @@
+"""Builds a policy's distribution from aligned parameters, with one log-prob for each row of `S`."""
+
+from collections.abc import Callable, Mapping
+from copy import copy
+from functools import partial
+from math import prod
+from typing import Any
+
+import torchrl.modules
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from ...distributions import MaskedCategorical, MaskedOneHotCategorical
+from ...distributions.base import MaskedDistribution
+from ...errors import ShapeError
+from ...keys import join, label
+from ...shapes import Shape, squeezed
+from ..batch.actions import check_stored, stored_action
+from ..batch.aligned import blank
+from ..batch.call import Call
+from .heads import components, constructor, is_composite, run_step, steps
+from .parameters import aligned_parameters, wrong_width
+
+_OURS = {
+    torchrl.modules.MaskedCategorical: MaskedCategorical,
+    torchrl.modules.MaskedOneHotCategorical: MaskedOneHotCategorical,
+}
+# Its exponential is exactly 0, and it stays finite in half precision, so `probs * logits` is never NaN.
+_FINITE_NEG_INF = -1e4
+
+
+class _Joint(CompositeDistribution):
+    """A composite that knows of agent axes, which the stored actions' TensorDict may not."""
+
+    stored: Mapping[NestedKey, Tensor]  # with summed log-probs, TorchRL passes only the first head's action
+
+    def log_prob(self, sample: TensorDictBase) -> Any:
+        batch = sample.batch_size if sample.ndim > len(self.batch_shape) else self.batch_shape
+        return super().log_prob(
+            TensorDict({key: sample.get(key, self.stored[key]) for key in self.dists}, batch)
+        )
+
+
+class _Components(distributions.Independent):
+    """The joint distribution of an action's components, where the policy gave each its own."""
+
+
+def components_of(dist: Distribution) -> Distribution:
+    """The distribution as the policy gave it, with a log-prob for each component if it had them."""
+    return dist.base_dist if isinstance(dist, _Components) else dist
+
+
+def get_dist(call: Call, actor: Any, data: TensorDictBase, run: bool = True) -> Distribution:
+    """Run `actor` on `data`, or with `run=False` read its stored outputs, and build its distribution.
+
+    A head that depends on an earlier head sees the stored action, not a fresh sample.
+    """
+    found: dict[NestedKey, Distribution] = {}
+    modules = steps(actor)
+    keys = [head.key for head in call.layout.heads]
+    if getattr(actor, "return_composite", False):
+        data = data.copy()
+    for module in modules:
+        if not isinstance(module, ProbabilisticTensorDictModule):
+            tolerant = getattr(actor, "partial_tolerant", False)
+            if run and not (tolerant and any(data.get(key, None) is None for key in module.in_keys)):
+                data = call.run(partial(run_step, module), data)
+            continue
+        if not call.layout.composite and module is modules[-1]:
+            return _build_one(call, module, data, keys[0])
+        own = [part[0] for part in components(module)] if is_composite(module) else module.dist_sample_keys
+        if own[0] in keys and isinstance(data.get(module.in_keys[0], None), TensorDictBase):
+            found.update(_build_many(call, module, data))
+        elif own[0] in keys:
+            found[own[0]] = _build_one(call, module, data, own[0])
+        if run and module is not modules[-1]:
+            stored = {key: call.batch.inputs.get(key, None) for key in own}
+            # A latent that the loss does not score is drawn again, since gradients flow through it.
+            is_latent = own[0] not in keys and getattr(constructor(module)[0], "has_rsample", False)
+            if is_latent or data.batch_size != call.layout.batch or any(x is None for x in stored.values()):
+                data = module(data)
+            else:
+                data = (data.copy() if own[0] in keys else data).update(stored)
+    return _compose(call, found, tuple(data.batch_size))
+
+
+def adapt(call: Call, dist: Any, batch: Shape) -> Any:
+    """Hold a distribution that the actor built in its own way to the same contract."""
+    if isinstance(dist, CompositeDistribution):
+        return _compose(
+            call, {key: _adapt_one(call, part, key, batch) for key, part in dist.dists.items()}, batch
+        )
+    return _adapt_one(call, dist, call.layout.heads[0].key, batch)
+
+
+def _compose(call: Call, parts: dict[NestedKey, Distribution], batch: Shape) -> Distribution:
+    joint = _Joint.from_distributions(TensorDict({}, (*batch, *call.layout.agents)), parts)
+    joint.stored = call.batch.entries
+    return joint
+
+
+def _build_many(call: Call, module: Any, data: TensorDictBase) -> dict[NestedKey, Distribution]:
+    batch, built = tuple(data.batch_size), {}
+    if constructor(module)[0] is not CompositeDistribution or not _is_stock(module):
+        dist = adapt(call, module.get_dist(data), batch)
+        return (
+            dict(dist.dists)
+            if isinstance(dist, CompositeDistribution)
+            else {module.dist_sample_keys[0]: dist}
+        )
+    for key, name, cls, kwargs in components(module):
+        at = join(module.in_keys[0], name)
+        keys = {param: join(at, param) for param, _ in data[at].items()}
+        params = aligned_parameters(call, data, keys, key, cls)
+        built[key] = _adapt_one(call, _OURS.get(cls, cls)(**params, **kwargs), key, batch)
+    return built
+
+
+def _is_stock(module: Any) -> bool:
+    return type(module).get_dist is ProbabilisticTensorDictModule.get_dist
+
+
+def _build_one(call: Call, module: Any, data: TensorDictBase, key: NestedKey) -> Distribution:
+    cls, kwargs = constructor(module)
+    names = [name if isinstance(name, str) else name[-1] for name in module.dist_keys]
+    keys = dict(zip(names, module.in_keys, strict=True))
+    params = aligned_parameters(call, data, keys, key, cls)
+    if _is_stock(module):
+        dist = _OURS.get(cls, cls)(**kwargs | params)
+    else:
+        dist = module.get_dist(
+            data.copy().update({keys[name]: x for name, x in params.items() if x is not None})
+        )
+    return _adapt_one(call, dist, key, tuple(data.batch_size))
+
+
+def _adapt_one(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribution:
+    """`dist` with one log-prob for each row, which no action in an excluded row can upset."""
+    dist, entry, intact = (
+        _with_rows(call, dist, key, batch),
+        stored_action(call, key),
+        call.batch.intact_in(batch),
+    )
+    if intact is None or call.batch.cleaning.blank or isinstance(dist, CompositeDistribution):
+        return dist
+    layout, shape = call.layout, call.batch.entries[key].shape
+    return _reading(
+        dist, lambda value: blank(layout, entry, value, intact) if value.shape == shape else value
+    )
+
+
+def _with_rows(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribution:
+    action = stored_action(call, key)
+    rows = (*batch, *action.agents)
+    if type(dist) in _OURS and dist.num_samples == dist.logits.shape[-1]:
+        dist = _OURS[type(dist)](dist.logits, mask=dist.mask, neg_inf=dist.neg_inf)
+    if isinstance(dist, CompositeDistribution):
+        return adapt(call, dist, batch)
+    if isinstance(dist, MaskedDistribution):
+        if dist.batch_shape != rows and squeezed(dist.batch_shape) == squeezed(rows):
+            dist = dist._rebatch(lambda tensor: tensor.reshape(*rows, tensor.shape[-1]))
+        if call.finite_logits and isinstance(dist, MaskedCategorical):
+            dense = dist._dense()
+            dist = MaskedCategorical(dense.logits, mask=dense.mask, neg_inf=_FINITE_NEG_INF)
+        dist._stored_as = label(key) if call.checks_actions else None
+    if isinstance(dist, (MaskedDistribution, distributions.Categorical, distributions.OneHotCategorical)):
+        if dist.batch_shape == rows:
+            if not isinstance(dist, MaskedDistribution):
+                check_stored(call, call.layout.head(key), getattr(dist, "num_samples", dist.param_shape[-1]))
+            return dist
+    elif dist.batch_shape[: len(rows)] == rows:
+        shape = dist.batch_shape + dist.event_shape
+        if squeezed(shape[len(rows) :]) != squeezed(action.event):
+            raise wrong_width("its distribution", shape, prod(shape[len(rows) :]), action)
+        if components := len(dist.batch_shape) - len(rows):
+            dist = _Components(dist, components, validate_args=False)
+        if shape[len(rows) :] == action.event:
+            return dist
+        stored = (*rows, *action.event)  # it has other size-1 axes
+        return _reading(dist, lambda value: value.reshape(shape) if value.shape == stored else value)
+    raise ShapeError(
+        f"The policy's {type(dist).__name__} has batch shape {list(dist.batch_shape)}, but {label(key)} "
+        f"{list(action.tensor.shape)} has the rows {list(rows)}.",
+        fix="Give each parameter those leading axes, and keep per-agent entries in a nested TensorDict "
+        "whose batch size includes the agents.",
+    )
+
+
+def _reading(dist: Distribution, read: Callable[[Tensor], Tensor]) -> Distribution:
+    """A copy of `dist` that passes each action through `read` before it scores it."""
+    other: Any = copy(dist)  # of the same class, which decides how entropy and KL are computed
+    other.log_prob, other.entropy = lambda value: dist.log_prob(read(value)), dist.entropy
+    return other

@@ -1,0 +1,108 @@
+"""The view of a Q-network, which aligns the mask where it meets the Q-values: inside the network."""
+
+from math import inf
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictSequential
+from torch import Tensor, nn
+from torchrl.modules import QValueModule
+
+from ... import values
+from ...excluded import spread
+from ...keys import label
+from ...shapes import squeezed, width
+from ..batch.actions import check_stored, stored_action
+from ..batch.call import Call
+from ..batch.plan import not_an_index
+from .heads import run_step, steps
+from .known import memories, state_keys
+from .views import Output, View
+
+
+class QView(View):
+    """Its first output holds the Q-values, and any other is a value."""
+
+    __slots__ = ()
+
+    def _run_network(self, call: Call, data: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, nn.Module):
+            return self._plain(data, *args, **kwargs)
+        # A pass over a sequence blanks the stored next states, which double DQN goes on to read.
+        states = state_keys(memories(self._plain)).values() if data.get("is_init", None) is not None else None
+        stored = data.select(*states, strict=False) if states else None
+        out = nn.Module.__call__(self, data, *args, **kwargs)  # its hooks, around `forward` below
+        return out if stored is None else out.update(stored)
+
+    def forward(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        call = self._scope.call
+        if call is None or args or kwargs or type(self._plain).forward is not TensorDictSequential.forward:
+            return self._plain.forward(data, *args, **kwargs)
+        for module in steps(self._plain):
+            data = self._run_step(call, module, data)
+        return data
+
+    def _run_step(self, call: Call, module: Any, data: TensorDictBase) -> TensorDictBase:
+        return _pick(call, module, data) if isinstance(module, QValueModule) else run_step(module, data)
+
+    def _align_output(self, call: Call, output: Output, tensor: Tensor, out: TensorDictBase) -> Tensor:
+        if output != self._outputs[0]:
+            return View._align_output(self, call, output, tensor, out)
+        aligned = _q_values(call, output.key, tensor, out)
+        check_stored(call, call.layout.heads[0], aligned.shape[-1])
+        return aligned
+
+
+def _q_values(call: Call, key: NestedKey, tensor: Tensor, data: TensorDictBase) -> Tensor:
+    """`tensor` as `S + [n]`."""
+    batch, agents, head = tuple(data.batch_size), call.layout.agents, call.layout.heads[0]
+    n = width(tensor.shape, batch, agents)
+    if (
+        agents
+        and head.kind == "index"
+        and n > 1
+        and len(squeezed(tensor.shape[len(batch) :])) == len(squeezed(agents))
+    ):
+        shape = stored_action(call, head.key).tensor.shape
+        raise not_an_index(head.key, shape, f"the batch of {label(key)} {list(tensor.shape)}")
+    return call.conform(key, tensor, batch, agents, (n,), share=False)
+
+
+def _pick(call: Call, module: Any, data: TensorDictBase) -> TensorDictBase:
+    """Run a `QValueModule` on aligned Q-values and mask. A Q-value of `-inf` forbids its action too."""
+    key, mask_key, batch = module.action_value_key, module.action_mask_key, tuple(data.batch_size)
+    given = {name: data.get(name) for name in module.in_keys}
+    q = _q_values(call, key, given[key], data)
+    inputs, legal = {key: q}, None
+    if mask_key is not None:
+        inputs[mask_key] = legal = call.action_mask(
+            mask_key, given[mask_key], batch, call.layout.agents, q.shape[-1]
+        )
+    if not _has_legal_finite_values(q, legal):
+        legal = q != -inf if legal is None else legal & (q != -inf)
+        some = legal.any(-1, keepdim=True)
+        # A state with no legal action is worth 0. The lowest float, unlike -inf, can be multiplied by 0.
+        inputs[key] = torch.where(some, torch.where(legal, q, torch.finfo(q.dtype).min), 0)
+        if mask_key is not None:
+            inputs[mask_key] = legal | ~some
+    moved = {name: tensor for name, tensor in inputs.items() if tensor is not given[name]}
+    data = module(data.update(moved) if moved else data)
+    if legal is not None and (intact := call.batch.intact_in(batch)) is not None:
+        # An excluded row may pick a masked slot, and the square of the lowest float has a NaN gradient.
+        data.set(key, torch.where(spread(intact, legal) | legal, data[key], 0))
+    if mask_key in moved:
+        data.set(mask_key, given[mask_key])
+    # The action's spec may have given it a size-1 axis.
+    action, shape = (
+        data.get(module.out_keys[0]),
+        q.shape[:-1] if module.action_space == "categorical" else q.shape,
+    )
+    return data if action.shape == shape else data.set(module.out_keys[0], action.reshape(shape))
+
+
+def _has_legal_finite_values(q: Tensor, mask: Tensor | None) -> bool:
+    """Whether it is known that no Q-value is `-inf`, and that each row has a legal action."""
+    if not values.is_free_to_read(q) or not q.numel() or not q.min().item() > -inf:
+        return False
+    return mask is None or bool(mask.view(torch.uint8).amax(-1).min().item())

@@ -1,0 +1,108 @@
+"""Tells recurrent modules where fragments start, through `"is_init"`."""
+
+import traceback
+import warnings
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ...errors import ShapeError, ShapeWarning
+from ...excluded import any_agent, spread
+from ...keys import label
+from ...time.timeline import find_timeline
+from ...values import name_rows
+from . import known
+
+
+def with_starts(networks: list[Any], data: TensorDictBase) -> TensorDictBase:
+    """`data`, or a shallow copy on which no state of `networks` runs on from one fragment into another."""
+    memories, is_init = known.memories(*networks), data["is_init"]
+    if not memories or not data.ndim or data.shape[-1] < 2 or is_compiling():
+        return data
+    return data.copy().set("is_init", is_init.bool() | spread(_breaks(data, memories), is_init))
+
+
+def with_next_starts(networks: list[Any], data: TensorDictBase) -> TensorDictBase:
+    """The same for a pass over the next observations alone, which start one step into each fragment."""
+    memories, is_init = known.memories(*networks), data["is_init"]
+    if not memories or not data.ndim:
+        return data
+    if known.stateless(memories):
+        raise ShapeError(
+            "This loss runs its networks on the next observations alone, but a TransformerModule stores no "
+            "state to start them from.",
+            fix="Use an LSTMModule or GRUModule, or DQNLoss with double_dqn=False.",
+        )
+    if missing := [label(key) for key in known.state_keys(memories).values() if data.get(key, None) is None]:
+        raise ShapeError(
+            f"The batch has no {', '.join(missing)}, so next values would start from no memory.",
+            fix="Run each recurrent module during collection, and keep the states that it writes.",
+        )
+    first = (torch.arange(data.shape[-1], device=is_init.device) == 0).expand(data.shape)
+    return data.copy().set(("next", "is_init"), is_init | spread(first, is_init))
+
+
+def explain(error: Exception) -> None:
+    """Raise a clearer error if a recurrent module raised `error` on an input with agent axes."""
+    if is_compiling() or isinstance(error, ShapeError):
+        return
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module, data = frame.f_locals.get("self"), frame.f_locals.get("tensordict")
+        if isinstance(module, known.MEMORIES) and isinstance(data, TensorDictBase):
+            key = module.in_keys[0]
+            if isinstance(value := data.get(key, None), Tensor) and value.ndim > data.ndim + 1:
+                raise ShapeError(
+                    f"{type(module).__name__} takes one vector a step, but {label(key)} "
+                    f"{list(value.shape)} "
+                    f"has more axes after the batch dims {list(data.shape)}.",
+                    fix="To share the module among agents, fold them into the batch dims, before time:\n"
+                    '    agents = batch["agents"].copy().set("next", batch["next", "agents"])\n'
+                    '    agents["is_init"] = batch["is_init"].unsqueeze(-2).expand(*agents.shape, 1)\n'
+                    "    folded = agents.transpose(-1, -2)\n"
+                    '  Then give the networks and the loss their keys without "agents".',
+                    entry=label(key),
+                ) from error
+
+
+def _breaks(data: TensorDictBase, memories: list[Any]) -> Tensor:
+    """Bool `[*batch]`: the step is real, and does not continue the one before it in its row."""
+    timeline, device = find_timeline(data), data.get("is_init").device
+    if timeline.is_interleaved or (timeline.axis != data.ndim - 1 and data.shape[timeline.axis] > 1):
+        raise ShapeError(
+            "A recurrent module reads time along the last axis, but the steps of batch size "
+            f"{list(data.shape)} do not follow each other there.",
+            fix="Cut the batch as collected with to_sequences, and shuffle whole sequences.",
+        )
+    breaks = (~timeline.follows if timeline.valid is None else ~timeline.follows & timeline.valid).to(device)
+    require_restartable(memories, data, breaks)
+    breaks[..., 0] = False
+    return breaks
+
+
+def require_restartable(memories: list[Any], data: TensorDictBase, starts: Tensor) -> None:
+    """Raise if a module with no stored state would have to start inside an episode, at `starts [*batch]`."""
+    if not (modules := known.stateless(memories)):
+        return
+    batch, is_init = tuple(data.batch_size), data.get("is_init", None)
+    is_init = torch.zeros_like(starts) if is_init is None else any_agent(is_init.bool(), batch)
+    inside = starts & ~is_init
+    if not any(module.validate_windows for module in modules):  # the user answers for each row's start
+        inside[..., 0] = False
+    fix = "Give it whole episodes: collect with InitTracker, and sample trajectories from their first step."
+    if inside.any():
+        raise ShapeError(
+            f'A fragment starts inside an episode, with "is_init" False, in {name_rows(inside)}.',
+            fix=f"A TransformerModule stores no state, so it cannot restart there. {fix}",
+        )
+    count = data.get("step_count", None)
+    if count is not None and (late := starts & is_init & any_agent(count > 0, batch)).any():
+        warnings.warn(
+            f'"is_init" is set where "step_count" is above 0, in {name_rows(late)}. Either these episodes '
+            "begin with skipped steps, or they are slices, whose past a TransformerModule does not see. "
+            f'{fix} If they are whole, leave "step_count" out.',
+            ShapeWarning,
+            stacklevel=2,
+        )

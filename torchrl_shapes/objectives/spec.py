@@ -1,0 +1,99 @@
+"""`LossSpec`, the description of a loss that `wrap` works from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensordict import NestedKey
+
+from ..errors import ShapeError
+from ..keys import join
+
+Networks = str | Sequence[str] | Mapping[str, NestedKey]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSpec:
+    """Tells `wrap` which networks a loss has, and which entries it reads.
+
+    `S` stands for the batch dims, followed by any agent axes. Where the loss has `tensor_keys`, a key may be
+    the name of one of them, also under `"next"`. It then follows `set_keys`.
+
+    Attributes:
+        policy: the attribute that holds the policy. Its `get_dist` gives results of shape `S`.
+        value_networks: the attributes that hold value networks, or a dict from each to the entry that it
+            writes. That is `"state_value"` by default, and gets the shape `S + [1]`.
+        q_networks: the same for Q-networks. They write `"action_value"` by default, as `S + [n]`.
+        action: the stored action's key, or a list of keys for a composite policy. An index has the shape `S`.
+        scalars: the entries with one number a row. They are handed over as `S + [1]`.
+        log_probs: the stored log-probs. They are handed over as `S`.
+        writes: entries that the loss writes, such as `"td_error"`. They get 0 in excluded rows.
+
+    Example:
+        >>> LossSpec(policy="policy", scalars=["weight"]).scalars
+        ('weight',)
+    """
+
+    policy: str | None = None
+    value_networks: Networks = ()
+    q_networks: Networks = ()
+    action: NestedKey | list[NestedKey] = field(default="action", hash=False)
+    scalars: Sequence[NestedKey] = ()
+    log_probs: Sequence[NestedKey] = ()
+    writes: Sequence[NestedKey] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.policy, str | None):
+            raise _wrong("policy", self.policy, 'the name of an attribute, such as "actor"')
+        normal: dict[str, Any] = {
+            name: _networks(name, getattr(self, name)) for name in ("value_networks", "q_networks")
+        }
+        normal |= {name: _keys(name, getattr(self, name)) for name in ("scalars", "log_probs", "writes")}
+        is_list = isinstance(self.action, list) and self.action
+        normal["action"] = (
+            list(_keys("action", self.action)) if is_list else _keys("action", [self.action])[0]
+        )
+        for name, value in normal.items():
+            object.__setattr__(self, name, value)
+
+
+def networks_of(given: Any) -> tuple[tuple[str, NestedKey | None], ...]:
+    """The attribute and any output key of each network in a field of a `LossSpec`."""
+    return given
+
+
+def resolve(loss: Any, key: Any) -> Any:
+    """The entry that a key of a spec stands for."""
+    names = getattr(loss, "tensor_keys", None)
+    if isinstance(key, str):
+        return getattr(names, key, None) or key
+    if isinstance(key, list):
+        return [resolve(loss, each) for each in key]
+    return join("next", resolve(loss, key[1])) if len(key) == 2 and key[0] == "next" else key
+
+
+def _wrong(name: str, found: Any, wanted: str) -> ShapeError:
+    shown = type(found).__name__ if callable(found) else repr(found)
+    return ShapeError(f"LossSpec.{name} holds {shown}.", fix=f"Give {wanted}.", entry=f"LossSpec.{name}")
+
+
+def _is_key(key: Any) -> bool:
+    return isinstance(key, str) or (isinstance(key, tuple) and bool(key) and all(map(_is_key, key)))
+
+
+def _keys(name: str, given: Any) -> tuple[NestedKey, ...]:
+    keys = [given] if isinstance(given, str) else given
+    if not isinstance(keys, list | tuple) or not all(map(_is_key, keys)):
+        raise _wrong(name, given, 'a list of keys, such as ["weight", ("next", "reward")]')
+    return tuple(map(join, keys))
+
+
+def _networks(name: str, given: Any) -> tuple[tuple[str, NestedKey | None], ...]:
+    items = (
+        [given] if isinstance(given, str) else list(given.items()) if isinstance(given, Mapping) else given
+    )
+    if isinstance(items, list | tuple):
+        pairs = tuple(item if isinstance(item, tuple) else (item, None) for item in items)
+        if all(len(x) == 2 and isinstance(x[0], str) and (x[1] is None or _is_key(x[1])) for x in pairs):
+            return pairs
+    raise _wrong(name, given, 'names of attributes, such as ["critic"] or {"critic": "state_value"}')

@@ -1,0 +1,6 @@
+"""The order of a batch's steps, and the layouts that are built on it."""
+
+from .sequences import from_sequences, initial_state, to_sequences
+from .time_major import from_time_major, to_time_major
+
+__all__ = ["from_sequences", "from_time_major", "initial_state", "to_sequences", "to_time_major"]

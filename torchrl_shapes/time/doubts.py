@@ -1,0 +1,31 @@
+"""What to tell the user about two steps that have two honest readings."""
+
+from .evidence import DONE
+
+# For each doubt: what was found, and how to choose the reading in which the steps belong together.
+EDITED = (
+    "the first's next observation is not the second's observation. Either one was edited, or two "
+    "rollouts meet.",
+    'If it was edited, add a StepCounter, keep the collector\'s ids and name the dim "time".',
+)
+FLAGS_DROPPED = (
+    "the id changes with no flag set, but the observations lead on. Either a flag was dropped, or two "
+    "rollouts meet by chance.",
+    'If a flag was dropped, keep it in "next", or leave the ids out.',
+)
+COUNT_STALLS = (
+    '"step_count" does not go on, here or anywhere. Either it does not count these steps, or no step follows '
+    "another.",
+    "If it does not count them, leave it out.",
+)
+PLACEHOLDERS = (
+    'the observation changes, but "next" only repeats each step\'s own. Either those are placeholders, or '
+    "two rollouts meet.",
+    "If they are placeholders, store the real next observations.",
+)
+_APART = f"If the steps are not consecutive, set {DONE} at the first."
+
+
+def describe(doubt: tuple[str, str], is_joined: bool) -> str:
+    choice = "We join them, as TorchRL does" if is_joined else "We cut between them"
+    return f"{doubt[0]} {choice}. {doubt[1]} {_APART}"

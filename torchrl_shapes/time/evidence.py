@@ -1,0 +1,238 @@
+"""What the entries of a batch say about each of its steps.
+
+Facts with one number a step are NumPy arrays `[rows]`, in row-major order. Observations stay where they are.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from ..keys import PADDING
+from ..nested import as_tensor, lookup
+from ..shapes import Shape, squeezed
+
+TRAJ_IDS = ("collector", "traj_ids")
+MASK = PADDING
+DONE = ("next", "done")
+
+Array = NDArray[Any]
+
+_FLAG_NAMES = ("done", "terminated", "truncated")
+_OBSERVATION_NAMES = {"observation", "obs", "pixels"}
+_CHUNK = 1 << 19  # Elements handled at once, which bounds the memory that images take.
+_FEW_COLUMNS = 32
+
+
+class Carried(NamedTuple):
+    """An entry that TorchRL copies from a step's "next" into the following step."""
+
+    now: Tensor  # [rows, agents, features]
+    after: Tensor  # the same, from "next"
+    ended: Tensor | None  # bool [rows, agents]: the agent is done, and may be reset on its own
+
+    def compare(self, order: Array | None, wanted: Array) -> tuple[Array, Array]:
+        """For each step of `order` but the last: whether its `after` is the following `now`, and whether not.
+
+        For the `wanted` pairs, both are False where that cannot be told: for agents that are done, and for
+        NaN, which marks a value that was not stored.
+        """
+        unequal = np.empty(len(wanted), bool)
+        for part in _chunks(len(wanted), self.now):
+            a, b = part, slice(part.start + 1, part.stop + 1)
+            after, now = (
+                (self.after[a], self.now[b]) if order is None else (self.after[order[a]], self.now[order[b]])
+            )
+            unequal[part] = _rows_differ(after, now)
+        equal, suspects = ~unequal, np.flatnonzero(unequal & wanted)
+        for part in _chunks(len(suspects), self.now):
+            pairs = suspects[part]
+            first, second = (pairs, pairs + 1) if order is None else (order[pairs], order[pairs + 1])
+            after = self.after[first]
+            known = after == after
+            known = known if self.ended is None else known & ~self.ended[first].unsqueeze(-1)
+            unequal[pairs] = _rows_with(known & (after != self.now[second]))
+            equal[pairs] = _rows_with(known) & ~unequal[pairs]
+        return equal, unequal
+
+
+class Evidence:
+    """The facts about each step of `data`: a TensorDict or plain dicts with leading dims `size`.
+
+    Attributes:
+        valid: the step is not padding.
+        done: the episode ends here, for every agent.
+        flagged: some flag is set, for some agent. TorchRL's collector then issues a new id.
+        ids, count, is_init: the entries, or None.
+    """
+
+    def __init__(
+        self, data: Any, size: Shape, traj_key: NestedKey = TRAJ_IDS, done_key: NestedKey = DONE
+    ) -> None:
+        self._data, self._ndim, self.rows = data, len(size), math.prod(size)
+        after = lookup(data, "next")
+        flags = {
+            key: columns
+            for key in _keys(after)
+            if key[-1] in _FLAG_NAMES and (columns := self._columns(("next", *key))) is not None
+        }
+        never = np.zeros(self.rows, bool)
+        self.flagged = np.logical_or.reduce([never, *(_some(flag) for flag in flags.values())])
+        ends = {key: _every(flag) for key, flag in flags.items()}
+        self.truncated = ends.get(("truncated",), never)
+        groups = [flag for key, flag in ends.items() if key[-1] == "done"]
+        fallback = (
+            np.logical_and.reduce(groups) if groups else ends.get(("terminated",), never) | self.truncated
+        )
+        self.done: Array = ends.get(("done",), fallback)
+        if done_key != DONE and (own := self._columns(done_key)) is not None:
+            self.done = _every(own) | ends.get(("done",), never)
+
+        mask, is_init = self._columns(MASK), self._columns("is_init")
+        self.valid = ~never if mask is None else _some(mask)
+        self.is_init = None if is_init is None else _every(is_init)
+        self.ids = self._first_column(traj_key)
+        # MultiStep's next entries lie several steps ahead.
+        is_one_step = lookup(data, "steps_to_next_obs") is None
+        counts = self._columns("step_count")
+        self.count = None if counts is None else counts[:, 0]
+        self.counts_agents = counts is not None and counts.shape[1] > 1
+        self.next_count = self._first_column(("next", "step_count")) if is_one_step else None
+        self.observations = list(self._observations()) if is_one_step else []
+
+    @cached_property
+    def count_runs(self) -> bool:
+        """Whether "step_count" counts these steps. One that never goes on says nothing about their order."""
+        if self.count is None or not len(count := self.count[self.valid]) or count.min() == count.max():
+            return False
+        return self.next_count is not None or bool(np.isin(count + 1, count).any())
+
+    @cached_property
+    def observations_move(self) -> bool:
+        """Whether "next" holds anything but a copy of each step's own observation."""
+        return not all(entry.now.equal(entry.after) for entry in self.observations)
+
+    @cached_property
+    def observations_recur(self) -> bool:
+        """Whether a next observation is ever another step's. After augmentation, none is."""
+        now, after = self.hashes
+        return bool(is_among(after[self.valid & (after != now)], now[self.valid]).any())
+
+    @cached_property
+    def observations_are_unique(self) -> bool:
+        """Whether no next observation occurs twice, so that a match cannot be chance."""
+        after = np.sort(self.hashes[1][self.valid & ~self.done])
+        return bool((after[1:] != after[:-1]).all())
+
+    @cached_property
+    def hashes(self) -> tuple[Array, Array]:
+        """A hash of each step's observations, and of its next ones."""
+        totals, generator = np.zeros((2, self.rows), np.int64), np.random.default_rng(0)
+        for entry in self.observations:
+            weights = torch.from_numpy(generator.integers(1 << 62, size=entry.now[0].numel()) | 1)
+            for total, table in zip(totals, entry[:2], strict=True):
+                for part in _chunks(self.rows, table):
+                    bits = table[part].flatten(1).float().view(torch.int32)
+                    total[part] += (bits.long() @ weights if bits.is_cpu else _dot(bits, weights)).numpy()
+        return totals[0], totals[1]
+
+    def _observations(self) -> Iterator[Carried]:
+        for key in _keys(self._data):
+            if not _OBSERVATION_NAMES.intersection(key):
+                continue
+            now, after = self._tensor(key), self._tensor(("next", *key))
+            if now is None or after is None or now.numel() != after.numel():
+                continue
+            ended = self._agents_done(key, squeezed(now.shape[self._ndim :]))
+            shape = self.rows, 1 if ended is None else ended.shape[1], -1
+            yield Carried(now.reshape(shape), after.to(now).reshape(shape), ended)
+
+    def _agents_done(self, key: tuple[str, ...], rest: Shape) -> Tensor | None:
+        """The done flags `[rows, agents]` nearest to the entry `key`, unless they are the whole team's."""
+        for depth in reversed(range(len(key))):
+            if (done := self._tensor(("next", *key[:depth], "done"))) is not None:
+                agents = squeezed(done.shape[self._ndim :])
+                fits = (depth or agents) and rest[: len(agents)] == agents
+                return done.reshape(self.rows, -1).bool() if fits else None
+        return None
+
+    def _tensor(self, key: NestedKey) -> Tensor | None:
+        entry = lookup(self._data, key)
+        entry = as_tensor(entry) if isinstance(entry, np.ndarray) else entry
+        is_usable = isinstance(entry, Tensor) and not entry.is_nested and entry.numel()
+        return entry.detach() if is_usable else None
+
+    def _columns(self, key: NestedKey) -> Array | None:
+        if (entry := self._tensor(key)) is None:
+            return None
+        entry = entry.float() if entry.dtype == torch.bfloat16 else entry
+        return entry.cpu().numpy().reshape(self.rows, -1)
+
+    def _first_column(self, key: NestedKey) -> Array | None:
+        columns = self._columns(key)
+        return None if columns is None else columns[:, 0]
+
+
+def is_among(values: Array, others: Array) -> Array:
+    """`np.isin`, which is several times slower on hashes."""
+    if not len(others):
+        return np.zeros(len(values), bool)
+    others, order = np.sort(others), np.argsort(values)
+    found = np.empty(len(values), bool)
+    found[order] = others.take(others.searchsorted(values[order]), mode="clip") == values[order]
+    return found
+
+
+def _some(columns: Array) -> Array:
+    return np.asarray(columns.any(-1))
+
+
+def _every(columns: Array) -> Array:
+    return np.asarray(columns.all(-1))
+
+
+def _keys(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """The keys of the entries of `data`, outside "next"."""
+    if not isinstance(data, Mapping | TensorDictBase):
+        yield from [path] * bool(path)
+        return
+    for name in data.keys():  # noqa: SIM118
+        if isinstance(name, str) and name != "next":
+            yield from _keys(lookup(data, name), (*path, name))
+
+
+def _chunks(rows: int, table: Tensor) -> Iterator[slice]:
+    step = max(_CHUNK // table[0].numel(), 1)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def _rows_differ(first: Tensor, second: Tensor) -> Array:
+    if first.is_cpu and first.dtype != torch.bfloat16:  # NumPy compares several times as fast
+        return _rows_with(torch.from_numpy(first.numpy() != second.numpy()))
+    return _rows_with(first != second)
+
+
+def _rows_with(found: Tensor) -> Array:
+    """Whether each row of bool `found` has a True. Reductions are slow along a short axis."""
+    found = found.flatten(1).contiguous().view(torch.uint8)
+    if not found.is_cpu:
+        return found.amax(1).cpu().numpy().astype(bool)
+    # Eight flags at a time, where they divide evenly.
+    words = found.numpy().view(f"u{math.gcd(found.shape[1], 8)}")
+    if words.shape[1] > _FEW_COLUMNS:
+        return words.max(1).astype(bool)
+    return reduce(np.bitwise_or, words.T).astype(bool)
+
+
+def _dot(bits: Tensor, weights: Tensor) -> Tensor:
+    """Other devices have no integer matrix product."""
+    return (bits * weights.to(bits.device)).sum(-1).cpu()

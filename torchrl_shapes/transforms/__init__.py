@@ -1,0 +1,10 @@
+"""`ReadActionMask`."""
+
+from .read_action_mask import ReadActionMask
+
+# Pickles of format 1 look these up here.
+from .sources import InfoKeeper as _InfoKeeper  # noqa: F401
+from .sources import _call_directly, _call_each, _call_through_wrappers  # noqa: F401
+from .spaces import Target as _Target  # noqa: F401
+
+__all__ = ["ReadActionMask"]
