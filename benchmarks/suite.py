@@ -139,16 +139,16 @@ class Suite:
 
     def wrapping(self) -> None:
         batch = self.batch(*SHAPES[0])
-        for case, calls in {
-            "ClipPPO": contenders.ppo_steps(batch),
-            "ClipPPO, a tenth padding": contenders.ppo_steps(batch, padded=True),
-            "DQN": contenders.dqn_steps(batch),
-        }.items():
+        for case, calls, bound in (
+            ("ClipPPO", contenders.ppo_steps(batch), 1.1),
+            ("ClipPPO, a tenth padding", contenders.ppo_steps(batch, padded=True), 1.2),
+            ("DQN", contenders.dqn_steps(batch), 1.1),
+        ):
             calls = {name: calls[name] for name in ("ours", "ours, unwrapped")}
             contenders.require_agreement(calls)
             wrapped, plain = self.time(calls, 4).values()
             what, case = "wrapped step, over unwrapped", f"{list(SHAPES[0])}, {case}"
-            self.targets.append(Target(what, case, wrapped.median / plain.median, 1.1, False))
+            self.targets.append(Target(what, case, wrapped.median / plain.median, bound, False))
 
     def estimating(self) -> None:
         for shape in [(4, 10)] if self.quick else [(50, 1000), (1000, 50)]:

@@ -97,13 +97,13 @@ def test_every_private_upstream_name_that_we_use_is_listed():
     things = [torch, torch.zeros(1), masked, Case("DQN").batch, GAE(gamma=1, lmbda=1, value_network=None)]
     theirs = {name for thing in (*things, *(Case(name).loss() for name in LOSSES)) for name in dir(thing)}
     source = Path(_upstream.__file__)
-    used = {
-        name
-        for path in source.parent.rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        for name in (getattr(node, field, None) for field in ("attr", "name", "value"))
-        if isinstance(name, str) and re.fullmatch(r"_[a-zA-Z]\w*", name)
-    }
+    nodes = [node for path in source.parent.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    members = [member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body]
+    names = [getattr(node, field, None) for node in nodes for field in ("attr", "value")]
+    names += [getattr(member, "name", None) for member in members]
+    used = {name for name in names if isinstance(name, str) and re.fullmatch(r"_[a-zA-Z]\w*", name)}
+    # Members of our own classes, which upstream has on unrelated ones.
+    used -= {"_data", "_indices", "_log_probs", "_permute", "_repr_html_", "_tensor"}
     assert "_log_weight" in used & theirs
     assert [name for name in used & theirs if not re.search(rf"\b{name}\b", source.read_text())] == []
     assert set(_upstream.CATEGORICAL_STATE) <= set(dir(masked))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torchrl.modules import GRUModule
 from torchrl.objectives import A2CLoss
 
 from torchrl_shapes import wrap
@@ -21,21 +22,27 @@ def test_a_lone_agents_axis_stays_if_every_entry_has_it():
     assert_same(results(wrap(case.loss(**options)), case.batch), results(case.loss(**options), case.batch))
 
 
-@pytest.mark.parametrize("scale", [1e-3, 1e9])
+@pytest.mark.parametrize("scale", [1.0, 1e9])
 def test_junk_is_judged_against_the_valid_rows(scale):
-    """No fixed bound keeps real burn-in steps of size 1e9, and blanks junk of 1e7 that would overflow."""
+    """A finite number can overflow in a network. A fixed bound would blank real burn-in steps too."""
     batch = Case("A2C", (2, 6)).batch.set(("collector", "mask"), (torch.arange(6) > 1).expand(2, 6))
-    batch["observation"] *= scale
-    memory = TensorDictModule(lambda x: (x / scale).cumsum(1).exp(), ["observation"], ["x"])
-    head = TensorDictModule(nn.Linear(3, 4), ["x"], ["logits"])
-    loss = A2CLoss(
-        actor(TensorDictSequential(memory, head), ["logits"], torch.distributions.Categorical),
-        TensorDictModule(nn.Linear(3, 1), ["x"], ["state_value"]),
-        entropy_bonus=False,
+    batch.update({"observation": batch["observation"] * scale, "is_init": torch.zeros(2, 6, 1).bool()})
+    layers = nn.Linear(3, 3), nn.Linear(3, 4), nn.Linear(3, 1)
+    layers[0].weight.data /= scale
+    memory = GRUModule(3, 3, in_key="x", out_key="x")
+    net = TensorDictSequential(
+        TensorDictModule(layers[0], ["observation"], ["x"]),
+        memory,
+        TensorDictModule(layers[1], ["x"], ["logits"]),
     )
-    clean = batch.clone()
-    clean["observation"][:, 0], batch["observation"][:, 0] = 0, 1e10 * scale
-    assert_same(results(wrap(copy.deepcopy(loss)), batch), results(loss, clean))
+    layers[2].weight.data.fill_(1)
+    critic = TensorDictModule(layers[2], ["observation"], ["state_value"])
+    loss = A2CLoss(actor(net, ["logits"], torch.distributions.Categorical), critic, loss_critic_type="l2")
+    clean = batch.exclude("next").clone()
+    junk = clean.clone()
+    clean["observation"][:, 0], junk["observation"][:, 0] = 0, 3e38
+    assert not all(x.isfinite().all() for x in results(loss, junk).values())
+    assert_same(results(wrap(copy.deepcopy(loss)), junk), results(loss, clean))
 
 
 def test_under_shifted_valid_alone_torchrls_normalisation_stands():

@@ -46,7 +46,9 @@ def findings(batch: TensorDictBase, loss: Any) -> Iterator[Finding]:
         return
     if isinstance(attempt(loss, batch, watcher := _Watcher(batch.numel())), Exception) or not watcher.places:
         return
-    extra = batch.copy().update({key: torch.zeros_like(batch[key]) for key in masks})
+    # Copies of one row, since a second copy of the whole batch would leave a plain mean as it is.
+    extra = batch[(0,) * batch.ndim].expand(batch.shape).clone()
+    extra.update({key: torch.zeros_like(batch[key]) for key in masks}).names = batch.names
     given, longer = attempt(loss, batch), attempt(loss, torch.cat([batch, extra]))
     if isinstance(given, Tensor) and isinstance(longer, Tensor) and harm(longer, given):
         for place, text in watcher.places.items():

@@ -134,7 +134,7 @@ def plain(network: Any) -> Any:
     return network._plain if isinstance(network, View) else network
 
 
-def view(network: Any, scope: Scope, kind: type[View], outputs: tuple[Output, ...] = ()) -> Any:
+def view(network: Any, scope: Scope, kind: type, outputs: tuple[Output, ...] = ()) -> Any:
     """Return a view of `network`, a module or a function of a TensorDict."""
     if network is None or (
         isinstance(network, View) and network._scope is scope and network._outputs == outputs
