@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
-from tensordict.utils import NestedKey
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
+from tensordict.utils import NestedKey, is_non_tensor
 from torch import Tensor
 
 from .errors import ShapeError
@@ -43,15 +43,20 @@ def lookup(data: Any, key: NestedKey) -> Any:
     return data
 
 
-def stacked(data: TensorDictBase) -> Iterator[tuple[NestedKey, Tensor]]:
+def stacked(data: TensorDictBase, path: tuple[str, ...] = ()) -> Iterator[tuple[NestedKey, Tensor]]:
     """Each tensor of `data`. Ragged entries of a lazy stack are none."""
-    for key in data.keys(True, True):
-        try:
-            tensor = data.get(key)
-        except RuntimeError:
-            continue
-        if isinstance(tensor, Tensor):
-            yield key, tensor
+    items = data.items() if type(data) is TensorDict else _readable_items(data)
+    for key, value in items:
+        if isinstance(value, Tensor):
+            yield (*path, key) if path else key, value
+        elif is_tensor_collection(value) and not is_non_tensor(value):
+            yield from stacked(value, (*path, key))
+
+
+def _readable_items(data: TensorDictBase) -> Iterator[tuple[str, Any]]:
+    for key in data.keys():  # noqa: SIM118
+        with suppress(RuntimeError):
+            yield key, data.get(key)
 
 
 def dense(data: TensorDictBase) -> TensorDictBase:

@@ -59,7 +59,7 @@ class AlignedBatch(NamedTuple):
 
     def owns(self, data: TensorDictBase) -> bool:
         """Whether `data` is `tensordict()`, or a shallow copy of it."""
-        return any([data.get(key, None) is tensor for key, tensor in self.entries.items()])  # noqa: C419
+        return any(data.get(key, None) is tensor for key, tensor in self.entries.items())
 
     def restore(self, data: TensorDictBase, keys: list[NestedKey] | None = None) -> TensorDictBase:
         """`data`, or a shallow copy in which the aligned entries among `keys` are the caller's again."""
@@ -105,12 +105,15 @@ def align(data: TensorDictBase, layout: Layout, cleaning: Cleaning) -> AlignedBa
     if valid is not None and values.is_free_to_read(valid) and valid.all():
         valid = None
     inputs, intact = data, None
+    cleaned: dict[NestedKey, Tensor] = {}
     if valid is not None:
-        inputs, intact = without_junk(data, masks, valid, cleaning, [entry.key for entry in layout.entries])
+        read = [entry.key for entry in layout.entries]
+        cleaned, intact = without_junk(data, masks, valid, cleaning, read)
+        inputs = data.copy().update(cleaned)
 
     entries, changes = {}, []
     for entry in layout.entries:
-        given = entry.tensor if valid is None else inputs.get(entry.key)
+        given = cleaned.get(entry.key, entry.tensor)
         aligned = masks[entry.key] if entry.role == "mask" else _converted(layout, entry, given)
         if intact is not None and entry.role in ("action", "log_prob", "scalar"):
             aligned = (

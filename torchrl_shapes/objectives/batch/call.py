@@ -86,7 +86,9 @@ class Call:
             if is_done:
                 return first
         masks = {key: batch.entries[key] for key in batch.masks}
-        clean, _ = without_junk(given, masks, batch.valid, batch.cleaning._replace(replace=True))
+        clean = given.update(
+            without_junk(given, masks, batch.valid, batch.cleaning._replace(replace=True))[0]
+        )
         before = clean.copy()
         second, is_done = attempt(clean)
         if first is not None and not is_done:

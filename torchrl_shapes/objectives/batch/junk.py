@@ -38,14 +38,14 @@ def without_junk(
     valid: Tensor,
     cleaning: Cleaning,
     read: Container[NestedKey] = (),
-) -> tuple[TensorDictBase, Tensor | None]:
-    """A shallow copy of `data` in which the rows that `valid [*S]` excludes are harmless.
+) -> tuple[dict[NestedKey, Tensor], Tensor | None]:
+    """The tensors of `data`, such that the rows that `valid [*S]` excludes are harmless.
 
     Such a row may be a real input, as a burn-in step or a dead agent's observation is, so unless it is
     replaced only its junk becomes 0. The second result is `valid`, or None if they were all replaced.
     `read` are the entries that the loss computes with.
     """
-    batch, clean, free = tuple(data.batch_size), data.copy(), is_free_to_read(valid)
+    batch, clean, free = tuple(data.batch_size), {}, is_free_to_read(valid)
     team, source, any_kept = any_agent(valid, batch), None, None
     all_replaced = False
     if cleaning.replace:
@@ -62,10 +62,15 @@ def without_junk(
             zero = _zero_junk if cleaning.replace or key in read else _zero_nan
             tensor = zero(tensor, valid if per_agent else team)
         if source is not None:
-            rows = tensor if len(batch) == 1 else tensor.reshape(len(source), -1)
-            tensor = keep(any_kept, rows.index_select(0, source).view_as(tensor))
-        clean.set(key, tensor)
+            tensor = keep(any_kept, _take(tensor, source, len(batch)))
+        clean[key] = tensor
     return clean, None if all_replaced else valid
+
+
+def _take(tensor: Tensor, rows: Tensor, ndim: int) -> Tensor:
+    if ndim == 1:
+        return tensor.index_select(0, rows)
+    return tensor.reshape(len(rows), -1).index_select(0, rows).view_as(tensor)
 
 
 def _kept_rows(

@@ -149,8 +149,9 @@ def _effective_share(valid: Tensor, log_ratio: Tensor) -> Tensor:
 
 
 def _explained_variance(valid: Tensor, target: Tensor, value: Tensor) -> Tensor:
+    """Along the first axis, and 0 where no row counts."""
     error = target - value
-    both, used = widened(torch.cat([error, target.to(error.dtype)], -1)), spread(valid, target)
+    both, used = widened(torch.cat([error, target], -1)), spread(valid, target)
     count = used.sum(0)
     centred = torch.where(used, both - torch.where(used, both, 0).sum(0) / count, 0)
     residual, total = (centred.square().sum(0) / count).split(1, -1)

@@ -14,12 +14,9 @@ from ..batch.statistics import mean, widened
 
 def replace(out: TensorDictBase, metrics: Mapping[str, Any]) -> None:
     """Put `metrics` in place of those that `out` has."""
-    for name, value in metrics.items():
-        found = out.get(name, None)
-        if isinstance(found, NonTensorData):
-            out.set_non_tensor(name, value)
-        elif found is not None:
-            out.set(name, value)
+    for name, found in list(out.items()):
+        if name in metrics:
+            (out.set_non_tensor if isinstance(found, NonTensorData) else out.set)(name, metrics[name])
 
 
 def means(valid: Tensor, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:

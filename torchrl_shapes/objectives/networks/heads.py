@@ -76,7 +76,8 @@ def steps(network: Any) -> list[Any]:
 
 
 def _children(network: Any) -> list[Any]:
-    return list(network.module.values() if isinstance(network.module, nn.ModuleDict) else network.module)
+    modules = network.module
+    return [*(modules.values() if isinstance(modules, nn.ModuleDict) else modules)]
 
 
 def is_stock(actor: Any) -> bool:

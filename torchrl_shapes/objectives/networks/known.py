@@ -15,23 +15,22 @@ _WITH_STATE = (LSTMModule, GRUModule)
 _WITHOUT_STATE = tuple(filter(None, [getattr(torchrl.modules, "TransformerModule", None)]))
 MEMORIES = _WITH_STATE + _WITHOUT_STATE
 
-_ROW_WISE = frozenset(
-    getattr(package, name)
-    for package, names in (
-        (nn, "Sequential ModuleList ModuleDict Identity Linear Embedding LayerNorm RMSNorm Dropout"),
-        (nn, "ELU GELU LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh"),
-        (
-            tensordict_nn,
-            "TensorDictModule TensorDictSequential NormalParamExtractor AddStateIndependentNormalScale",
-        ),
-        (tensordict_nn, "ProbabilisticTensorDictModule ProbabilisticTensorDictSequential"),
-        (
-            torchrl.modules,
-            "SafeModule SafeSequential SafeProbabilisticModule SafeProbabilisticTensorDictSequential",
-        ),
-        (torchrl.modules, "MLP ProbabilisticActor QValueActor QValueModule ValueOperator"),
-    )
-    for name in names.split()
+
+def _classes(package: Any, names: str) -> frozenset[type]:
+    return frozenset(getattr(package, name) for name in names.split())
+
+
+_LAYERS = _classes(nn, "Identity Linear Embedding LayerNorm RMSNorm Dropout") | _classes(
+    nn, "ELU GELU LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh"
+)
+_ROW_WISE = _LAYERS.union(
+    _classes(nn, "Sequential ModuleList ModuleDict"),
+    _classes(tensordict_nn, "TensorDictModule TensorDictSequential"),
+    _classes(tensordict_nn, "NormalParamExtractor AddStateIndependentNormalScale"),
+    _classes(tensordict_nn, "ProbabilisticTensorDictModule ProbabilisticTensorDictSequential"),
+    _classes(torchrl.modules, "SafeModule SafeSequential"),
+    _classes(torchrl.modules, "SafeProbabilisticModule SafeProbabilisticTensorDictSequential"),
+    _classes(torchrl.modules, "MLP ProbabilisticActor QValueActor QValueModule ValueOperator"),
 )
 
 
@@ -42,9 +41,11 @@ def is_known(network: Any) -> bool:
         return not has_hooks(network) and not is_bidirectional(network)
     if kind not in _ROW_WISE or has_hooks(network):
         return False
+    if kind in _LAYERS:
+        return True
     if isinstance(network, tensordict_nn.TensorDictModule):  # it may hold a plain function
         return is_known(network.module)
-    return all([is_known(child) for child in network.children()])  # noqa: C419
+    return all(map(is_known, network.children()))
 
 
 def _modules(network: Any) -> list[nn.Module]:

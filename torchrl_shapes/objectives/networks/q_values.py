@@ -103,6 +103,6 @@ def _pick(call: Call, module: Any, data: TensorDictBase) -> TensorDictBase:
 
 def _has_legal_finite_values(q: Tensor, mask: Tensor | None) -> bool:
     """Whether it is known that no Q-value is `-inf`, and that each row has a legal action."""
-    if not values.is_free_to_read(q) or not q.numel() or not q.min().item() > -inf:
+    if not values.is_free_to_read(q) or not q.numel() or not q.detach().sum().item() > -inf:
         return False
     return mask is None or bool(mask.view(torch.uint8).amax(-1).min().item())

@@ -47,12 +47,14 @@ class View:
         if call is None or not args or not is_tensor_collection(args[0]):
             return self._plain(*args, **kwargs)
         data = args[0]
-        inputs = call.batch.restore(data, getattr(self._plain, "in_keys", None))
+        inputs = (
+            call.batch.restore(data, getattr(self._plain, "in_keys", None)) if call.batch.changes else data
+        )
         before = None if inputs is data else inputs.copy()
         out = call.run(lambda x: self._run_network(call, x, *args[1:], **kwargs), inputs)
         if not is_tensor_collection(out):  # it works in place, and returns nothing
             out = inputs
-        if out.ndim < data.ndim:
+        if out is not data and out.ndim < data.ndim:
             out.batch_size = data.batch_size
         if out is inputs and before is not None:
             keys = getattr(self._plain, "out_keys", None)

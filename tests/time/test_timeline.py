@@ -12,7 +12,7 @@ from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, T
 from torchrl_shapes.errors import ShapeError, ShapeWarning
 from torchrl_shapes.time.timeline import find_timeline
 
-from .episodes import EVIDENCE, IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
+from ..episodes import EVIDENCE, IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
 
 WITH_IDS = [("ids",), ("ids", "counts"), ("ids", "is_init"), ("ids", "observation"), tuple(EVIDENCE)]
 WITHOUT_IDS = [("counts",), ("observation",), ("counts", "is_init", "observation")]

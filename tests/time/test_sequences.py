@@ -16,7 +16,7 @@ from torchrl_shapes import ShapeError
 from torchrl_shapes.time.sequences import from_sequences, initial_state, to_sequences
 from torchrl_shapes.time.timeline import find_timeline
 
-from .episodes import IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
+from ..episodes import IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
 
 
 def three_episodes():

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torchrl_shapes import ShapeError
 from torchrl_shapes.time.time_major import from_time_major, to_time_major
 
-from .episodes import LAYOUTS, MASK, four_fragments, rollouts
+from ..episodes import LAYOUTS, MASK, four_fragments, rollouts
 
 
 @given(rollouts())
