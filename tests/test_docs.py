@@ -1,5 +1,7 @@
 """The docs' code runs, their links lead somewhere, and they name what the package has."""
 
+import doctest
+import inspect
 import re
 from pathlib import Path
 
@@ -20,6 +22,18 @@ def blocks(page, language):
 )
 def test_the_code_runs(page):
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
+
+
+@pytest.mark.parametrize(
+    "thing",
+    [x for x in map(vars(torchrl_shapes).get, torchrl_shapes.__all__) if ">>>" in (x.__doc__ or "")],
+    ids=lambda thing: thing.__name__,
+)
+def test_the_docstrings_example_runs(thing):
+    names = vars(inspect.getmodule(inspect.unwrap(thing))).copy()
+    example = doctest.DocTestParser().get_doctest(thing.__doc__, names, thing.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
 
 
 def test_the_two_line_fix_runs():

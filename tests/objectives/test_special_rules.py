@@ -37,7 +37,12 @@ def test_junk_is_judged_against_the_valid_rows(scale):
     )
     layers[2].weight.data.fill_(1)
     critic = TensorDictModule(layers[2], ["observation"], ["state_value"])
-    loss = A2CLoss(actor(net, ["logits"], torch.distributions.Categorical), critic, loss_critic_type="l2")
+    loss = A2CLoss(
+        actor(net, ["logits"], torch.distributions.Categorical),
+        critic,
+        loss_critic_type="l2",
+        entropy_bonus=False,
+    )
     clean = batch.exclude("next").clone()
     junk = clean.clone()
     clean["observation"][:, 0], junk["observation"][:, 0] = 0, 3e38

@@ -15,7 +15,6 @@ from ...shapes import squeezed
 from ..batch.actions import check_stored, stored_action
 from ..batch.call import Call
 from ..batch.plan import Wanted, not_an_index
-from ..networks.heads import run_step
 from ..networks.q_values import QView
 from ..networks.views import Output
 from .adapter import Network
@@ -43,7 +42,7 @@ class _DistributionalView(QView):
         ):  # TorchRL's would take the mask too
             return data.set(key, self._log_probs(call, data).log_softmax(-2))
         if not isinstance(module, DistributionalQValueModule):
-            return run_step(module, data)
+            return QView._run_step(self, call, module, data)
         log_probs, mask = self._log_probs(call, data), module.action_mask_key
         if mask is None:
             return module(data.set(key, log_probs))

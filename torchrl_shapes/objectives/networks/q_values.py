@@ -1,5 +1,6 @@
 """The view of a Q-network, which aligns the mask where it meets the Q-values: inside the network."""
 
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -44,7 +45,9 @@ class QView(View):
         return data
 
     def _run_step(self, call: Call, module: Any, data: TensorDictBase) -> TensorDictBase:
-        return _pick(call, module, data) if isinstance(module, QValueModule) else run_step(module, data)
+        if isinstance(module, QValueModule):
+            return _pick(call, module, data)
+        return call.run(partial(run_step, module), data)  # a mask would hide what junk did to the Q-values
 
     def _align_output(self, call: Call, output: Output, tensor: Tensor, out: TensorDictBase) -> Tensor:
         if output != self._outputs[0]:
