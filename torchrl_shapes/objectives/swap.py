@@ -37,7 +37,7 @@ def around(method: Any, hook: Hook) -> Any:
 
 def is_torchrls(method: Any) -> bool:
     """Whether TorchRL wrote `method`. A user's may run networks and read entries that we do not know."""
-    return method.__module__.startswith("torchrl.")
+    return (method.__module__ or "").startswith("torchrl.")
 
 
 def twin(module: Any, keys: Mapping[str, Any] | None = None, /, **attributes: Any) -> Any:

@@ -35,6 +35,7 @@ class ReadActionMask(Transform):
         action_key: The action that it masks. By default every action, one in each group of agents.
 
     Example:
+        >>> from torchrl.envs import GymEnv
         >>> env = GymEnv("Taxi-v4", categorical_action_encoding=True).append_transform(ReadActionMask())
     """
 
