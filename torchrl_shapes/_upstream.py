@@ -1,7 +1,11 @@
 """Every private name of PyTorch and TorchRL that the library depends on. Each one has a test."""
 
 import torch
+import torchrl
 from torch import Tensor
+
+# TorchRL 0.14 averages QMIX's loss with no hook, and standardises masked advantages without Bessel's factor.
+IS_TORCHRL_0_14 = str(torchrl.__version__).startswith("0.14.")
 
 
 def in_transform() -> bool:

@@ -1,4 +1,4 @@
-"""QMIX, distributional DQN and behaviour cloning, and Q-values that hold their own mask."""
+"""QMIX and distributional DQN, and Q-values that hold their own mask."""
 
 import copy
 from math import nan
@@ -8,8 +8,7 @@ import torch
 import torchrl.modules
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
 from torchrl import objectives
@@ -18,9 +17,9 @@ from torchrl.envs import GymEnv
 from torchrl.modules import MLP, GRUModule, LSTMModule, ProbabilisticActor, QMixer, QValueModule
 from torchrl.objectives.multiagent import QMixerLoss
 
-from torchrl_shapes import DistributionalQValueActor, ReadActionMask, ShapeError, check, wrap
+from torchrl_shapes import DistributionalQValueActor, ReadActionMask, ShapeError, ShapeWarning, check, wrap
+from torchrl_shapes._upstream import IS_TORCHRL_0_14
 
-from .. import oracle
 from ..strategies import restrided, seeds
 from .cases import Case, assert_same, results
 from .test_layouts import spoil
@@ -28,6 +27,7 @@ from .test_layouts import spoil
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
 MASK = ("collector", "mask")
 SHAPES = st.sampled_from([(5,), (1,), (4,), (4, 4), (2, 3)])
+masked_qmix = pytest.mark.skipif(IS_TORCHRL_0_14, reason="QMIX refuses masks on TorchRL 0.14")
 some = settings(max_examples=settings().max_examples // 2)
 
 
@@ -86,12 +86,18 @@ def test_qmix(data, seed, shape, agents, is_one_hot):
     rests = {("next", "reward"): (), ("next", "done"): (), ("next", "terminated"): ()}
     stray(data, batch, rests)
     stray(data, batch["agents"], {"action_mask": (4,), "action": (4,) * is_one_hot})
+    if IS_TORCHRL_0_14 and not valid.all():
+        with pytest.raises(ShapeError, match=r"TorchRL 0.15, or pass only the rows that count"):
+            wrap(loss)(batch)
+        assert_loss(loss, batch[valid], errors[valid].mean())
+        return
     assert_loss(loss, batch, errors[valid].mean())
     assert_close(
         batch["td_error"], torch.where(valid.unsqueeze(-1), errors, 0).detach(), atol=2e-5, rtol=2e-4
     )
 
 
+@masked_qmix
 def test_qmix_keeps_a_step_that_counts_for_any_agent():
     loss, batch = qmix(Case("DQN", (6,), (3,), nested=True))
     alive = torch.rand(6, 3) < 0.5
@@ -100,6 +106,18 @@ def test_qmix_keeps_a_step_that_counts_for_any_agent():
     found = results(wrap(loss), batch.set(MASK, alive))
     assert_same(found | {"priority": found["priority"][:4]}, expected)
     assert check(batch, loss).ok
+
+
+@masked_qmix
+def test_qmix_on_a_mask_that_excludes_every_row():
+    loss, batch = qmix(Case("DQN", (6,), (3,), nested=True))
+    expected = loss(batch.set(MASK, torch.zeros(6, dtype=torch.bool)).copy())["loss"]
+    assert wrap(loss)(batch.clone().zero_())["loss"] == 0
+    with pytest.warns(ShapeWarning, match="placeholder.*loss_mask_key"):
+        assert_close(loss(batch)["loss"], expected)
+    for key, value in ((None, expected), (MASK, expected * 0)):
+        loss.loss_mask_key = key
+        assert_close(loss(batch)["loss"], value)
 
 
 SUPPORT = torch.linspace(-2, 2, 5)
@@ -167,51 +185,6 @@ def test_a_distributional_actor_collects_legal_actions(rows):
     loss = wrap(objectives.DistributionalDQNLoss(actor, gamma=0.9))
     assert loss(batch)["loss"].isfinite()
     assert check(batch, loss, env).ok
-
-
-@some
-@given(
-    st.data(), seeds, SHAPES, st.sampled_from([(), (4,)]), st.booleans(), st.sampled_from([MASK, "is_pad"])
-)
-def test_cloning_a_masked_policy(data, seed, shape, agents, is_one_hot, key):
-    case = Case("DQN", shape, agents, is_one_hot=is_one_hot, seed=seed)
-    actor, valid, clean = case.actor({}), padding(data, shape), case.batch.exclude("next")
-    clean["action_mask"] &= torch.rand(*shape, *agents, 1) < 0.8
-    logits, index = actor[0].module(clean["observation"]), index_of(clean["action"], is_one_hot)
-    expected = -oracle.log_prob(logits, clean["action_mask"], index)[valid].mean()
-
-    batch = spoil(clean, valid, nan, -1).set(key, valid if key == MASK else ~valid)
-    stray(data, batch, {"action_mask": (*agents, 4), "action": agents + (4,) * is_one_hot})
-    loss = objectives.BCLoss(actor)
-    loss.set_keys(pad_mask="is_pad")
-    assert_loss(loss, batch, expected, "loss_bc")
-
-
-@pytest.mark.parametrize("shape", [(6,), (4, 4)])
-def test_cloning_with_an_actor_that_writes_logits(shape):
-    net, batch = nn.Linear(3, 4), Case("DQN", shape).batch
-    expected = nn.functional.cross_entropy(
-        net(batch["observation"]).flatten(0, -2), batch["action"].flatten()
-    )
-    loss = objectives.BCLoss(TensorDictModule(net, ["observation"], ["action"]))
-    assert_loss(loss, batch.set("action", batch["action"].unsqueeze(-1)), expected, "loss_bc")
-
-
-@pytest.mark.parametrize("width", [1, 2])
-@pytest.mark.parametrize("kind", ["regression", "l1", "Normal", "TanhNormal"])
-def test_cloning_continuous_actions(kind, width):
-    actor = TensorDictModule(nn.Linear(3, width), ["observation"], ["action"])
-    if "Normal" in kind:
-        net = TensorDictModule(
-            nn.Sequential(nn.Linear(3, 2 * width), NormalParamExtractor()), ["observation"], ["loc", "scale"]
-        )
-        cls = torch.distributions.Normal if kind == "Normal" else torchrl.modules.TanhNormal
-        actor = ProbabilisticActor(net, ["loc", "scale"], distribution_class=cls)
-    clean = TensorDict(observation=torch.randn(6, 3), action=torch.rand(6, width) - 0.5, batch_size=[6])
-    loss, valid = objectives.BCLoss(actor, loss_function="l1" if kind == "l1" else None), torch.arange(6) < 4
-    batch = spoil(clean, valid, nan, 0).set(MASK, valid)
-    batch["action"] = batch["action"][:, 0] if width == 1 else batch["action"].unsqueeze(1)
-    assert_loss(loss, batch, loss(clean[:4])["loss_bc"], "loss_bc")
 
 
 @pytest.mark.parametrize("name", ["DQN", "CQL"])

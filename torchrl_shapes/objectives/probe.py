@@ -237,7 +237,7 @@ class Probe:
         with suppress(ShapeError):
             if wanted and ended is not None and mask is not None:
                 mask = conform(key, mask, call.layout.batch, call.layout.agents, mask.shape[-1:])
-                return key, keep(self.valid, ~mask.bool().any(-1) & ~ended.squeeze(-1))
+                return key, keep(self.valid, ~mask.bool().any(-1) & ~ended.squeeze(-1).bool())
         return None
 
     def log_ratio(self, recurrent: bool = True) -> Tensor | None:
@@ -268,7 +268,7 @@ class Probe:
     def _request(self, batch: TensorDictBase, action: NestedKey) -> Request:
         if self._adapter is None:
             return _default_request(batch, action)
-        loss, request = self._loss, self._adapter.request(self._loss, batch)
+        loss, request = self._loss, self._adapter.request(self._loss, batch)._replace(joins=True)
         advantage = resolve(loss, "advantage")
         if advantage in [entry.key for entry in request.entries] and advantage not in batch:
             step = (Wanted(resolve(loss, ("next", name)), role, (1,)) for name, role in _STEP.items())

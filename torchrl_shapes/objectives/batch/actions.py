@@ -22,6 +22,7 @@ def stored_action(call: Call, key: NestedKey) -> Entry:
 
 def check_stored(call: Call, head: Head, n: int) -> None:
     """Check the stored action of `head` against `n` classes and its mask, once a call."""
+    call = call.whole or call
     entry, batch, record = call.layout.action(head.key), call.batch, call.record
     if entry is None or head.key in record.checked_actions:
         return

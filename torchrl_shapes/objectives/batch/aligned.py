@@ -157,7 +157,7 @@ def _converted(layout: Layout, entry: Entry, tensor: Tensor) -> Tensor:
     tensor = layout.conformed(entry, tensor)
     if entry.role == "flag":
         return tensor.bool()
-    if entry.role == "log_prob" and entry.event:
+    if entry.role == "log_prob" and entry.event and layout.joins:
         return tensor.flatten(-len(entry.event)).sum(-1)
     is_index = entry.role == "action" and layout.head(entry.key).kind == "index"
     return values.read_index(tensor) if is_index else tensor

@@ -19,6 +19,7 @@ from ...shapes import Shape
 from .aligned import AlignedBatch, rows_of
 from .junk import GuardGradient, is_sound, without_junk, written
 from .layout import conform
+from .picked import mark_of, narrowed, new_mark
 
 
 class Met(NamedTuple):
@@ -56,6 +57,8 @@ class Call:
         is_stock: the method that runs is TorchRL's own.
         finite_logits: the loss multiplies `probs` by `logits`, so masked slots must not hold `-inf`.
         checks_actions: a stored action that is out of range or forbidden is an error.
+        mark: what a user's method gets as `VALID_ROWS`. TorchRL's own get none.
+        whole: the call on the whole batch, if this one is on other rows.
     """
 
     def __init__(
@@ -67,6 +70,24 @@ class Call:
     ) -> None:
         self.batch, self.layout, self.record = batch, batch.layout, Record()
         self.is_stock, self.finite_logits, self.checks_actions = is_stock, finite_logits, checks_actions
+        self.mark = None if is_stock else new_mark(batch)
+        self.whole: Call | None = None
+
+    def mark_of(self, data: TensorDictBase) -> Tensor | None:
+        """Bool `[*data.batch_size, ...]`: the rows of `data` that count, if that is known."""
+        return None if self.mark is None else mark_of(data, self.batch, self.mark)
+
+    def on(self, data: TensorDictBase) -> "Call":
+        """This call, for the rows that a user's method gives to a network."""
+        if self.is_stock:
+            return self
+        mark = self.mark_of(data)
+        if mark is self.mark and data.batch_size == self.layout.batch:
+            return self
+        whole = self.whole or self
+        part = Call(narrowed(whole.batch, data, mark), False, self.finite_logits, self.checks_actions)
+        part.record, part.mark, part.whole = self.record, mark, whole
+        return part
 
     def run(self, network: Callable[[TensorDictBase], Any], data: TensorDictBase) -> Any:
         """`network(data)`. If the excluded rows make it fail, it runs again with a valid row in each."""
@@ -134,15 +155,20 @@ class Scope(threading.local):
         return Scope, ()
 
 
+# The call of whichever loss runs in this thread. `valid_mean` is not told the loss.
+running = Scope()
+
+
 def within(
     scope: Scope, call: Call | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Run `function` with `call` as the running one."""
     token = None if is_compiling() else quiet.set(True)
-    outer, scope.call = scope.call, call
+    outer, before = scope.call, running.call
+    scope.call = running.call = call
     try:
         return function(*args, **kwargs)
     finally:
-        scope.call = outer
+        scope.call, running.call = outer, before
         if token is not None:
             quiet.reset(token)

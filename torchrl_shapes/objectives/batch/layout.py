@@ -28,6 +28,7 @@ class Layout(NamedTuple):
         batch: the TensorDict's batch dims.
         agents: the further axes that every row has. `S` is `[*batch, *agents]`.
         entries: every stored tensor that the loss computes with.
+        joins: see `plan.Request`.
     """
 
     batch: Shape
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
     heads: tuple[Head, ...]
     composite: bool
     entries: tuple[Entry, ...]
+    joins: bool
 
     def head(self, key: NestedKey) -> Head:
         for head in self.heads:
@@ -70,7 +72,7 @@ def layout_of(data: TensorDictBase, request: Request) -> Layout:
             stored.append(Stored(key, rest, declared_agents(data, key), tensor.is_floating_point()))
     agents, slots = plan(batch, tuple(stored), request)
     entries = tuple([Entry(tensors[slot.key], *slot) for slot in slots])
-    return Layout(batch, agents, request.heads, request.composite, entries)
+    return Layout(batch, agents, request.heads, request.composite, entries, request.joins)
 
 
 def conform(

@@ -42,6 +42,8 @@ class Request(NamedTuple):
     composite: bool
     entries: tuple[Wanted, ...]
     lone_agent: LoneAgent = "if every entry has it"
+    # Where each component of an action has its own log-prob, as under a plain Normal, they are summed.
+    joins: bool = True
 
 
 class Stored(NamedTuple):
@@ -91,7 +93,9 @@ def plan(batch: Shape, stored: tuple[Stored, ...], request: Request) -> tuple[Sh
 
     def slots(agents: Shape) -> list[Slot]:
         of_heads = [
-            slot for head, axes in zip(heads, own, strict=True) for slot in _slots(head, axes, agents, found)
+            slot
+            for head, axes in zip(heads, own, strict=True)
+            for slot in _slots(head, axes, agents, found, request.joins)
         ]
         return of_heads + [Slot(x.key, x.role, agents if x.per_agent else (), x.event) for x in others]
 
@@ -113,7 +117,7 @@ def _own_axes(batch: Shape, head: Head, found: dict[NestedKey, Stored], scalars:
     return agent_axes(action.rest, head.kind != "index", joint, log_prob, scalars)
 
 
-def _slots(head: Head, own: Shape, agents: Shape, found: dict[NestedKey, Stored]) -> list[Slot]:
+def _slots(head: Head, own: Shape, agents: Shape, found: dict[NestedKey, Stored], joins: bool) -> list[Slot]:
     action = found[head.key]
     agents = agents + own[len(squeezed(agents)) :]
     event = squeezed(action.rest)[len(squeezed(agents)) :]
@@ -123,7 +127,10 @@ def _slots(head: Head, own: Shape, agents: Shape, found: dict[NestedKey, Stored]
     slots = [Slot(head.key, "action", agents, event if event or is_index else (1,))]
     if head.log_prob in found:
         # A plain Normal stores one log-prob for each component.
-        per_component = squeezed(found[head.log_prob].rest) == squeezed(action.rest)
+        rest = found[head.log_prob].rest
+        per_component = squeezed(rest) == squeezed(action.rest)
+        if not joins and head.kind == "other" and rest == action.rest and len(rest) > len(agents):
+            event = slots[0].event  # also where there is one component
         slots.append(Slot(head.log_prob, "log_prob", agents, event if per_component else ()))
     return slots
 

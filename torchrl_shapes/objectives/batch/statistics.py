@@ -9,12 +9,12 @@ from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
 from ...errors import ShapeError
 from ...excluded import any_agent, keep, spread
+from ...keys import label
 from ...shapes import Shape, squeezed
 from ...values import read_mask
+from .call import running
 from .layout import conform
-
-# In the batch that a user's `forward` gets: bool `[*S]`. As an entry, it follows any rows that are picked.
-VALID_ROWS = "_valid_rows"
+from .picked import VALID_ROWS
 
 
 def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
@@ -28,7 +28,8 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
         batch: the TensorDict that the terms were computed from.
 
     Raises:
-        ShapeError: `terms` does not have the rows of `batch`, as after an outer product.
+        ShapeError: `terms` does not have the rows of `batch`, as after an outer product. Or `batch` is a
+            copy of some entries, which no longer shows the rows that count.
 
     Example:
         >>> from tensordict import TensorDict
@@ -38,7 +39,7 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
     """
     if not isinstance(batch, TensorDictBase):
         raise TypeError(f"batch must be a TensorDict, but is a {type(batch).__name__}.")
-    size, valid = tuple(batch.batch_size), batch.get(VALID_ROWS, None)
+    size, valid = tuple(batch.batch_size), _mark(batch)
     found = squeezed(terms.shape[len(size) :])
     agents = _declared_axes(batch, found) if valid is None else tuple(valid.shape[len(size) :])
     if tuple(terms.shape[: len(size)]) != size or found not in ((), squeezed(agents)):
@@ -58,6 +59,23 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
                 valid = valid & conform(key, mask if agents else any_agent(mask, size), size, agents, ())
     valid = valid if found else any_agent(valid, size)
     return mean(valid, terms.reshape(valid.shape))
+
+
+def _mark(batch: TensorDictBase) -> Tensor | None:
+    """The rows of `batch` that count in the running call. None leaves it to the masks that `batch` holds."""
+    call = running.call
+    if call is None or call.is_stock:
+        return batch.get(VALID_ROWS, None)
+    mark = call.mark_of(batch)
+    lost = [label(key) for key in call.batch.masks if key not in AUTO_LOSS_MASK_KEYS or key not in batch]
+    if mark is None and lost and call.batch.valid is not None:
+        raise ShapeError(
+            f"valid_mean got a TensorDict {list(batch.batch_size)} that no longer shows which rows "
+            f"{' and '.join(lost)} excludes.",
+            fix="Pass the batch that `forward` got, or rows of it with all their entries.",
+            entry="batch",
+        )
+    return mark
 
 
 def _declared_axes(batch: TensorDictBase, found: Shape) -> Shape:

@@ -162,6 +162,9 @@ def _normalize(
     if real is None:
         return method(self, advantage, valid, *args, **kwargs)
     valid = real if valid is None else keep(real, valid)
+    has_groups = any(x is not None for x in (*args, *kwargs.values()))
+    if _upstream.IS_TORCHRL_0_14 and is_torchrls(method) and not has_groups:  # within groups it is right
+        args, kwargs = (torch.zeros_like(advantage, dtype=torch.int64),), {}
     return method(self, widened(advantage), valid, *args, **kwargs).to(advantage.dtype)
 
 

@@ -93,6 +93,7 @@ def _scale(loss: Any, method: Any, advantage: Tensor, data: TensorDictBase, *, u
 
 
 class ActorCritic(Adapter):
+    joins = True
     spec = LossSpec(
         policy="actor_network",
         value_networks=["critic_network"],

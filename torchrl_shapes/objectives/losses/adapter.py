@@ -13,7 +13,7 @@ from ...errors import ShapeError
 from ...keys import join, label, parts
 from ..batch.call import Call
 from ..batch.layout import summed_log_probs
-from ..batch.plan import Head, LoneAgent, Request, Wanted
+from ..batch.plan import Head, LoneAgent, Request, Role, Wanted
 from ..networks.heads import policy_heads, q_head
 from ..networks.q_values import QView
 from ..networks.views import Output, PolicyView, View, plain
@@ -42,6 +42,7 @@ class Adapter:
     # Entries that one of `methods` leaves in the batch for another.
     handed_on: tuple[str, ...] = ()
     lone_agent: LoneAgent = "if every entry has it"
+    joins = False  # see `Request`. A user's own loss sums the components itself, or means not to.
     finite_logits = False  # see `Call`
     target_is_per_agent = True  # that of the loss's own value estimator
 
@@ -90,7 +91,7 @@ class Adapter:
         heads, composite = self.heads(loss, log_probs[0] if log_probs else None)
         entries = [Wanted(key, "mask") for key in self.mask_keys(loss, batch)]
         entries += self.scalars(loss) + summed_log_probs(heads, log_probs)
-        return Request(heads, composite, tuple(entries), self.lone_agent)
+        return Request(heads, composite, tuple(entries), self.lone_agent, self.joins)
 
     def action(self, loss: Any) -> Any:
         given = self.specs(loss)[-1].action
@@ -108,19 +109,15 @@ class Adapter:
         ), False
 
     def scalars(self, loss: Any) -> list[Wanted]:
-        found = []
+        found: dict[NestedKey, Wanted] = {}
         for spec in self.specs(loss):
             for key in spec.scalars:
-                path = parts(key)
-                is_flag = path[-1] in _FLAGS
-                found.append(
-                    Wanted(
-                        resolve(loss, key),
-                        "flag" if is_flag else "signal" if path[0] == "next" else "scalar",
-                        (1,),
-                    )
-                )
-        return found
+                path, entry = parts(key), resolve(loss, key)
+                role: Role = "signal" if path[0] == "next" or path[-1] in _FLAGS else "scalar"
+                if path[-1] in _FLAGS and spec is self.spec:  # a user's loss may compute `1 - done`
+                    role = "flag"
+                found.setdefault(entry, Wanted(entry, role, (1,)))
+        return list(found.values())
 
     def mask_keys(self, loss: Any, batch: TensorDictBase) -> list[NestedKey]:
         key = getattr(loss, "loss_mask_key", "auto")

@@ -45,7 +45,7 @@ class OwnEstimator:
         call, network, method = loss._shapes_scope.call, self._viewed_critic(), estimator.value_estimate
         is_recurrent = call.batch.inputs.get("is_init", None) is not None and bool(memories(network))
         if not isinstance(estimator, TD0Estimator) or is_recurrent:
-            if data.batch_size == call.layout.batch:
+            if data.batch_size == call.layout.batch and call.on(data) is call:
                 # The loss may have left out the entries that show the order of the steps.
                 data = call.batch.tensordict().update(data)
             if isinstance(estimator, TD0Estimator) and data.shape[-1:] == (1,) and "time" not in data.names:

@@ -1,15 +1,19 @@
 """The adapter for `QMixerLoss`: Q-values are each agent's, and everything after the mixer is the team's."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from ..._upstream import REDUCE
+from ..._upstream import IS_TORCHRL_0_14, REDUCE
+from ...errors import ShapeError, ShapeWarning
 from ...excluded import any_agent
 from ...keys import PADDING, label
-from ...values import read_mask
+from ...values import is_free_to_read, read_mask
+from ..batch.call import Call
 from ..batch.plan import Wanted
 from ..networks.q_values import QView
 from ..networks.views import Output, View
@@ -17,6 +21,11 @@ from .adapter import Network
 from .q_learning import QLearning
 
 _TEAM_MASK = "_team_mask"
+_PLACEHOLDER = (
+    f"{label(PADDING)} is False in every row, but the rows have rewards. Either the mask is a placeholder, "
+    "or all rows are padding. We count them, as TorchRL does. To choose, set loss.loss_mask_key to None, or "
+    f"to {PADDING}."
+)
 
 
 def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -25,6 +34,14 @@ def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) ->
     if call is not None and call.batch.valid is not None and not args:
         kwargs.setdefault("mask", any_agent(call.batch.valid, call.layout.batch))
     return method(loss, terms, *args, **kwargs)
+
+
+def _is_placeholder(loss: Any, batch: TensorDictBase) -> bool:
+    """TorchRL's QMIX reads no mask, so an unfilled one does no harm there. Real padding has no reward."""
+    mask, reward = batch.get(PADDING, None), batch.get(("next", loss.tensor_keys.reward), None)
+    if loss.loss_mask_key != "auto" or mask is None or reward is None or not is_free_to_read(mask):
+        return False
+    return not mask.any() and bool(reward.any() and reward.isfinite().all())
 
 
 class QMix(QLearning):
@@ -47,6 +64,9 @@ class QMix(QLearning):
     def prepare(self, loss: Any, batch: TensorDictBase) -> TensorDictBase:
         """A step counts if it does for any agent. The mixer reads the others' Q-values all the same."""
         valid = None
+        if _is_placeholder(loss, batch):
+            warnings.warn(_PLACEHOLDER, ShapeWarning, stacklevel=2)
+            batch = batch.exclude(PADDING)
         for key in super().mask_keys(loss, batch):
             if (mask := batch.get(key, None)) is not None:
                 mask = any_agent(read_mask(mask, label(key))[0], tuple(batch.batch_size))
@@ -57,6 +77,14 @@ class QMix(QLearning):
         # Padding is named too, since only there may rows be replaced while returns run through the others.
         is_read = PADDING in super().mask_keys(loss, batch) and (mask := batch.get(PADDING, None)) is not None
         return [_TEAM_MASK, PADDING] if is_read and mask.numel() == batch.numel() else [_TEAM_MASK]
+
+    def run(self, loss: Any, call: Call, method: Callable[..., Any], data: TensorDictBase) -> Any:
+        if IS_TORCHRL_0_14 and call.is_stock and call.batch.valid is not None:
+            raise ShapeError(
+                "A loss mask excludes rows, but QMixerLoss of TorchRL 0.14 averages over all of them.",
+                fix="Install TorchRL 0.15, or pass only the rows that count.",
+            )
+        return method(loss, data)
 
     def scalars(self, loss: Any) -> list[Wanted]:
         return [entry._replace(per_agent=False) for entry in super().scalars(loss)]

@@ -10,6 +10,10 @@ from ...keys import join
 from ..spec import LossSpec, networks_of, resolve
 from .adapter import missing
 
+_NO_ACTION = (
+    "Name the stored action. If the loss reads none, leave `policy` and `q_networks` out of the spec."
+)
+
 
 def check_against_loss(spec: LossSpec, loss: Any) -> None:
     named = [] if spec.policy is None else [("policy", spec.policy)]
@@ -55,6 +59,7 @@ def check_against_batch(spec: LossSpec, loss: Any, batch: TensorDictBase) -> Non
             resolved = resolve(loss, given)
             for key in resolved if isinstance(resolved, list) else [resolved]:
                 if batch.get(key, None) is None and join(key) not in estimated:
-                    raise missing(
-                        f"LossSpec.{field}", key, batch, "Write a nested key as a tuple inside the list."
+                    fix = (
+                        _NO_ACTION if field == "action" else "Write a nested key as a tuple inside the list."
                     )
+                    raise missing(f"LossSpec.{field}", key, batch, fix)

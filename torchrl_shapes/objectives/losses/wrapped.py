@@ -20,7 +20,7 @@ from ..batch.aligned import align
 from ..batch.call import Call, Scope, within
 from ..batch.junk import Cleaning, written
 from ..batch.layout import Layout, layout_of
-from ..batch.statistics import VALID_ROWS
+from ..batch.picked import VALID_ROWS
 from ..networks import recurrent
 from ..networks.known import is_known
 from ..networks.views import view
@@ -103,11 +103,7 @@ def _handed_over(loss: Any, call: Call) -> TensorDictBase:
                 del data[key]
             else:
                 data.set(key, tensor.clone())
-    if not call.is_stock:
-        valid, device = call.batch.valid, next((x.device for x in call.batch.entries.values()), data.device)
-        rows = call.layout.batch + call.layout.agents
-        data.set(VALID_ROWS, torch.ones(rows, dtype=torch.bool, device=device) if valid is None else valid)
-    return data
+    return data if call.mark is None else data.set(VALID_ROWS, call.mark)
 
 
 def _write_back(
@@ -227,6 +223,8 @@ def _taking_a_batch(enter: Callable[..., Any]) -> Hook:
     """`enter`, for a method that gets its batch by position, by name, or as tensors."""
 
     def hook(loss: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not args and "tensordict" in kwargs and is_torchrls(method):  # TensorDict 0.14 refuses the name
+            args = (kwargs.pop("tensordict"),)
         if len(args) == 1 and not kwargs and is_tensor_collection(args[0]):
             return enter(loss, method, args[0])
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}

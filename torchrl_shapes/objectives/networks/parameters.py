@@ -31,6 +31,8 @@ def aligned_parameters(
     valid = call.batch.intact_in(batch)
     scores = "logits" if "logits" in tensors else "probs"
     if scores not in tensors:
+        if not call.layout.joins and kind_of(cls) == "other" and _is_one_number(tensors, batch, action):
+            action = action._replace(event=())
         for name, tensor in tensors.items():
             aligned = _align_continuous(call, name, keys[name], tensor, batch, action)
             params[name] = tensor if aligned is None else _filled(valid, aligned, batch, action)
@@ -71,6 +73,11 @@ def aligned_parameters(
         )
         params["indices"] = keep(valid, indices)
     return params
+
+
+def _is_one_number(params: Mapping[str, Tensor], batch: Shape, action: Entry) -> bool:
+    """Whether the policy has no axis for an action of width 1, so that its log-prob has none either."""
+    return action.event == (1,) and next(iter(params.values())).shape == (*batch, *action.agents)
 
 
 def _filled(valid: Tensor | None, tensor: Tensor, batch: Shape, action: Entry) -> Tensor:

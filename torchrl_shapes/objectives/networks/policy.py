@@ -43,15 +43,6 @@ class _Joint(CompositeDistribution):
         )
 
 
-class _Components(distributions.Independent):
-    """The joint distribution of an action's components, where the policy gave each its own."""
-
-
-def components_of(dist: Distribution) -> Distribution:
-    """The distribution as the policy gave it, with a log-prob for each component if it had them."""
-    return dist.base_dist if isinstance(dist, _Components) else dist
-
-
 def get_dist(call: Call, actor: Any, data: TensorDictBase, run: bool = True) -> Distribution:
     """Run `actor` on `data`, or with `run=False` read its stored outputs, and build its distribution.
 
@@ -145,7 +136,7 @@ def _adapt_one(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
     )
     if intact is None or call.batch.cleaning.blank or isinstance(dist, CompositeDistribution):
         return dist
-    layout, shape = call.layout, call.batch.entries[key].shape
+    layout, shape = call.layout, (*batch, *entry.agents, *entry.event)
     return _reading(
         dist, lambda value: blank(layout, entry, value, intact) if value.shape == shape else value
     )
@@ -174,8 +165,8 @@ def _with_rows(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
         shape = dist.batch_shape + dist.event_shape
         if squeezed(shape[len(rows) :]) != squeezed(action.event):
             raise wrong_width("its distribution", shape, prod(shape[len(rows) :]), action)
-        if components := len(dist.batch_shape) - len(rows):
-            dist = _Components(dist, components, validate_args=False)
+        if call.layout.joins and (components := len(dist.batch_shape) - len(rows)):
+            dist = distributions.Independent(dist, components, validate_args=False)
         if shape[len(rows) :] == action.event:
             return dist
         stored = (*rows, *action.event)  # it has other size-1 axes

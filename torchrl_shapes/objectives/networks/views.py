@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...errors import ShapeError
 from ...keys import label
 from ..batch.aligned import comes_once
-from ..batch.call import Call, Scope
+from ..batch.call import Call, Scope, within
 from ..batch.junk import written
 from . import policy
 from .heads import is_stock
@@ -47,6 +47,8 @@ class View:
         if call is None or not args or not is_tensor_collection(args[0]):
             return self._plain(*args, **kwargs)
         data = args[0]
+        if (part := call.on(data)) is not call:
+            return within(self._scope, part, View.__call__, self, *args, **kwargs)
         inputs = (
             call.batch.restore(data, getattr(self._plain, "in_keys", None)) if call.batch.changes else data
         )
@@ -90,6 +92,8 @@ class PolicyView(View):
         call = self._scope.call
         if call is None:
             return self._plain.get_dist(tensordict, *args, **kwargs)
+        if (part := call.on(tensordict)) is not call:
+            return within(self._scope, part, PolicyView.get_dist, self, tensordict, *args, **kwargs)
         reads = getattr(self._plain, "in_keys", None) or list(call.batch.entries)
         inputs = call.batch.restore(tensordict, reads)
         own = getattr(type(self._plain), "get_dist", None)
@@ -109,6 +113,7 @@ class PolicyView(View):
         call = self._scope.call
         if call is None:
             return self._plain.build_dist_from_params(tensordict)
+        call = call.on(tensordict)
         if getattr(type(self._plain), "build_dist_from_params", None) in _STOCK_BUILD:
             return policy.get_dist(call, self._plain, tensordict, run=False)
         return policy.adapt(
