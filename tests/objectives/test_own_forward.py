@@ -7,11 +7,12 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torch.distributions import Normal, kl_divergence
+from torch.distributions import Normal, TanhTransform, TransformedDistribution, kl_divergence
 from torch.testing import assert_close
-from torchrl.modules import ProbabilisticActor, QValueModule
+from torchrl.envs import GymEnv, InitTracker, SerialEnv, StepCounter
+from torchrl.modules import GRUModule, ProbabilisticActor, QValueModule, set_recurrent_mode
 
-from torchrl_shapes import LossSpec, ShapeError, check, valid_mean, wrap
+from torchrl_shapes import LossSpec, ShapeWarning, check, valid_mean, wrap
 
 from .cases import Case
 from .test_layouts import spoil
@@ -32,7 +33,7 @@ class Own(nn.Module):
 
 def with_gradients(loss, batch):
     value = loss(batch.copy())
-    return value, *torch.autograd.grad(value, list(loss.parameters()))
+    return value, *torch.autograd.grad(value, list(loss.parameters()), materialize_grads=True)
 
 
 def likelihood(loss, batch):
@@ -86,14 +87,124 @@ def test_valid_mean_on_the_next_steps_or_a_group():
     assert_close(with_gradients(wrap(Own(function, critic=critic), spec), batch), expected)
 
 
-def test_valid_mean_refuses_a_copy_that_lost_the_mask():
+def test_valid_mean_warns_of_a_copy_that_lost_the_mask():
     batch = TensorDict({"x": torch.arange(4.0), MASK: torch.arange(4) < 2}, [4])
     loss = wrap(Own(lambda _, batch: valid_mean(batch["x"], batch.select("x").clone())), LossSpec())
     assert loss(batch.exclude(MASK)) == 1.5
-    with pytest.raises(ShapeError, match=r"no longer shows which rows.*Pass the batch that `forward` got"):
-        loss(batch)
+    with pytest.warns(ShapeWarning, match=r"pass the batch that they came from.*all True"):
+        assert loss(batch) == 1.5
     loss.function = lambda _, batch: valid_mean(batch["x"], batch)
     assert loss(batch) == 0.5
+    loss.function = lambda _, batch: valid_mean(batch["x"], batch.clone().set(MASK, torch.ones(4).bool()))
+    assert loss(batch) == 1.5
+
+
+def joined(loss, batch):
+    return likelihood(loss, torch.cat([batch, loss.demos]))
+
+
+def burnt_in(loss, batch):
+    return likelihood(loss, batch.set(MASK, batch[MASK] & (torch.arange(4) > 0)))
+
+
+def looking_ahead(loss, batch):
+    dist = loss.policy.get_dist(batch)
+    return valid_mean((dist.log_prob(batch["action"]) + dist.entropy())[:, 1:], batch[:, :-1])
+
+
+def scoring_another_action(loss, batch):
+    return valid_mean(loss.policy.get_dist(batch).log_prob((batch["action"] + 1) % 4).exp(), batch)
+
+
+@pytest.mark.parametrize("function", [joined, burnt_in, looking_ahead, scoring_another_action])
+def test_real_rows_that_are_excluded_keep_their_numbers(function):
+    case = Case("DQN", (4, 4))
+    batch, loss = (
+        case.batch.set(MASK, (torch.arange(4) < 3).expand(4, 4)),
+        Own(function, policy=case.actor({})),
+    )
+    loss.demos = batch.clone()
+    expected = with_gradients(loss, batch)
+    assert_close(with_gradients(wrap(loss, LossSpec(policy="policy")), batch), expected)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda loss, x: loss.critic(x["next"].clone())["state_value"],
+        lambda loss, x: loss.critic(x.reshape(-1)["next"])["state_value"].reshape(*x.shape, 1),
+        lambda loss, x: loss.policy(x.copy())["logits"][..., :1],
+        lambda loss, x: loss.policy.get_dist(x).entropy().unsqueeze(-1),
+    ],
+)
+def test_a_division_by_padding_reaches_no_gradient(output):
+    case, valid = Case("DQN", (2, 3)), torch.arange(3) < torch.tensor([[3], [1]])
+    loss = Own(
+        lambda loss, x: valid_mean(output(loss, x) / x["p"], x),
+        policy=case.actor({}),
+        critic=case.net(1, "state_value", {}),
+    )
+    batch = case.batch.update({"p": valid.unsqueeze(-1) / 2, MASK: valid})
+    expected = with_gradients(loss, batch[valid])
+    assert_close(
+        with_gradients(wrap(loss, LossSpec(policy="policy", value_networks="critic")), batch), expected
+    )
+
+
+def test_a_squashed_sample_still_finds_its_cache():
+    def squashed(loc):
+        return TransformedDistribution(Normal(loc, 0.1), TanhTransform(cache_size=1))
+
+    def function(loss, batch):
+        torch.manual_seed(0)
+        dist = loss.policy.get_dist(batch)
+        return valid_mean(dist.log_prob(dist.rsample()).sum(-1), batch)
+
+    net = TensorDictModule(nn.Linear(1, 2), ["x"], ["loc"])
+    loss = Own(function, policy=ProbabilisticActor(net, ["loc"], distribution_class=squashed))
+    batch = TensorDict(
+        {"x": torch.full((4, 1), 99.0), "action": torch.zeros(4, 2), MASK: torch.arange(4) < 3}, [4]
+    )
+    expected = with_gradients(loss, batch)
+    assert_close(with_gradients(wrap(loss, LossSpec(policy="policy")), batch), expected)
+
+
+@pytest.mark.parametrize("pick", [lambda x: x["agents"].reshape(-1), lambda x: x["agents"][..., 0]])
+def test_some_rows_of_a_group_and_a_central_critic(pick):
+    def function(loss, batch):
+        group, team = pick(batch), loss.critic(batch)["state_value"] - batch["target"]
+        return valid_mean(loss.local(group)["state_value"], group) + valid_mean(team.square(), batch)
+
+    batch = Case("DQN", (3,), (3,), nested=True).batch.update(
+        {"state": torch.randn(3, 2), "target": torch.randn(3, 1)}
+    )
+    loss = Own(
+        function,
+        critic=TensorDictModule(nn.Linear(2, 1), ["state"], ["state_value"]),
+        local=TensorDictModule(nn.Linear(3, 1), ["observation"], ["state_value"]),
+    )
+    expected = with_gradients(loss, batch)
+    wrap(loss, LossSpec(value_networks=["critic", "local"], scalars=[("next", "agents", "reward")]))
+    assert_close(with_gradients(loss, batch), expected)
+
+
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_a_memory_restarts_only_when_it_reads_sequences(is_recurrent):
+    def function(loss, batch):
+        with set_recurrent_mode(is_recurrent):
+            return valid_mean(loss.critic(batch)["state_value"], batch)
+
+    memory = GRUModule(4, 3, in_key="observation", out_key="h")
+    env = SerialEnv(2, lambda: GymEnv("CartPole-v1")).append_transform(InitTracker())
+    env = env.append_transform(StepCounter()).append_transform(memory.make_tensordict_primer())
+    with torch.no_grad():
+        rows = env.rollout(6, lambda x: env.rand_action(memory(x)), trust_policy=True)[:, 2:].exclude("h")
+    loss = Own(
+        function,
+        critic=TensorDictSequential(memory, TensorDictModule(nn.Linear(3, 1), ["h"], ["state_value"])),
+    )
+    expected = with_gradients(loss, rows)
+    assert_close(with_gradients(wrap(loss, LossSpec(value_networks="critic")), rows.reshape(-1)), expected)
 
 
 @pytest.mark.parametrize("event", [(), (1,), (3,), (6,)])

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,14 @@ from torch.compiler import is_compiling
 
 from ... import values
 from ..._upstream import in_transform
-from ...excluded import spread
+from ...excluded import any_agent, spread
 from ...keys import label
 from ...rows import quiet
 from ...shapes import Shape
 from .aligned import AlignedBatch, rows_of
 from .junk import GuardGradient, is_sound, without_junk, written
 from .layout import conform
-from .picked import mark_of, narrowed, new_mark
+from .picked import agents_in, is_part, narrowed
 
 
 class Met(NamedTuple):
@@ -57,7 +58,6 @@ class Call:
         is_stock: the method that runs is TorchRL's own.
         finite_logits: the loss multiplies `probs` by `logits`, so masked slots must not hold `-inf`.
         checks_actions: a stored action that is out of range or forbidden is an error.
-        mark: what a user's method gets as `VALID_ROWS`. TorchRL's own get none.
         whole: the call on the whole batch, if this one is on other rows.
     """
 
@@ -70,23 +70,19 @@ class Call:
     ) -> None:
         self.batch, self.layout, self.record = batch, batch.layout, Record()
         self.is_stock, self.finite_logits, self.checks_actions = is_stock, finite_logits, checks_actions
-        self.mark = None if is_stock else new_mark(batch)
         self.whole: Call | None = None
 
-    def mark_of(self, data: TensorDictBase) -> Tensor | None:
-        """Bool `[*data.batch_size, ...]`: the rows of `data` that count, if that is known."""
-        return None if self.mark is None else mark_of(data, self.batch, self.mark)
-
-    def on(self, data: TensorDictBase) -> "Call":
-        """This call, for the rows that a user's method gives to a network."""
-        if self.is_stock:
+    def on(self, data: TensorDictBase) -> "Call | None":
+        """This call, for the rows that a user's method gives to a network. None if their axes are unknown."""
+        if self.is_stock or data is self.batch.inputs:
             return self
-        mark = self.mark_of(data)
-        if mark is self.mark and data.batch_size == self.layout.batch:
+        if data.batch_size == self.layout.batch and is_part(data, self.batch):
             return self
         whole = self.whole or self
-        part = Call(narrowed(whole.batch, data, mark), False, self.finite_logits, self.checks_actions)
-        part.record, part.mark, part.whole = self.record, mark, whole
+        if (agents := agents_in(data, whole.batch)) is None:
+            return None
+        part = Call(narrowed(whole.batch, data, agents), False, self.finite_logits, self.checks_actions)
+        part.record, part.whole = self.record, whole
         return part
 
     def run(self, network: Callable[[TensorDictBase], Any], data: TensorDictBase) -> Any:
@@ -126,12 +122,18 @@ class Call:
 
     def guarded(self, output: Tensor, batch: Shape) -> Tensor:
         """A network's `output [*S, ...]`, safe from the NaN that a user's maths may make in excluded rows."""
-        valid = None if self.is_stock else rows_of(self.batch.intact_in(batch), output, batch)
-        return (
-            output
-            if valid is None or not output.requires_grad
-            else GuardGradient.apply(output, spread(valid, output))
-        )
+        if self.is_stock or not output.requires_grad:
+            return output
+        valid, whole = self.batch.intact_in(batch), (self.whole or self).batch
+        if valid is None and whole.intact is not None and prod(batch) == prod(whole.layout.batch):
+            # A copy that lost the masks. A wrong guess costs nothing, as finite gradients are never changed.
+            valid = any_agent(whole.intact, whole.layout.batch).reshape(batch)
+        valid = rows_of(valid, output, batch)
+        return output if valid is None else GuardGradient.apply(output, spread(valid, output))
+
+    def filled_rows(self, batch: Shape) -> Tensor | None:
+        """`[*S]`: where False, a policy's parameters are made up. A user's method may read the real ones."""
+        return self.batch.intact_in(batch) if self.is_stock else None
 
     def action_mask(self, key: NestedKey, mask: Tensor, batch: Shape, agents: Shape, n: int) -> Tensor:
         """Return an action mask as bool `[*batch, *agents, n]`. Excluded rows may hold anything."""

@@ -29,6 +29,7 @@ class Layout(NamedTuple):
         agents: the further axes that every row has. `S` is `[*batch, *agents]`.
         entries: every stored tensor that the loss computes with.
         joins: see `plan.Request`.
+        mask_keys: where the loss looks for loss masks, whether or not the batch has them.
     """
 
     batch: Shape
@@ -37,6 +38,7 @@ class Layout(NamedTuple):
     composite: bool
     entries: tuple[Entry, ...]
     joins: bool
+    mask_keys: tuple[NestedKey, ...]
 
     def head(self, key: NestedKey) -> Head:
         for head in self.heads:
@@ -72,7 +74,8 @@ def layout_of(data: TensorDictBase, request: Request) -> Layout:
             stored.append(Stored(key, rest, declared_agents(data, key), tensor.is_floating_point()))
     agents, slots = plan(batch, tuple(stored), request)
     entries = tuple([Entry(tensors[slot.key], *slot) for slot in slots])
-    return Layout(batch, agents, request.heads, request.composite, entries, request.joins)
+    masks = tuple([entry.key for entry in request.entries if entry.role == "mask"])
+    return Layout(batch, agents, request.heads, request.composite, entries, request.joins, masks)
 
 
 def conform(

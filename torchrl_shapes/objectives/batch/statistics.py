@@ -1,20 +1,22 @@
 """Means and standard scores over the rows that count."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
+from torch.compiler import is_compiling
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
-from ...errors import ShapeError
+from ...errors import ShapeError, ShapeWarning
 from ...excluded import any_agent, keep, spread
 from ...keys import label
 from ...shapes import Shape, squeezed
 from ...values import read_mask
 from .call import running
 from .layout import conform
-from .picked import VALID_ROWS
+from .picked import agents_in, masks_of
 
 
 def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
@@ -28,8 +30,7 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
         batch: the TensorDict that the terms were computed from.
 
     Raises:
-        ShapeError: `terms` does not have the rows of `batch`, as after an outer product. Or `batch` is a
-            copy of some entries, which no longer shows the rows that count.
+        ShapeError: `terms` does not have the rows of `batch`, as after an outer product.
 
     Example:
         >>> from tensordict import TensorDict
@@ -39,50 +40,43 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
     """
     if not isinstance(batch, TensorDictBase):
         raise TypeError(f"batch must be a TensorDict, but is a {type(batch).__name__}.")
-    size, valid = tuple(batch.batch_size), _mark(batch)
-    found = squeezed(terms.shape[len(size) :])
-    agents = _declared_axes(batch, found) if valid is None else tuple(valid.shape[len(size) :])
-    if tuple(terms.shape[: len(size)]) != size or found not in ((), squeezed(agents)):
-        if squeezed(terms.shape) not in (squeezed(size), squeezed(size + agents)):
-            raise ShapeError(
-                f"terms {list(terms.shape)} do not have the batch's rows {list(size + agents)}.",
-                fix="An extra axis usually comes from an outer product, such as a scalar [..., 1] times a "
-                "log-prob [...]: use `.squeeze(-1)` on the scalar. Sum over any axis that is meant.",
-                entry="terms",
-            )
-        found = () if squeezed(terms.shape) == squeezed(size) else agents
-    if valid is None:
-        valid = terms.new_ones(size + agents, dtype=torch.bool)
-        for key in AUTO_LOSS_MASK_KEYS:
-            if (mask := batch.get(key, None)) is not None:
-                mask = read_mask(mask, "the loss mask")[0]
-                valid = valid & conform(key, mask if agents else any_agent(mask, size), size, agents, ())
-    valid = valid if found else any_agent(valid, size)
+    size, masks, agents = tuple(batch.batch_size), *_masks_and_agents(batch)
+    groups = [value for value in batch.values() if isinstance(value, TensorDictBase)]
+    axes = [squeezed(x.shape[len(size) :]) for x in (*masks.values(), *groups)]
+    fitting = [own for own in (agents, *axes, ()) if _has_rows(terms, size, own)]
+    if not fitting:
+        raise ShapeError(
+            f"terms {list(terms.shape)} do not have the batch's rows {list(size + agents)}.",
+            fix="An extra axis usually comes from an outer product, such as a scalar [..., 1] times a "
+            "log-prob [...]: use `.squeeze(-1)` on the scalar. Sum over any axis that is meant.",
+            entry="terms",
+        )
+    agents = fitting[0] or next((own for own in axes[: len(masks)] if own), ())
+    valid = terms.new_ones(size + agents, dtype=torch.bool)
+    for key, mask in masks.items():
+        valid = valid & conform(key, read_mask(mask, label(key))[0], size, agents, ())
+    valid = valid if fitting[0] else any_agent(valid, size)
     return mean(valid, terms.reshape(valid.shape))
 
 
-def _mark(batch: TensorDictBase) -> Tensor | None:
-    """The rows of `batch` that count in the running call. None leaves it to the masks that `batch` holds."""
+def _has_rows(terms: Tensor, size: Shape, agents: Shape) -> bool:
+    return squeezed(terms.shape) == squeezed(size + agents)
+
+
+def _masks_and_agents(batch: TensorDictBase) -> tuple[dict[NestedKey, Tensor], Shape]:
     call = running.call
     if call is None or call.is_stock:
-        return batch.get(VALID_ROWS, None)
-    mark = call.mark_of(batch)
-    lost = [label(key) for key in call.batch.masks if key not in AUTO_LOSS_MASK_KEYS or key not in batch]
-    if mark is None and lost and call.batch.valid is not None:
-        raise ShapeError(
-            f"valid_mean got a TensorDict {list(batch.batch_size)} that no longer shows which rows "
-            f"{' and '.join(lost)} excludes.",
-            fix="Pass the batch that `forward` got, or rows of it with all their entries.",
-            entry="batch",
+        return {key: mask for key in AUTO_LOSS_MASK_KEYS if (mask := batch.get(key, None)) is not None}, ()
+    masks, lost = masks_of(batch, call.batch)
+    if lost and not is_compiling():
+        warnings.warn(
+            f"valid_mean got a TensorDict {list(batch.batch_size)} without {' and '.join(map(label, lost))}, "
+            "which excludes rows of the loss's batch. We count all its rows. If it is a copy of some "
+            "entries, pass the batch that they came from. Give other data a mask that is all True.",
+            ShapeWarning,
+            stacklevel=3,
         )
-    return mark
-
-
-def _declared_axes(batch: TensorDictBase, found: Shape) -> Shape:
-    """`found` if a nested TensorDict or a loss mask has those axes after the batch dims, and else none."""
-    groups = [value for value in batch.values() if isinstance(value, TensorDictBase)]
-    masks = [mask for key in AUTO_LOSS_MASK_KEYS if (mask := batch.get(key, None)) is not None]
-    return found if found in [squeezed(x.shape[batch.ndim :]) for x in groups + masks] else ()
+    return masks, squeezed(agents_in(batch, call.batch) or ())
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -63,10 +63,10 @@ class Adapter:
                 ("q_networks", QView, "action_value"),
                 ("value_networks", View, value),
             ):
-                required = None if spec is self.spec else f"LossSpec.{field}"
+                required, per_agent = (None, True) if spec is self.spec else (f"LossSpec.{field}", None)
                 for name, key in networks_of(getattr(spec, field)):
                     found.append(
-                        Network(name, view, (Output(resolve(loss, key or default), field=required),))
+                        Network(name, view, (Output(resolve(loss, key or default), per_agent, required),))
                     )
         return found
 

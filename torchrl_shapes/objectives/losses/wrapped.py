@@ -20,7 +20,6 @@ from ..batch.aligned import align
 from ..batch.call import Call, Scope, within
 from ..batch.junk import Cleaning, written
 from ..batch.layout import Layout, layout_of
-from ..batch.picked import VALID_ROWS
 from ..networks import recurrent
 from ..networks.known import is_known
 from ..networks.views import view
@@ -37,7 +36,7 @@ def run(loss: Any, method: Any, caller: TensorDictBase, source: TensorDictBase) 
     """Run `method(loss, batch)` on `source` aligned, and write to `caller` what the caller is to get."""
     adapter, scope, is_stock = loss._shapes_adapter, loss._shapes_scope, is_torchrls(method)
     try:
-        source = prepared(loss, source)
+        source = prepared(loss, source, is_stock)
         layout = layout_of(source, adapter.request(loss, source))
         batch = align(source, layout, cleaning(loss, source, layout, is_stock))
     except ShapeError as error:
@@ -75,13 +74,16 @@ def _let_subclass_prepare(loss: Any, method: Any, batch: TensorDictBase, error: 
     return out
 
 
-def prepared(loss: Any, batch: TensorDictBase) -> TensorDictBase:
-    """`batch`, or a shallow copy in which recurrent modules restart at each fragment."""
+def prepared(loss: Any, batch: TensorDictBase, is_stock: bool = True) -> TensorDictBase:
+    """`batch`, or a shallow copy in which recurrent modules restart at each fragment.
+
+    A user's method may run them one step at a time, so there each view sees to the restarts.
+    """
     adapter, batch = loss._shapes_adapter, dense(batch)
     if (spec := vars(loss).get("_shapes_spec")) is not None:
         validation.check_against_batch(spec, loss, batch)
     view_networks(loss)
-    if batch.get("is_init", None) is not None:
+    if is_stock and batch.get("is_init", None) is not None:
         batch = recurrent.with_starts(adapter.modules(loss), batch)
     return adapter.prepare(loss, batch)
 
@@ -103,7 +105,7 @@ def _handed_over(loss: Any, call: Call) -> TensorDictBase:
                 del data[key]
             else:
                 data.set(key, tensor.clone())
-    return data if call.mark is None else data.set(VALID_ROWS, call.mark)
+    return data
 
 
 def _write_back(

@@ -27,8 +27,8 @@ def aligned_parameters(
     """The arguments of `cls` for the action `key`, read from `data` at `keys`."""
     action, batch = stored_action(call, key), tuple(data.batch_size)
     params = {name: data.get(at, None) for name, at in keys.items()}
-    tensors = {name: value for name, value in params.items() if isinstance(value, Tensor)}
-    valid = call.batch.intact_in(batch)
+    tensors = {name: call.guarded(x, batch) for name, x in params.items() if isinstance(x, Tensor)}
+    params, valid = params | tensors, call.filled_rows(batch)
     scores = "logits" if "logits" in tensors else "probs"
     if scores not in tensors:
         if not call.layout.joins and kind_of(cls) == "other" and _is_one_number(tensors, batch, action):

@@ -15,6 +15,7 @@ from torch.distributions import Distribution
 from ...distributions import MaskedCategorical, MaskedOneHotCategorical
 from ...distributions.base import MaskedDistribution
 from ...errors import ShapeError
+from ...excluded import spread
 from ...keys import join, label
 from ...shapes import Shape, squeezed
 from ..batch.actions import check_stored, stored_action
@@ -134,12 +135,19 @@ def _adapt_one(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
         stored_action(call, key),
         call.batch.intact_in(batch),
     )
-    if intact is None or call.batch.cleaning.blank or isinstance(dist, CompositeDistribution):
+    if intact is None or call.is_stock or isinstance(dist, CompositeDistribution):
         return dist
     layout, shape = call.layout, (*batch, *entry.agents, *entry.event)
-    return _reading(
-        dist, lambda value: blank(layout, entry, value, intact) if value.shape == shape else value
-    )
+    if entry.tensor.is_floating_point() and layout.head(key).kind not in ("index", "one-hot"):
+        return dist  # it is finite, and a transform may know it by its identity
+
+    def read(value: Tensor) -> Tensor:
+        if value.shape != shape:
+            return value
+        is_action = dist.support.check(value).reshape(*batch, *entry.agents, -1).all(-1)
+        return blank(layout, entry, value, spread(intact, is_action) | is_action)
+
+    return _reading(dist, read)
 
 
 def _with_rows(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribution:
@@ -155,10 +163,13 @@ def _with_rows(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
         if call.finite_logits and isinstance(dist, MaskedCategorical):
             dense = dist._dense()
             dist = MaskedCategorical(dense.logits, mask=dense.mask, neg_inf=_FINITE_NEG_INF)
-        dist._stored_as = label(key) if call.checks_actions else None
+        # A user's method may score other actions, and those of excluded rows.
+        dist._stored_as = label(key) if call.checks_actions and call.is_stock else None
     if isinstance(dist, (MaskedDistribution, distributions.Categorical, distributions.OneHotCategorical)):
         if dist.batch_shape == rows:
-            if not isinstance(dist, MaskedDistribution):
+            if not isinstance(dist, MaskedDistribution) or (
+                not call.is_stock and isinstance(dist, MaskedCategorical)
+            ):
                 check_stored(call, call.layout.head(key), getattr(dist, "num_samples", dist.param_shape[-1]))
             return dist
     elif dist.batch_shape[: len(rows)] == rows:

@@ -91,7 +91,7 @@ def _pick(call: Call, module: Any, data: TensorDictBase) -> TensorDictBase:
             inputs[mask_key] = legal | ~some
     moved = {name: tensor for name, tensor in inputs.items() if tensor is not given[name]}
     data = module(data.update(moved) if moved else data)
-    if legal is not None and (intact := call.batch.intact_in(batch)) is not None:
+    if legal is not None and (intact := call.filled_rows(batch)) is not None:
         # An excluded row may pick a masked slot, and the square of the lowest float has a NaN gradient.
         data.set(key, torch.where(spread(intact, legal) | legal, data[key], 0))
     if mask_key in moved:

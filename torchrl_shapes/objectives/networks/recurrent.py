@@ -2,6 +2,7 @@
 
 import traceback
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ...excluded import any_agent, spread
 from ...keys import label
 from ...time.timeline import find_timeline
 from ...values import name_rows
+from ..batch.junk import written
 from . import known
 
 
@@ -23,6 +25,17 @@ def with_starts(networks: list[Any], data: TensorDictBase) -> TensorDictBase:
     if not memories or not data.ndim or data.shape[-1] < 2 or is_compiling():
         return data
     return data.copy().set("is_init", is_init.bool() | spread(_breaks(data, memories), is_init))
+
+
+def restarting(network: Any, data: TensorDictBase, run: Callable[[TensorDictBase], Any]) -> Any:
+    """`run(data)`, with the starts of fragments marked if `network` now reads sequences."""
+    is_init = data.get("is_init", None)
+    if is_init is None or "next" not in data or not any(x.recurrent_mode for x in known.memories(network)):
+        return run(data)
+    marked = with_starts([network], data)
+    before, out = marked.copy(), run(marked)
+    data.update(written(before, marked))
+    return data if out is marked else out
 
 
 def with_next_starts(networks: list[Any], data: TensorDictBase) -> TensorDictBase:

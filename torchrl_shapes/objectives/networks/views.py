@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from ...errors import ShapeError
 from ...keys import label
+from ...shapes import squeezed
 from ..batch.aligned import comes_once
 from ..batch.call import Call, Scope, within
 from ..batch.junk import written
-from . import policy
+from . import policy, recurrent
 from .heads import is_stock
 
 
@@ -21,7 +22,7 @@ class Output(NamedTuple):
     """An entry that a network writes."""
 
     key: NestedKey
-    per_agent: bool = True
+    per_agent: bool | None = True  # None: unless it is `[*batch]` or `[*batch, 1]`, as a central critic's is
     field: str | None = None  # of the user's `LossSpec`, which then requires it
 
 
@@ -46,14 +47,28 @@ class View:
         call = self._scope.call
         if call is None or not args or not is_tensor_collection(args[0]):
             return self._plain(*args, **kwargs)
-        data = args[0]
-        if (part := call.on(data)) is not call:
-            return within(self._scope, part, View.__call__, self, *args, **kwargs)
+        if call.is_stock:
+            return self._call_aligned(call, *args, **kwargs)
+        return self._for_user(call, View._call_aligned, self._plain, *args, **kwargs)
+
+    def _for_user(
+        self, call: Call, aligned: Any, plain: Any, data: TensorDictBase, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run `aligned` for a user's method, or `plain` if the axes of its `data` are unknown."""
+
+        def run(inputs: TensorDictBase) -> Any:
+            if (part := call.on(inputs)) is None:
+                return within(self._scope, None, plain, inputs, *args, **kwargs)
+            return within(self._scope, part, aligned, self, part, inputs, *args, **kwargs)
+
+        return recurrent.restarting(self._plain, data, run)
+
+    def _call_aligned(self, call: Call, data: TensorDictBase, /, *args: Any, **kwargs: Any) -> Any:
         inputs = (
             call.batch.restore(data, getattr(self._plain, "in_keys", None)) if call.batch.changes else data
         )
         before = None if inputs is data else inputs.copy()
-        out = call.run(lambda x: self._run_network(call, x, *args[1:], **kwargs), inputs)
+        out = call.run(lambda x: self._run_network(call, x, *args, **kwargs), inputs)
         if not is_tensor_collection(out):  # it works in place, and returns nothing
             out = inputs
         if out is not data and out.ndim < data.ndim:
@@ -72,6 +87,10 @@ class View:
                     fix=f'Name its output, as in {output.field.split(".")[1]}={{"attribute": "key"}}.',
                     entry=output.field,
                 )
+        if not call.is_stock and not self._outputs:  # a policy that is called for its parameters
+            for key in getattr(self._plain, "out_keys", ()):
+                if isinstance(tensor := out.get(key, None), Tensor):
+                    out.set(key, call.guarded(tensor, tuple(out.batch_size)))
         return out
 
     def _run_network(self, call: Call, data: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +98,10 @@ class View:
 
     def _align_output(self, call: Call, output: Output, tensor: Tensor, out: TensorDictBase) -> Tensor:
         """Values become `S + [1]`."""
-        agents = call.layout.agents if output.per_agent else ()
+        is_central = tensor.shape[out.ndim :] in ((), (1,)) and squeezed(call.layout.agents)
+        agents = (
+            call.layout.agents if output.per_agent or (output.per_agent is None and not is_central) else ()
+        )
         aligned = call.conform(output.key, tensor, tuple(out.batch_size), agents, (1,))
         call.record.value, call.record.value_is_team_wide = aligned.detach(), comes_once(call.layout, tensor)
         return aligned
@@ -92,8 +114,13 @@ class PolicyView(View):
         call = self._scope.call
         if call is None:
             return self._plain.get_dist(tensordict, *args, **kwargs)
-        if (part := call.on(tensordict)) is not call:
-            return within(self._scope, part, PolicyView.get_dist, self, tensordict, *args, **kwargs)
+        if call.is_stock:
+            return self._aligned_dist(call, tensordict, *args, **kwargs)
+        return self._for_user(
+            call, PolicyView._aligned_dist, self._plain.get_dist, tensordict, *args, **kwargs
+        )
+
+    def _aligned_dist(self, call: Call, tensordict: TensorDictBase, /, *args: Any, **kwargs: Any) -> Any:
         reads = getattr(self._plain, "in_keys", None) or list(call.batch.entries)
         inputs = call.batch.restore(tensordict, reads)
         own = getattr(type(self._plain), "get_dist", None)
@@ -111,9 +138,8 @@ class PolicyView(View):
 
     def build_dist_from_params(self, tensordict: TensorDictBase) -> Any:
         call = self._scope.call
-        if call is None:
+        if call is None or (call := call.on(tensordict)) is None:
             return self._plain.build_dist_from_params(tensordict)
-        call = call.on(tensordict)
         if getattr(type(self._plain), "build_dist_from_params", None) in _STOCK_BUILD:
             return policy.get_dist(call, self._plain, tensordict, run=False)
         return policy.adapt(
