@@ -52,3 +52,17 @@ def kl(p_logits, p_mask, q_logits, q_mask, nvec=None):
             (row, (p.exp() * (p - q[[q_actions.index(a) for a in p_actions]])).sum() if covered else inf)
         )
     return _total(terms, p_logits)
+
+
+def log_probs(logits, mask, nvec=None):
+    """`[*batch, n]`, with 0 in dead slots, and the live slots."""
+    n, starts = logits.shape[-1], [sum((nvec or [0])[:head]) for head in range(len(nvec or [0]))]
+    table = torch.zeros(logits.numel() // n, n, dtype=torch.float64) + logits.double().flatten()[:0].sum()
+    for row, head, actions, log in _heads(logits, mask, nvec):
+        slots = torch.tensor([starts[head] + a for a in actions], dtype=torch.int64)
+        table = table.index_put((torch.full_like(slots, row), slots), log)
+    return table.reshape(logits.shape), mask & (logits != -inf)
+
+
+def cross_entropy(logits, mask, target):
+    return -(target.double() * log_probs(logits, mask)[0]).sum(-1)

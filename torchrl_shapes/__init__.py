@@ -3,8 +3,9 @@
 from .diagnostics import Finding, Report, check
 from .distributions import MaskedCategorical, MaskedMultiCategorical, MaskedOneHotCategorical
 from .errors import ShapeError, ShapeWarning
-from .functional import masked_entropy, masked_log_prob, masked_log_prob_and_entropy
+from .functional import masked_cross_entropy, masked_entropy, masked_log_prob, masked_log_prob_and_entropy
 from .kernels import last_backend, use_backend
+from .layers import MaskedLinear
 from .modules import DistributionalQValueActor
 from .objectives import ClipPPOLoss, LossSpec, valid_mean, wrap
 from .time import from_sequences, from_time_major, initial_state, to_sequences, to_time_major
@@ -16,6 +17,7 @@ __all__ = [
     "Finding",
     "LossSpec",
     "MaskedCategorical",
+    "MaskedLinear",
     "MaskedMultiCategorical",
     "MaskedOneHotCategorical",
     "ReadActionMask",
@@ -27,6 +29,7 @@ __all__ = [
     "from_time_major",
     "initial_state",
     "last_backend",
+    "masked_cross_entropy",
     "masked_entropy",
     "masked_log_prob",
     "masked_log_prob_and_entropy",

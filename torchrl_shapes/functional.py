@@ -1,37 +1,126 @@
-"""Masked log-probs and entropies on plain tensors. They follow the same contract as the distributions."""
+"""Masked log-probs, entropies and cross-entropy on plain tensors, by the contract of the distributions."""
 
+from math import inf, nan
+
+import torch
 from torch import Tensor
 
-from . import values
+from . import kernels, values
 from .errors import ShapeError
 from .rows import Rows
-from .shapes import squeezed
+from .shapes import Shape, squeezed
 
 
-def masked_log_prob(logits: Tensor, mask: Tensor, action: Tensor) -> Tensor:
+def masked_log_prob(logits: Tensor, mask: Tensor | None, action: Tensor) -> Tensor:
     """The log-probability of `action` under the softmax of the legal `logits`.
 
     Args:
         logits: `[*L, n]`.
-        mask: `[*M, n]`, True or 1 where legal. It pairs with the logits to give `batch`.
+        mask: `[*M, n]`, True or 1 where legal. It pairs with the logits to give `batch`. None allows all.
         action: indices, `[*sample, *batch]`.
 
     Returns:
         `[*sample, *batch]`: `-inf` for a forbidden action, 0 in a row with no legal action.
+
+    Example:
+        >>> masked_log_prob(torch.zeros(3), torch.tensor([True, True, False]), torch.tensor(0)).exp()
+        tensor(0.5000)
     """
     return _score(Rows(logits, mask), action)[0]
 
 
-def masked_entropy(logits: Tensor, mask: Tensor) -> Tensor:
+def masked_entropy(logits: Tensor, mask: Tensor | None) -> Tensor:
     """The entropy `[*batch]` of the softmax of `logits [*L, n]` where `mask [*M, n]` allows."""
     return Rows(logits, mask).entropy()
 
 
-def masked_log_prob_and_entropy(logits: Tensor, mask: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+def masked_log_prob_and_entropy(logits: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
     """`masked_log_prob` and `masked_entropy`, in one forward and one backward pass."""
     rows = Rows(logits, mask)
     log_prob, entropy = _score(rows, action)
     return log_prob, rows.entropy() if entropy is None else entropy
+
+
+def masked_cross_entropy(
+    logits: Tensor, mask: Tensor | None, target: Tensor, *, indices: Tensor | None = None
+) -> Tensor:
+    """Minus the sum of `target` times the log-probabilities of the legal `logits`, as in AlphaZero's loss.
+
+    Args:
+        logits: `[*L, n]`.
+        mask: `[*M, n]`, True or 1 where legal. It pairs with the logits to give `batch`. None allows all.
+        target: a weight for each action, `[*batch, n]`, such as a search's visit counts. It need not sum
+            to 1, and may need a gradient.
+        indices: the actions that a short `target [*batch, k]` is for, in its shape and padded with -1.
+            They do not mask: other legal actions get a weight of 0.
+
+    Returns:
+        `[*batch]`.
+
+    Raises:
+        ShapeError: `target` has weight on a forbidden action, or on padding.
+
+    Example:
+        >>> mask = torch.tensor([True, True, False])
+        >>> masked_cross_entropy(torch.zeros(3), mask, torch.tensor([0.25, 0.75, 0.0]))
+        tensor(0.6931)
+    """
+    rows = Rows(logits, mask)
+    weights = _weights(rows, target, indices)
+    result = kernels.cross_entropy(rows.operands(), weights.reshape(-1, rows.n))
+    result = result.reshape(rows.batch)
+    if not values.may_check("target", result):
+        result = torch.where(result == inf, nan, result)
+    elif not result.isfinite().all():
+        values.refuse(
+            ((weights != 0) & ~rows.mask).any(-1),
+            "target",
+            f"target {list(target.shape)} has weight on an action that the mask forbids",
+            "Store the mask of the position that the target is for, and give forbidden actions exactly 0.",
+        )
+    return rows.cast(result)
+
+
+def _weights(rows: Rows, target: Tensor, indices: Tensor | None) -> Tensor:
+    """The target as `[*batch, n]`."""
+    if indices is None:
+        return _with_rows(rows, "target", target, rows.n)
+    index, bad = values.read_padded(_with_rows(rows, "indices", indices, None), rows.n)
+    target = _with_rows(rows, "target", target, index.shape[-1]).to(
+        torch.promote_types(rows.source.dtype, torch.float32)
+    )
+    is_stray = ((index < 0) & (target != 0)).any(-1, keepdim=True)
+    if bad is None:
+        values.refuse(is_stray[..., 0], "target", "target has weight where indices hold -1", "Pad it with 0.")
+    else:
+        target = torch.where(bad | is_stray, nan, target)
+    is_listed = index >= 0 if bad is None else (index >= 0) | bad | is_stray
+    return target.new_zeros(*rows.batch, rows.n).scatter_add_(
+        -1, index.clamp_min(0), torch.where(is_listed, target, 0)
+    )
+
+
+def _with_rows(rows: Rows, name: str, tensor: Tensor, width: int | None) -> Tensor:
+    """`tensor` as `[*batch, width]`. One row may serve for all, but axes are never shared otherwise."""
+    if not isinstance(tensor, Tensor) or tensor.device != rows.source.device:
+        found = f"is on {tensor.device}" if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
+        raise ShapeError(f"{name} {found}.", fix=f"Give a tensor on {rows.source.device}.", entry=name)
+    own: Shape = tuple(tensor.shape[:-1])
+    if (
+        not tensor.ndim
+        or tensor.shape[-1] != (width or tensor.shape[-1])
+        or squeezed(own) not in (squeezed(rows.batch), ())
+    ):
+        raise ShapeError(
+            f"{name} {list(tensor.shape)} does not fit {[*rows.batch, width or 'k']}.",
+            fix="Give a weight for each action of each row. For a short list of actions pass indices=, and "
+            "for one chosen action use masked_log_prob.",
+            entry=name,
+        )
+    shape = (*rows.batch, tensor.shape[-1])
+    return (
+        tensor.reshape(shape) if squeezed(own) == squeezed(rows.batch) else tensor.reshape(-1).expand(shape)
+    )
 
 
 def _score(rows: Rows, action: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -54,7 +143,7 @@ def align_index(rows: Rows, action: Tensor, n: int, sampled: bool = False) -> Te
             raise ShapeError(
                 f"action {list(action.shape)} looks one-hot, but indices {list(rows.batch)} were expected.",
                 fix="Use MaskedOneHotCategorical, or pass action.argmax(-1). For one index in each of "
-                "several heads, use MaskedMultiCategorical.",
+                "several heads, use MaskedMultiCategorical. " + values.SOFT_TARGETS,
                 entry="action",
             )
     return rows.align(action, ())

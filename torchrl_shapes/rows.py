@@ -24,15 +24,18 @@ class Rows:
 
     Args:
         logits: `[*L, n]`.
-        mask: `[*M, n]`.
+        mask: `[*M, n]`, or None if every action is legal.
         nvec: the widths of the heads that the last axis is cut into. One head by default.
         validate: check values even where that costs a host sync.
     """
 
     def __init__(
-        self, logits: Tensor, mask: Tensor, nvec: Shape | None = None, validate: bool | None = None
+        self, logits: Tensor, mask: Tensor | None, nvec: Shape | None = None, validate: bool | None = None
     ) -> None:
+        if mask is None and isinstance(logits, Tensor):
+            mask = logits.new_ones(logits.shape[-1:], dtype=torch.bool)
         require_tensors(logits, mask)
+        assert mask is not None
         self.plan = pair(logits.shape, mask.shape, "logits", "mask", True)
         self.batch = self.plan.batch
         self.n = logits.shape[-1]
@@ -65,6 +68,11 @@ class Rows:
         parts = [part | (bad & ~part.any(-1, keepdim=True)) for part in mask.split(self.nvec, -1)]
         self.source_mask = torch.cat(parts, -1)  # an empty head would hide the NaN
         self.plan = pair(self.source.shape, self.source_mask.shape, "logits", "mask", True)
+        self.version = self._version()
+
+    def replace_logits(self, logits: Tensor) -> None:
+        """Take `logits [*batch, n]` in place of those given."""
+        self.source, self.plan = logits, self.plan._replace(logits=self.batch)
         self.version = self._version()
 
     def warn(self, found: str, against: str) -> None:
@@ -126,22 +134,26 @@ class Rows:
             else result.to(dtype)
         )
 
-    def _flat(self) -> tuple[Tensor, Tensor | bits.Bits, int]:
+    def operands(self) -> kernels.Operands:
         self.require_unchanged()
         logits, mask, repeat = self.source, self.source_mask, self.plan.repeat
         if logits.ndim != 2 or len(self.batch) != 1 or self.plan.logits != self.batch:
             logits = self.logits.reshape(-1, self.n)
         if not repeat:
             mask, repeat = self.mask, 1
-        return logits, bits.as_table(mask), repeat
+        return kernels.Operands(logits, bits.as_table(mask), repeat, self.nvec)
 
     def _unflat(self, result: Tensor, shape: Shape) -> Tensor:
         return self.cast(result if len(shape) == 1 == result.ndim else result.reshape(shape))
 
     def entropy(self) -> Tensor:
         """`[*batch]`."""
-        logits, mask, repeat = self._flat()
-        return self._unflat(kernels.score(logits, mask, None, repeat, self.nvec)[1], self.batch)
+        return self._unflat(kernels.score(self.operands(), None)[1], self.batch)
+
+    def softmax(self, floor: float | None = None) -> Tensor:
+        """`[*batch, n]`: probabilities, or with `floor` log-probs that hold it in dead slots."""
+        result = kernels.softmax(self.operands(), floor)
+        return self.cast(result if len(self.batch) == 1 else result.reshape(*self.batch, self.n))
 
     def align(self, action: Tensor, event: Shape) -> Tensor:
         """Return `action` as `[*sample, *batch, *event]`."""
@@ -158,13 +170,12 @@ class Rows:
 
         Returns the log-prob `[*sample, *batch]`, and the entropy `[*batch]` if it came for free.
         """
-        shape = index.shape[:-1]
-        logits, mask, repeat = self._flat()
+        shape, given = index.shape[:-1], self.operands()
         if (samples := prod(shape[: len(shape) - len(self.batch)])) != 1:
-            index = index.reshape(samples, logits.shape[0], len(self.nvec))
-            return self._unflat(kernels.score_samples(logits, mask, index, repeat, self.nvec), shape), None
+            index = index.reshape(samples, given.logits.shape[0], len(self.nvec))
+            return self._unflat(kernels.score_samples(given, index), shape), None
         index = index if index.ndim == 2 else index.reshape(-1, len(self.nvec))
-        log_prob, entropy = kernels.score(logits, mask, index, repeat, self.nvec)
+        log_prob, entropy = kernels.score(given, index)
         return self._unflat(log_prob, shape), self._unflat(entropy, self.batch)
 
     def suspect(self, log_prob: Tensor) -> bool:
@@ -175,8 +186,7 @@ class Rows:
 
     def sample(self, sample_shape: Shape) -> tuple[Tensor, Tensor]:
         """Draw an index `[*sample, *batch, heads]`, with its log-prob `[*sample, *batch]`. No gradient."""
-        logits, mask, repeat = self._flat()
-        index, log_prob = kernels.sample(logits, mask, repeat, self.nvec, prod(sample_shape))
+        index, log_prob = kernels.sample(self.operands(), prod(sample_shape))
         shape = (*sample_shape, *self.batch)
         return index.reshape(*shape, len(self.nvec)), log_prob.reshape(shape)
 
@@ -191,7 +201,7 @@ def _snapshot(logits: Tensor) -> Tensor:
         return logits.clone()
 
 
-def require_tensors(logits: Tensor, mask: Tensor) -> None:
+def require_tensors(logits: Tensor, mask: Tensor | None) -> None:
     if isinstance(logits, Tensor) and isinstance(mask, Tensor):
         if not logits.is_floating_point():
             raise ShapeError(

@@ -68,6 +68,18 @@ def _ambiguous(name: str, shape: Shape, against: str, views: list[Shape], event:
     return ShapeError(f"{name} {list(shape)} fits {against} in two ways.", fix="\n  ".join(lines), entry=name)
 
 
+def _flatten_call(name: str, shape: Shape, other: Shape) -> str | None:
+    """The fix, if the last axes of `shape` are the actions of `other` laid out as a board."""
+    for count in range(2, len(shape) + 1):
+        if (
+            other
+            and prod(shape[-count:]) == other[-1]
+            and squeezed(shape[:-count]) in (squeezed(other[:-1]), ())
+        ):
+            return f"Use `{name}.flatten({-count})`, if that lists the actions in the same order."
+    return None
+
+
 class Pairing(NamedTuple):
     """How logits `[*L, n]` meet a mask `[*M, n]`."""
 
@@ -85,7 +97,9 @@ def pair(logits: Shape, mask: Shape, logits_name: str, mask_name: str, same_widt
         raise ShapeError(
             f"{mask_name} {list(mask)} does not fit {logits_name} {list(logits)}: the last axis of both "
             "must count the actions.",
-            fix="Make the head as wide as the action space, and put that axis last.",
+            fix=_flatten_call(logits_name, logits, mask)
+            or _flatten_call(mask_name, mask, logits)
+            or "Make the head as wide as the action space, and put that axis last.",
             entry=mask_name,
         )
     left, right = tuple(logits[:-1]), tuple(mask[:-1])

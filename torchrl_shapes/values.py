@@ -7,6 +7,8 @@ from torch.compiler import is_compiling
 from ._upstream import in_transform
 from .errors import ShapeError
 
+SOFT_TARGETS = "For a probability or weight on each action, use masked_cross_entropy."
+
 _checked_once: set[tuple[str, torch.device]] = set()
 
 
@@ -81,6 +83,29 @@ def read_index(action: Tensor) -> Tensor:
     return torch.where(index == action, index, -1) if action.is_floating_point() else index
 
 
+def mask_of_indices(indices: Tensor, n: int) -> tuple[Tensor, Tensor | None]:
+    """`read_mask` for the legal actions `[*batch, k]`, padded with -1."""
+    index, bad = read_padded(indices, n)
+    mask = index.new_zeros(*index.shape[:-1], n + 1, dtype=torch.bool)  # padding lands in the last slot
+    return mask.scatter(-1, torch.where(index < 0, n, index), True)[..., :n], bad
+
+
+def read_padded(indices: Tensor, n: int) -> tuple[Tensor, Tensor | None]:
+    """Return `indices [*batch, k]` as int64, with -1 for padding. The second result is as in `read_mask`."""
+    if indices.dtype == torch.bool:
+        raise ShapeError(
+            f"indices {list(indices.shape)} has dtype bool.", fix="Pass a mask as mask=.", entry="indices"
+        )
+    index = read_index(indices)
+    is_bad = (index < -1) | (index >= n)
+    is_bad = is_bad | (index != indices) if indices.is_floating_point() else is_bad
+    if not may_check("indices", index):
+        return torch.where(is_bad, -1, index), is_bad.any(-1, keepdim=True)
+    found = f"indices {list(indices.shape)} is not a whole number from 0 to {n - 1}"
+    refuse(is_bad.any(-1), "indices", found, "Pad with -1.")
+    return index, None
+
+
 def read_one_hot(action: Tensor) -> Tensor:
     """Return the index `[*batch]` of one-hot `action [*batch, n]`, with -1 for a row that is not one-hot."""
     action = action.detach().float()
@@ -101,14 +126,15 @@ def refuse_out_of_range(index: Tensor, action: Tensor, nvec: tuple[int, ...], na
             bad.any(-1),
             name,
             f"{name} {list(action.shape)}{example} is not a whole number from 0 to {top}",
-            "Store the index that the policy chose. For padding, use 0 and a loss mask.",
+            "Store the index that the policy chose. For padding, use 0 and a loss mask."
+            + f" {SOFT_TARGETS}" * action.is_floating_point(),
         )
 
 
 def refuse_not_one_hot(index: Tensor, action: Tensor, name: str) -> None:
     """Raise where `index [*batch, 1]`, read from `action`, shows a row that is not one-hot."""
     found = f"{name} {list(action.shape)} is not one-hot"
-    refuse(index.squeeze(-1) < 0, name, found, "For index actions use MaskedCategorical.")
+    refuse(index.squeeze(-1) < 0, name, found, f"For index actions use MaskedCategorical. {SOFT_TARGETS}")
 
 
 def refuse_forbidden(bad: Tensor, name: str) -> None:

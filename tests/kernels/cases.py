@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from tests import oracle
 from torchrl_shapes import kernels
 
+from . import flat
+
 
 class Case(NamedTuple):
     logits: torch.Tensor
@@ -23,6 +25,9 @@ class Case(NamedTuple):
 
     def to(self, device):
         return Case(*(restride(x, x.stride(), device) for x in self[:3]), *self[3:])
+
+    def operands(self):
+        return kernels.Operands(self.logits, self.mask, self.repeat, self.nvec)
 
     def row_masks(self):
         return self.mask[[row // self.repeat % len(self.mask) for row in range(len(self.logits))]]
@@ -79,7 +84,7 @@ def expected(case, logits):
     )
 
 
-def assert_matches_oracle(case, score=kernels.score, scale=1.0):
+def assert_matches_oracle(case, score=flat.score, scale=1.0):
     weights = torch.randn(2, len(case.logits)) * scale
     *results, grad = with_gradient(lambda x: score(x, *case[1:]), case.logits, weights)
     *wanted, wanted_grad = with_gradient(lambda x: expected(case, x), case.logits.double(), weights)

@@ -15,6 +15,7 @@ from hypothesis import given
 from torchrl_shapes import kernels
 from torchrl_shapes.kernels import bits, threads
 
+from . import flat
 from .cases import Case, assert_matches_oracle, cases, run_python, simple, with_gradient
 
 
@@ -30,7 +31,7 @@ def set_threads(monkeypatch, request):
 
 
 def results(case):
-    return with_gradient(lambda x: kernels.score(x, *case[1:]), case.logits, torch.ones(2, len(case.logits)))
+    return with_gradient(lambda x: flat.score(x, *case[1:]), case.logits, torch.ones(2, len(case.logits)))
 
 
 @pytest.mark.parametrize("nvec", [(5, 40), (5, 140)])
@@ -39,7 +40,7 @@ def test_the_number_of_threads_changes_no_bit(set_threads, nvec):
     for count in 1, 3:
         set_threads(count)
         torch.manual_seed(0)
-        found.append([*results(case), *kernels.sample(case.logits, case.mask, 1, case.nvec, 2)])
+        found.append([*results(case), *flat.sample(case.logits, case.mask, 1, case.nvec, 2)])
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
@@ -53,7 +54,7 @@ def test_threads_follow_torch(set_threads, count):
             seen.add(threading.get_ident())
             barrier.wait()
 
-    threads.share(torch.empty(64, 64), run)
+    threads.share(64, 64, run)
     assert len(seen) == count
 
 
@@ -63,7 +64,7 @@ def test_an_interrupt_reaches_the_caller(set_threads):
 
     set_threads(2)
     with pytest.raises(KeyboardInterrupt):
-        threads.share(torch.empty(64, 64), run)
+        threads.share(64, 64, run)
 
 
 def test_calls_from_several_threads(set_threads):
@@ -106,7 +107,7 @@ def test_nothing_past_the_last_row_is_read(dtype, rows, n):
 
     case = Case(*map(at_end_of_page, simple(rows, (n,), dtype=dtype)[:3]), 1, (n,))
     assert_matches_oracle(case)
-    assert kernels.sample(case.logits, case.mask, 1, (n,), 1)[1].isfinite().all()
+    assert flat.sample(case.logits, case.mask, 1, (n,), 1)[1].isfinite().all()
 
 
 WORKERS = """
@@ -118,7 +119,7 @@ from torchrl_shapes import kernels
 def check():
     torch.set_num_threads(2)
     logits, mask = torch.zeros(1, 1000).expand(2000, -1), torch.arange(1000)[None] < 4
-    entropy = kernels.score(logits, mask, None, 1, (1000,))[1]
+    entropy = kernels.score(kernels.Operands(logits, mask, 1, (1000,)), None)[1]
     # No more of torch here: its own OpenMP threads hang in a forked child.
     assert kernels.last_backend() == "numba" and all(abs(x - math.log(4)) < 1e-6 for x in entropy.tolist())
     return [thread.name.split("_")[0] for thread in threading.enumerate()]
@@ -160,10 +161,10 @@ ENTROPY = """
 import torch
 from hypothesis import given
 from torchrl_shapes import kernels
-entropy = kernels.score(torch.zeros(1, 5), torch.arange(5)[None] < 4, None, 1, (5,))[1]
+entropy = kernels.score(kernels.Operands(torch.zeros(1, 5), torch.arange(5)[None] < 4, 1, (5,)), None)[1]
 print(round(entropy.exp().item(), 4), kernels.last_backend())
 """
-CACHE_HITS = "print(len(kernels.cpu_loops.forward.stats.cache_hits))"
+CACHE_HITS = "print(len(kernels.cpu.score.forward.stats.cache_hits))"
 
 
 @pytest.fixture
@@ -179,14 +180,14 @@ def install(tmp_path):
 def test_compiled_code_is_cached_until_the_vector_code_changes(install, tmp_path):
     hits = []
     for edit in "", "", "# edited\n":
-        with (install / "simd.py").open("a") as file:
+        with (install / "cpu" / "simd.py").open("a") as file:
             file.write(edit)
         hits.append(run_python("-c", ENTROPY + CACHE_HITS, cwd=tmp_path, NUMBA_CACHE_DIR="").split())
     assert hits == [["4.0", "numba", count] for count in "010"]
 
 
 def test_a_read_only_install_with_no_home(install, tmp_path):
-    blocked = install / "__pycache__"
+    blocked = install / "cpu" / "__pycache__"
     blocked.touch()  # a file where each cache folder would be: unlike permissions, this stops root too
     env = {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked), "NUMBA_CACHE_DIR": ""}
     assert run_python("-c", ENTROPY, cwd=tmp_path, **env).split() == ["4.0", "numba"]
@@ -198,7 +199,7 @@ def test_without_numba_the_reference_serves(install, tmp_path):
 
 
 def test_a_processor_without_vector_extensions(tmp_path):
-    tests = "tests/kernels/test_score.py", "tests/kernels/test_sample.py"
+    tests = [f"tests/kernels/test_{name}.py" for name in ("score", "sample", "dense", "linear")]
     env = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", "numba", *tests, **env)
 
@@ -208,8 +209,6 @@ def test_a_packed_mask_gives_the_same_bits_as_a_plain_one(case):
     weights, found = torch.randn(2, len(case.logits)), []
     for mask in (case.mask, bits.pack(case.mask)):
         torch.manual_seed(0)
-        scores = with_gradient(lambda x, mask=mask: kernels.score(x, mask, *case[2:]), case.logits, weights)
-        found.append(
-            (scores, kernels.sample(case.logits, mask, case.repeat, case.nvec, 3), bits.unpack(mask))
-        )
+        scores = with_gradient(lambda x, mask=mask: flat.score(x, mask, *case[2:]), case.logits, weights)
+        found.append((scores, flat.sample(case.logits, mask, case.repeat, case.nvec, 3), bits.unpack(mask)))
     torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)

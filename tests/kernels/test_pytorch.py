@@ -9,8 +9,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from torchrl_shapes import kernels
-from torchrl_shapes.kernels import ops
+from torchrl_shapes.kernels import dense_ops, score_ops
 
+from . import flat
 from .cases import assert_matches_oracle, expected, simple
 
 
@@ -30,7 +31,7 @@ def objectives(case):
     def mix(log_prob, entropy):
         return (log_prob.exp() + entropy**2).to(case.logits)
 
-    return lambda x: mix(*kernels.score(x, *case[1:])), lambda x: mix(*expected(case, x))
+    return lambda x: mix(*flat.score(x, *case[1:])), lambda x: mix(*expected(case, x))
 
 
 def jacobian(function, x):
@@ -39,20 +40,25 @@ def jacobian(function, x):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_opcheck(case, dtype):
-    logits, mask, action, repeat, nvec = case._replace(logits=case.logits.to(dtype).T.contiguous().T)
+    logits, mask, sizes = case._replace(logits=case.logits.to(dtype).T.contiguous().T).operands().flat()
     name, noise = fused_name(case), torch.rand(3, 4, 2, dtype=torch.float64, device=mask.device)
-    log_prob, entropy, stats = ops.score_op(logits, mask, action, repeat, nvec, name)
-    torch.library.opcheck(
-        ops.score_backward_op, (logits, mask, action, repeat, nvec, stats, log_prob, entropy, name)
-    )
-    torch.library.opcheck(ops.sample_op, (logits, mask, repeat, nvec, noise, name))
-    for given in action, None:
-        torch.library.opcheck(ops.score_op, (logits.requires_grad_(), mask, given, repeat, nvec, name))
+    log_prob, entropy, stats = score_ops.score_op(logits, mask, sizes, case.action, name)
+    inputs = logits, mask, sizes
+    torch.library.opcheck(score_ops.score_backward_op, (*inputs, case.action, stats, log_prob, entropy, name))
+    torch.library.opcheck(score_ops.sample_op, (*inputs, noise, name))
+    logits.requires_grad_()
+    for given in case.action, None:
+        torch.library.opcheck(score_ops.score_op, (*inputs, given, name))
+    for floor in None, -9.0:
+        torch.library.opcheck(dense_ops.softmax_op, (*inputs, floor, name))
+    weights = (torch.rand_like(case.logits) * mask).requires_grad_()
+    for is_kl in False, True:
+        torch.library.opcheck(dense_ops.divergence_op, (*inputs, weights, mask, sizes, is_kl, name))
 
 
 def test_compiles_whole_and_once_for_all_batch_sizes(case):
     counter = CompileCounterWithBackend("inductor")
-    score = torch.compile(kernels.score, fullgraph=True, backend=counter)
+    score = torch.compile(flat.score, fullgraph=True, backend=counter)
     for rows in 3, 5, 8, 17:
         assert_matches_oracle(simple(rows, case.nvec, case.mask.device), score)
     assert counter.frame_count == 2  # static, then dynamic
@@ -60,14 +66,14 @@ def test_compiles_whole_and_once_for_all_batch_sizes(case):
 
 
 def test_compiles_with_every_size_dynamic(case):
-    score = torch.compile(kernels.score, fullgraph=True, dynamic=True, backend="aot_eager")
+    score = torch.compile(flat.score, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_matches_oracle(case, score)
     assert_matches_oracle(simple(6, (5, 7), case.mask.device), score)
 
 
 def test_compiled_sampling_draws_what_eager_does(case):
     results = []
-    for sample in kernels.sample, torch.compile(kernels.sample, fullgraph=True, backend="aot_eager"):
+    for sample in flat.sample, torch.compile(flat.sample, fullgraph=True, backend="aot_eager"):
         torch.manual_seed(1)
         results.append(sample(case.logits.requires_grad_(), case.mask, 1, case.nvec, 3))
     assert_close(*results)
@@ -75,7 +81,7 @@ def test_compiled_sampling_draws_what_eager_does(case):
 
 
 def test_a_compiled_function_obeys_use_backend(case):
-    score = torch.compile(kernels.score, fullgraph=True, backend="aot_eager")
+    score = torch.compile(flat.score, fullgraph=True, backend="aot_eager")
     for forced, ran in ("auto", fused_name(case)), ("reference", "reference"), ("auto", fused_name(case)):
         with kernels.use_backend(forced):
             assert_matches_oracle(case, score)
@@ -100,14 +106,14 @@ def test_func_jacobians(case, transform, compiled):
 @pytest.mark.parametrize("mapped", ["logits", "mask", "action"])
 def test_vmap(case, mapped):
     stacked = torch.stack([getattr(simple(4, case.nvec, case.mask.device), mapped) for _ in range(3)])
-    found = torch.vmap(lambda x: kernels.score(*case._replace(**{mapped: x})))(stacked)
+    found = torch.vmap(lambda x: flat.score(*case._replace(**{mapped: x})))(stacked)
     for i, x in enumerate(stacked):
         one = case._replace(**{mapped: x})
         assert_close([y[i].cpu() for y in found], [y.float() for y in expected(one, one.logits)])
 
 
 def test_vmap_draws_anew_for_each_member(case):
-    sample = torch.vmap(lambda x: kernels.sample(x, case.mask, 1, case.nvec, 20)[0], randomness="different")
+    sample = torch.vmap(lambda x: flat.sample(x, case.mask, 1, case.nvec, 20)[0], randomness="different")
     assert not torch.equal(*sample(case.logits.expand(2, -1, -1)))
 
 
@@ -137,7 +143,7 @@ def test_second_derivatives(case):
 def test_a_gradient_of_zeros_without_memory(case):
     """The backward of `sgn` hands on a tensor whose data pointer is null."""
     logits = case.logits.requires_grad_()
-    kernels.score(*case)[0].sgn().sum().backward()
+    flat.score(*case)[0].sgn().sum().backward()
     assert not logits.grad.any()
 
 
@@ -146,7 +152,7 @@ def test_a_lazily_negated_view(case):
 
 
 def test_checkpointing(case):
-    assert_matches_oracle(case, lambda *args: checkpoint(kernels.score, *args, use_reentrant=False))
+    assert_matches_oracle(case, lambda *args: checkpoint(flat.score, *args, use_reentrant=False))
 
 
 def test_autocast_with_a_loss_scale(case):
@@ -165,7 +171,7 @@ def test_inference_mode_and_data_collected_in_it(case):
 
 
 def test_an_input_changed_before_backward_is_an_error(case):
-    log_prob, _ = kernels.score(case.logits.requires_grad_(), *case[1:])
+    log_prob, _ = flat.score(case.logits.requires_grad_(), *case[1:])
     case.mask.fill_(True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         log_prob.sum().backward()
@@ -173,7 +179,7 @@ def test_an_input_changed_before_backward_is_an_error(case):
 
 class Scorer(torch.nn.Module):
     def forward(self, logits, mask, action):
-        return kernels.score(logits, mask, action, 1, (3, 18))
+        return flat.score(logits, mask, action, 1, (3, 18))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
@@ -197,8 +203,8 @@ def test_default_dtype_and_device_are_not_used(case):
     try:
         torch.set_default_dtype(torch.float64)
         with torch.device("meta"):
-            action, drawn = kernels.sample(case.logits, case.mask, 1, case.nvec, 1)
-            log_prob, _ = kernels.score(*case._replace(action=action[0]))
+            action, drawn = flat.sample(case.logits, case.mask, 1, case.nvec, 1)
+            log_prob, _ = flat.score(*case._replace(action=action[0]))
     finally:
         torch.set_default_dtype(torch.float32)
     wanted = expected(case._replace(action=action[0]), case.logits)[0].to(case.logits)

@@ -7,6 +7,7 @@ from hypothesis import given
 from torchrl_shapes import kernels
 from torchrl_shapes.kernels import reference
 
+from . import flat
 from .cases import Case, assert_matches_oracle, cases, expected, simple, with_gradient
 
 
@@ -14,7 +15,7 @@ def score_rows(device, logits, mask, action, weights=(1.0, 1.0), nvec=None):
     logits, mask, action = (torch.tensor(x, device=device) for x in (logits, mask, action))
     weights = torch.tensor(weights)[:, None].expand(2, len(logits))
     nvec = nvec or (logits.shape[1],)
-    return with_gradient(lambda x: kernels.score(x, mask.bool(), action, 1, nvec), logits, weights)
+    return with_gradient(lambda x: flat.score(x, mask.bool(), action, 1, nvec), logits, weights)
 
 
 @given(case=cases())
@@ -26,7 +27,10 @@ def test_values_and_gradients_equal_the_oracle(device, case):
 def test_the_differentiable_gradient_equals_the_oracle(case):
     weights = torch.randn(2, len(case.logits), dtype=torch.float64)
     wanted = with_gradient(lambda x: expected(case, x), case.logits.double(), weights)[2]
-    torch.testing.assert_close(reference.gradient(case.logits.double(), *case[1:], *weights), wanted)
+    torch.testing.assert_close(
+        reference.gradient(case._replace(logits=case.logits.double()).operands(), case.action, *weights),
+        wanted,
+    )
 
 
 def test_the_worked_example_of_huang_and_ontanon(device):
@@ -41,7 +45,7 @@ def test_one_legal_action_gives_exact_zeros(device):
 def test_entropy_alone(device):
     case = simple(nvec=(3, 20), device=device)
     weights = torch.randn(1, 5)
-    found = with_gradient(lambda x: kernels.score(x, case.mask, None, 1, case.nvec)[1:], case.logits, weights)
+    found = with_gradient(lambda x: flat.score(x, case.mask, None, 1, case.nvec)[1:], case.logits, weights)
     wanted = with_gradient(lambda x: [expected(case, x)[1].float()], case.logits, weights)
     torch.testing.assert_close(found, wanted)
 
@@ -92,7 +96,7 @@ def test_a_long_row_stays_accurate(device):
     n = 262_147
     logits, mask = torch.full((1, n), 1e4, device=device), torch.arange(n, device=device)[None] >= 5000
     logits[0, -1] += 0.375
-    log_prob, entropy = kernels.score(logits, mask, torch.tensor([[n - 1]], device=device), 1, (n,))
+    log_prob, entropy = flat.score(logits, mask, torch.tensor([[n - 1]], device=device), 1, (n,))
     wanted = torch.distributions.Categorical(logits=logits[mask].double())
     assert log_prob.item() == pytest.approx(wanted.logits[-1].item(), abs=1e-5)
     assert entropy.item() == pytest.approx(wanted.entropy().item(), rel=2e-6)
@@ -120,8 +124,8 @@ def test_an_expanded_input_is_read_by_stride(device):
 def test_zero_rows(device, masks):
     logits, _, action, _, nvec = simple(0, (3, 4), device)
     mask = torch.ones(masks, 7, dtype=torch.bool, device=device)
-    results = with_gradient(lambda x: kernels.score(x, mask, action, 1, nvec), logits, torch.ones(2, 0))
-    results += kernels.sample(logits, mask, 1, nvec, 3)
+    results = with_gradient(lambda x: flat.score(x, mask, action, 1, nvec), logits, torch.ones(2, 0))
+    results += flat.sample(logits, mask, 1, nvec, 3)
     assert [x.shape for x in results] == [(0,), (0,), (0, 7), (3, 0, 2), (3, 0)]
 
 
@@ -141,4 +145,4 @@ def test_zero_rows(device, masks):
 )
 def test_a_layout_that_would_be_read_out_of_bounds_is_refused(change):
     with pytest.raises(ValueError, match=r"Got logits \[5, 19\]"):
-        kernels.score(*simple()._replace(**change))
+        flat.score(*simple()._replace(**change))

@@ -7,6 +7,7 @@ import torch
 
 from torchrl_shapes import kernels
 
+from . import flat
 from .cases import run_python, simple
 from .conftest import INTERPRETED
 
@@ -17,7 +18,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 def test_the_shared_tests_pass_in_the_interpreter():
-    tests = "tests/kernels/test_score.py", "tests/kernels/test_sample.py"
+    tests = "tests/kernels/test_score.py", "tests/kernels/test_sample.py", "tests/kernels/test_dense.py"
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", "triton", *tests, TRITON_INTERPRET="1")
 
 
@@ -46,20 +47,29 @@ class Compiler:
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_every_variant_compiles(monkeypatch, capability, dtype):
-    from torchrl_shapes.kernels import cuda, cuda_kernels
+    from torchrl_shapes.kernels import cuda
 
-    compilers = {
-        name: Compiler(getattr(cuda_kernels, name), capability) for name in ("forward", "backward", "sample")
-    }
-    for name, compiler in compilers.items():
-        monkeypatch.setattr(cuda_kernels, name, compiler)
+    compilers = []
+    for module, names in (
+        (cuda.score, "forward backward sample"),
+        (cuda.dense, "softmax divergence divergence_backward"),
+    ):
+        for name in names.split():
+            compilers.append(Compiler(getattr(module, name), capability))
+            monkeypatch.setattr(module, name, compilers[-1])
     for _, cols in cuda.TILES:
         case = simple(2, (4 * cols,), dtype=dtype)
-        log_prob, entropy, stats = cuda.forward(*case)
-        cuda.backward(*case, stats, log_prob, entropy)
-        cuda.sample(case.logits, case.mask, 1, case.nvec, torch.rand(1, 2, 1, dtype=torch.float64))
-    cubins = {cubin for compiler in compilers.values() for cubin in compiler.cubins}
-    assert len(cubins) == len(cuda.TILES) * 3
+        q = case.operands()
+        log_prob, entropy, stats = cuda.forward(q, case.action)
+        cuda.backward(q, case.action, stats, log_prob, entropy)
+        cuda.sample(q, torch.rand(1, 2, 1, dtype=torch.float64))
+        for floor, p, is_kl in (None, q, True), (-1.0, q._replace(logits=q.logits.float()), False):
+            cuda.softmax(q, floor)
+            result, stats = cuda.divergence(q, p, is_kl)
+            for of_p in False, True:
+                cuda.divergence_backward(q, p, is_kl, stats, result, of_p)
+    cubins = {cubin for compiler in compilers for cubin in compiler.cubins}
+    assert len(cubins) == len(cuda.TILES) * 11
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
 
 
@@ -70,8 +80,8 @@ def test_a_cuda_graph_replays_on_new_logits(nvec):
     logits = case.logits.requires_grad_()
 
     def step():
-        log_prob, entropy = kernels.score(*case)
-        kernels.sample(logits, case.mask, 1, nvec, 1)
+        log_prob, entropy = flat.score(*case)
+        flat.sample(logits, case.mask, 1, nvec, 1)
         return log_prob.detach(), entropy.detach(), *torch.autograd.grad((log_prob + entropy).sum(), logits)
 
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -91,4 +101,4 @@ def test_offsets_past_two_to_the_31():
     spread = torch.empty_strided((3, 50), (2**30 + 16, 1), dtype=torch.bfloat16, device="cuda").copy_(
         case.logits
     )
-    torch.testing.assert_close(kernels.score(spread, *case[1:]), kernels.score(*case))
+    torch.testing.assert_close(flat.score(spread, *case[1:]), flat.score(*case))

@@ -180,11 +180,12 @@ def test_some_rows_of_a_group_and_a_central_critic(pick):
     )
     loss = Own(
         function,
+        policy=Case("DQN", (3,), (3,), nested=True).actor({}),
         critic=TensorDictModule(nn.Linear(2, 1), ["state"], ["state_value"]),
         local=TensorDictModule(nn.Linear(3, 1), ["observation"], ["state_value"]),
     )
     expected = with_gradients(loss, batch)
-    wrap(loss, LossSpec(value_networks=["critic", "local"], scalars=[("next", "agents", "reward")]))
+    wrap(loss, LossSpec(policy="policy", action=("agents", "action"), value_networks=["critic", "local"]))
     assert_close(with_gradients(loss, batch), expected)
 
 

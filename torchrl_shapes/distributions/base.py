@@ -151,17 +151,12 @@ class MaskedDistribution(Distribution):
     @property
     def logits(self) -> Tensor:
         """Normalised log-probs `[*batch, n]`, with `neg_inf` in masked slots."""
-        floor = self._floor(self._rows.source)
-        return self._rows.cast(
-            torch.cat([torch.where(live, log, floor) for log, live in self._rows.heads()], -1)
-        )
+        return self._rows.softmax(self._floor(self._rows.source))
 
     @property
     def probs(self) -> Tensor:
         """`[*batch, n]`, with 0 in masked slots."""
-        return self._rows.cast(
-            torch.cat([torch.where(live, log.exp(), 0) for log, live in self._rows.heads()], -1)
-        )
+        return self._rows.softmax()
 
     @property
     def mask(self) -> Tensor:

@@ -14,6 +14,7 @@ from ..errors import ShapeError
 from ..functional import align_index
 from ..rows import Rows, require_tensors
 from ..shapes import pair
+from ..temperature import apply_temperature
 from .base import MaskedDistribution, OnEmpty
 
 
@@ -30,7 +31,14 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
         use_cross_entropy: kept from TorchRL; it changes nothing.
         padding_side: kept from TorchRL; it changes nothing.
         on_empty: a row with no legal action gives zeros (`"zero"`) or an error (`"raise"`).
+        temperature: divides the logits. A number, or a tensor with one number or one for each row, which may
+            need a gradient. At 0, the distribution always gives its `mode`.
         validate_args: True checks values on a GPU and under `torch.compile` too, at the cost of a sync.
+
+    Example:
+        >>> logits, mask = torch.tensor([0.0, 1.0, 9.0]), torch.tensor([True, True, False])
+        >>> MaskedCategorical(logits, mask=mask, temperature=0.5).probs
+        tensor([0.1192, 0.8808, 0.0000])
     """
 
     def __init__(
@@ -45,6 +53,7 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
         use_cross_entropy: bool = True,
         padding_side: str = "left",
         on_empty: OnEmpty = "zero",
+        temperature: float | Tensor = 1.0,
         validate_args: bool | None = None,
     ) -> None:
         scores = _one_of(logits=logits, probs=probs)
@@ -57,6 +66,7 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
         if probs is not None:  # legal probabilities that all underflowed cannot be renormalised
             possible = rows.mask & (rows.logits != -inf)
             rows.poison(rows.mask.any(-1, keepdim=True) & ~possible.any(-1, keepdim=True))
+        apply_temperature(rows, temperature)
         self.num_samples = scores.shape[-1]
         self.use_cross_entropy = use_cross_entropy
         # What TorchRL's and PyTorch's inherited members read.

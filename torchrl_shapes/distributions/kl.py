@@ -1,15 +1,14 @@
 """Exact `torch.distributions.kl_divergence` for the masked distributions."""
 
-from math import inf
-
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, register_kl
 
+from .. import kernels
 from .._upstream import given_probs
 from ..errors import ShapeError
 from ..rows import Rows
-from ..shapes import pair
+from ..shapes import Shape, pair
 from .base import MaskedDistribution
 from .categorical import MaskedCategorical
 from .multi import MaskedMultiCategorical
@@ -39,12 +38,15 @@ def _kl(p: MaskedDistribution | Categorical, q: MaskedDistribution | Categorical
             f"p has {list(left.nvec)} actions and q has {list(right.nvec)}.", fix="Use one action space."
         )
     plan = pair((*left.batch, left.n), (*right.batch, right.n), "p", "q", True)
-    terms = []
-    for n, head_p, head_q in zip(left.nvec, left.heads(), right.heads(), strict=True):
-        log_p, live_p = (part.reshape(*plan.logits, n) for part in head_p)
-        log_q, live_q = (part.reshape(*plan.mask, n) for part in head_q)
-        weight = torch.where(live_p, log_p.exp(), 0)
-        # Beside a weight of 0, a huge difference would overflow under a loss scale, and give 0 * inf.
-        finite = (weight * torch.where(live_p & (weight == 0), 0, log_p - log_q)).sum(-1)
-        terms.append(finite + torch.where(((weight > 0) & ~live_q).any(-1), inf, 0))
-    return left.cast(torch.stack(terms).sum(0))
+    sides = _over(left, plan.logits, plan.batch), _over(right, plan.mask, plan.batch)
+    return left.cast(kernels.kl_divergence(*sides).reshape(plan.batch))
+
+
+def _over(rows: Rows, view: Shape, batch: Shape) -> kernels.Operands:
+    """The operands of `rows`, shared over `batch`."""
+    if view == batch:
+        return rows.operands()
+    logits, mask = (
+        x.reshape(*view, rows.n).expand(*batch, rows.n).reshape(-1, rows.n) for x in (rows.logits, rows.mask)
+    )
+    return kernels.Operands(logits, mask, 1, rows.nvec)

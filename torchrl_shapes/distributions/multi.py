@@ -11,6 +11,7 @@ from torch.distributions import constraints
 from .. import values
 from ..errors import ShapeError
 from ..rows import Rows, require_tensors
+from ..temperature import apply_temperature
 from .base import MaskedDistribution, OnEmpty
 
 
@@ -23,6 +24,7 @@ class MaskedMultiCategorical(MaskedDistribution):
         nvec: the number of actions of each head.
         neg_inf: the log-prob reported if any head's action is forbidden.
         on_empty: a head with no legal action plays 0 and adds nothing (`"zero"`), or is an error (`"raise"`).
+        temperature: divides the logits of every head, as in `MaskedCategorical`.
         validate_args: True checks values on a GPU and under `torch.compile` too, at the cost of a sync.
     """
 
@@ -36,6 +38,7 @@ class MaskedMultiCategorical(MaskedDistribution):
         nvec: Sequence[int] | Tensor,
         neg_inf: float = -inf,
         on_empty: OnEmpty = "zero",
+        temperature: float | Tensor = 1.0,
         validate_args: bool | None = None,
     ) -> None:
         require_tensors(logits, mask)
@@ -51,7 +54,9 @@ class MaskedMultiCategorical(MaskedDistribution):
                 fix=f"Put the heads side by side, so that the last axis has size {sum(self.nvec)}.",
                 entry="logits",
             )
-        self._setup(Rows(logits, mask, self.nvec, validate_args), (len(self.nvec),), neg_inf, on_empty)
+        rows = Rows(logits, mask, self.nvec, validate_args)
+        apply_temperature(rows, temperature)
+        self._setup(rows, (len(self.nvec),), neg_inf, on_empty)
 
     @property
     def support(self) -> Any:

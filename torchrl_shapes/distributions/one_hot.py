@@ -34,6 +34,7 @@ class MaskedOneHotCategorical(MaskedCategorical, torchrl.modules.MaskedOneHotCat
         grad_method: ReparamGradientStrategy = ReparamGradientStrategy.PassThrough,
         *,
         on_empty: OnEmpty = "zero",
+        temperature: float | Tensor = 1.0,
         validate_args: bool | None = None,
     ) -> None:
         self.grad_method = grad_method
@@ -45,6 +46,7 @@ class MaskedOneHotCategorical(MaskedCategorical, torchrl.modules.MaskedOneHotCat
             neg_inf=neg_inf,
             padding_value=padding_value,
             on_empty=on_empty,
+            temperature=temperature,
             validate_args=validate_args,
         )
 

@@ -2,6 +2,20 @@
 
 from . import threads  # noqa: F401  # not lazily: it must see any later fork
 from .backends import last_backend, use_backend
-from .ops import sample, score, score_samples
+from .dense_ops import cross_entropy, kl_divergence, softmax
+from .linear_ops import linear
+from .operands import Operands
+from .score_ops import sample, score, score_samples
 
-__all__ = ["last_backend", "sample", "score", "score_samples", "use_backend"]
+__all__ = [
+    "Operands",
+    "cross_entropy",
+    "kl_divergence",
+    "last_backend",
+    "linear",
+    "sample",
+    "score",
+    "score_samples",
+    "softmax",
+    "use_backend",
+]

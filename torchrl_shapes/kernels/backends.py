@@ -12,8 +12,12 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.testing import assert_close as close
 
+from .._upstream import are_plain, in_transform
 from . import reference
+from .operands import Operands
 
 _NAMES = ("auto", "reference", "numba", "triton")
 _MODULES = {"numba": ".cpu", "triton": ".cuda"}
@@ -50,14 +54,36 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def last_backend() -> str | None:
-    """Name the back end of this thread's latest log-prob, entropy or sample. None before the first."""
+    """Name the back end of this thread's latest call of a kernel. None before the first."""
     return state.last
 
 
 @functools.cache
 def load(name: str) -> ModuleType:
-    """Import a fused back end: a module with `forward`, `backward` and `sample`."""
+    """Import a fused back end: a package with the functions of `cpu`."""
     return importlib.import_module(_MODULES[name], __package__)
+
+
+def serving(given: Operands, action: Tensor | None = None) -> str:
+    """Check the operands, and name the back end for them."""
+    given.check(action)
+    logits, mask = given.logits, given.mask if isinstance(given.mask, Tensor) else None
+    return choose(state.forced, logits.device, logits.dtype, is_plain(logits, mask, action))
+
+
+def is_plain(*tensors: Tensor | None) -> bool:
+    """Whether a kernel may read the memory of these, now or when compiled code runs."""
+    if not torch.compiler.is_compiling():
+        return are_plain(*tensors)
+    tangents = [
+        unpack_dual(x).tangent is not None for x in tensors if x is not None and x.is_floating_point()
+    ]
+    return not (_is_exporting() or in_transform() or any(tangents))
+
+
+@torch.compiler.assume_constant_result  # or torch 2.11 answers True whenever it compiles
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result  # torch.compile runs this once, when it traces
@@ -109,16 +135,25 @@ def _self_check(backend: ModuleType, device: torch.device, dtype: torch.dtype) -
         logits, mask = (4 * uniform(5, sum(nvec))).to(dtype), uniform(5, sum(nvec)) < 0.5
         mask[0], mask[1, :-2], mask[1:, -1], logits[2, 0] = False, False, True, -inf
         logits.masked_fill_(~mask, nan)
-        action, drawn = backend.sample(logits, mask, 1, nvec, uniform(1, 5, len(nvec), dtype=torch.float64))
-        inputs, weights = (logits, mask, action[0], 1, nvec), (uniform(5), uniform(5))
-        log_prob, entropy, stats = backend.forward(*inputs)
-        expected = reference.score(*inputs)
-        torch.testing.assert_close(
-            (log_prob, entropy, drawn[0]), (*expected, expected[0]), rtol=1e-4, atol=1e-4
+        q, rtol = Operands(logits, mask, 1, nvec), max(1e-4, 2 * torch.finfo(dtype).eps)
+        action, drawn = backend.sample(q, uniform(1, 5, len(nvec), dtype=torch.float64))
+        log_prob, entropy, stats = backend.forward(q, action[0])
+        expected, weights = reference.score(q, action[0]), (uniform(5), uniform(5))
+        close((log_prob, entropy, drawn[0]), (*expected, expected[0]), rtol=1e-4, atol=1e-4)
+        found = backend.backward(q, action[0], stats, *weights)
+        close(found, reference.gradient(q, action[0], *weights), rtol=rtol, atol=1e-5)
+        for floor in None, -inf:
+            close(backend.softmax(q, floor), reference.softmax(q, floor), rtol=1e-4, atol=1e-5)
+        _check_divergence(backend, q, q._replace(logits=logits * 2), True, weights[0], rtol)
+        _check_divergence(
+            backend, q, q._replace(logits=reference.softmax(q, None) ** 2), False, weights[0], rtol
         )
-        torch.testing.assert_close(
-            backend.backward(*inputs, stats, *weights),
-            reference.gradient(*inputs, *weights),
-            rtol=max(1e-4, 2 * torch.finfo(dtype).eps),
-            atol=1e-5,
-        )
+
+
+def _check_divergence(
+    backend: ModuleType, q: Operands, p: Operands, is_kl: bool, d_result: Tensor, rtol: float
+) -> None:
+    result, stats = backend.divergence(q, p, is_kl)
+    close(result, reference.divergence(q, p, is_kl), rtol=1e-4, atol=1e-4)
+    found = [backend.divergence_backward(q, p, is_kl, stats, d_result, of_p) for of_p in (False, True)]
+    close(found, reference.divergence_gradients(q, p, is_kl, d_result), rtol=rtol, atol=1e-5)

@@ -1,20 +1,14 @@
 """The masked softmax in plain PyTorch: any device, any dtype, any order of derivative.
 
-It defines what the fused kernels compute. A slot is *live* if the mask allows it and its logit is not `-inf`.
+It defines what the fused kernels compute.
 """
 
-from collections.abc import Sequence
 from math import inf, nan
 
 import torch
 from torch import Tensor
 
-
-def expand_mask(mask: Tensor, rows: int, repeat: int) -> Tensor:
-    """Give each row its mask: `[m, n]` to `[rows, n]`, where row `r` reads `mask[r // repeat % m]`."""
-    if mask.shape[0] == 1 or (mask.shape[0] == rows and repeat == 1):
-        return mask.expand(rows, -1)
-    return mask[torch.arange(rows, device=mask.device) // repeat % mask.shape[0]]
+from .operands import Operands
 
 
 def log_softmax(logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,43 +44,33 @@ def entropy(log_probs: Tensor) -> Tensor:
     return -(log_probs.exp() * log_probs).sum(-1)
 
 
-def _heads(logits: Tensor, mask: Tensor, repeat: int, nvec: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-    masks = expand_mask(mask, logits.shape[0], repeat).split(list(nvec), -1)
-    return [log_softmax(*head) for head in zip(logits.split(list(nvec), -1), masks, strict=True)]
+def _heads(given: Operands) -> list[tuple[Tensor, Tensor]]:
+    logits, masks = (x.split(list(given.nvec), -1) for x in (given.logits, given.row_masks()))
+    return [log_softmax(*head) for head in zip(logits, masks, strict=True)]
 
 
-def score(
-    logits: Tensor, mask: Tensor, action: Tensor | None, repeat: int, nvec: Sequence[int]
-) -> tuple[Tensor, Tensor]:
+def score(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor]:
     """See `kernels.score`."""
-    heads = _heads(logits, mask, repeat, nvec)
+    heads = _heads(given)
     total = torch.stack([entropy(log_probs) for log_probs, _ in heads]).sum(0)
     if action is None:
         return torch.zeros_like(total), total
     return torch.stack([pick(*head, action[:, i]) for i, head in enumerate(heads)]).sum(0), total
 
 
-def score_samples(logits: Tensor, mask: Tensor, actions: Tensor, repeat: int, nvec: Sequence[int]) -> Tensor:
+def score_samples(given: Operands, actions: Tensor) -> Tensor:
     """See `kernels.score_samples`."""
-    heads = _heads(logits, mask, repeat, nvec)
+    heads = _heads(given)
     return torch.stack([pick(*head, actions[..., i]) for i, head in enumerate(heads)]).sum(0)
 
 
-def gradient(
-    logits: Tensor,
-    mask: Tensor,
-    action: Tensor | None,
-    repeat: int,
-    nvec: Sequence[int],
-    d_log_prob: Tensor,
-    d_entropy: Tensor,
-) -> Tensor:
+def gradient(given: Operands, action: Tensor | None, d_log_prob: Tensor, d_entropy: Tensor) -> Tensor:
     """Return the gradient `[rows, n]` of `score`, given those of its results, `[rows]` each.
 
     It is itself differentiable, so it gives the fused kernels their second derivatives.
     """
     grads = []
-    for head, (log_probs, live) in enumerate(_heads(logits, mask, repeat, nvec)):
+    for head, (log_probs, live) in enumerate(_heads(given)):
         probs, finite = log_probs.exp(), torch.where(log_probs < -1e3, 0, log_probs)
         grad = -d_entropy[:, None] * probs * (finite + entropy(log_probs)[:, None])
         if action is not None:
@@ -94,18 +78,67 @@ def gradient(
             d_picked = torch.where(chosen.any(-1), d_log_prob, 0)[:, None]
             grad = grad + d_picked * (chosen.to(probs.dtype) - probs)
         grads.append(torch.where(live, grad, 0))
-    return torch.cat(grads, -1).to(logits.dtype)
+    return torch.cat(grads, -1).to(given.logits.dtype)
 
 
-def sample(
-    logits: Tensor, mask: Tensor, repeat: int, nvec: Sequence[int], draws: int
-) -> tuple[Tensor, Tensor]:
+def sample(given: Operands, draws: int) -> tuple[Tensor, Tensor]:
     """See `kernels.sample`."""
     action, log_prob = [], []
-    for log_probs, live in _heads(logits.detach(), mask, repeat, nvec):
+    for log_probs, live in _heads(given._replace(logits=given.logits.detach())):
         noise = torch.rand(draws, *live.shape, dtype=log_probs.dtype, device=live.device)
         # Gumbel-max. The keys are finite, so neither a dead slot nor one of probability 0 can win.
         gumbel = -(-noise.clamp_min(torch.finfo(noise.dtype).tiny).log()).log()
         action.append(torch.where(live, (log_probs + gumbel).nan_to_num(), -inf).argmax(-1))
         log_prob.append(pick(log_probs, live, action[-1]))
     return torch.stack(action, -1), torch.stack(log_prob).sum(0)
+
+
+def softmax(given: Operands, floor: float | None) -> Tensor:
+    """See `kernels.softmax`."""
+    parts = [
+        torch.where(live, log.exp() if floor is None else log, floor or 0) for log, live in _heads(given)
+    ]
+    return torch.cat(parts, -1)
+
+
+def _divergence_heads(q: Operands, p: Operands, is_kl: bool) -> list[tuple[Tensor, ...]]:
+    """For each head: `log q`, its live slots, the weights, `own - log q`, and the result over live slots."""
+    if is_kl:
+        sides = [(torch.where(live, log.exp(), 0), log) for log, live in _heads(p)]
+    else:
+        sides = [(weight, torch.zeros_like(weight)) for weight in p.logits.split(list(p.nvec), -1)]
+    heads: list[tuple[Tensor, ...]] = []
+    for (log_q, live), (weight, own) in zip(_heads(q), sides, strict=True):
+        gap = torch.where(live, own - log_q, 0)
+        # Beside a weight of 0, a huge difference would overflow under a loss scale, and give 0 * inf.
+        gap = torch.where((weight == 0) & (gap.isinf() | is_kl), 0, gap)
+        result = (torch.where(live, weight, 0) * gap).sum(-1)
+        result = torch.where((log_q.isnan() | own.isnan()).any(-1), result + nan, result)
+        heads.append((log_q, live, weight, gap, result))
+    return heads
+
+
+def divergence(q: Operands, p: Operands, is_kl: bool) -> Tensor:
+    """See `kernels.cross_entropy` and `kernels.kl_divergence`."""
+    terms = [
+        result + torch.where(((weight != 0) & ~live).any(-1), inf, 0)
+        for _, live, weight, _, result in _divergence_heads(q, p, is_kl)
+    ]
+    return torch.stack(terms).sum(0)
+
+
+def divergence_gradients(q: Operands, p: Operands, is_kl: bool, d_result: Tensor) -> list[Tensor]:
+    """The gradients `[rows, n]` of `q` and `p`, given that of the result. They are differentiable."""
+    of_q, of_p, scale = [], [], d_result[:, None]
+    for log_q, live, weight, gap, result in _divergence_heads(q, p, is_kl):
+        kept = torch.where(live, weight, 0)
+        of_q.append(torch.where(live, scale * (kept.sum(-1, keepdim=True) * log_q.exp() - kept), 0))
+        slope = weight * (gap - result[:, None]) if is_kl else gap
+        of_p.append(torch.where(weight != 0 if is_kl else live, scale * slope, 0))
+    return [torch.cat(of_q, -1).to(q.logits.dtype), torch.cat(of_p, -1).to(p.logits.dtype)]
+
+
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) -> Tensor:
+    """See `kernels.linear`."""
+    hidden = torch.where(mask.any(-1, keepdim=True), hidden, 0)
+    return torch.where(mask, torch.nn.functional.linear(hidden, weight, bias), 0)

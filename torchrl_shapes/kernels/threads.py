@@ -16,20 +16,19 @@ _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _IMPORTED_IN = os.getpid()
 
 
-def share(logits: torch.Tensor, run: Callable[[int, int], None]) -> None:
-    """Call `run(first, last)` on slices that cover the rows, from up to `torch.get_num_threads()` threads."""
-    rows, n = logits.shape
+def share(rows: int, n: int, run: Callable[..., None], *args: Any) -> None:
+    """Call `run(first, last, *args)` on slices of rows that are `n` wide, in up to PyTorch's threads."""
     grains = min(rows * n // _GRAIN, rows)
     threads = min(torch.get_num_threads(), grains) if grains > 1 else 1
     if threads == 1:
-        return run(0, rows)
+        return run(0, rows, *args)
     slices = iter([(rows * i // threads, rows * (i + 1) // threads) for i in range(threads)])
     errors: list[BaseException] = []
 
     def work(_: object = None) -> None:
         try:
             for first, last in slices:
-                run(first, last)
+                run(first, last, *args)
         except BaseException as error:  # ctypes would drop it, and the rows would pass for written
             errors.append(error)
 

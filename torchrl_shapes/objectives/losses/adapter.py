@@ -63,7 +63,9 @@ class Adapter:
                 ("q_networks", QView, "action_value"),
                 ("value_networks", View, value),
             ):
-                required, per_agent = (None, True) if spec is self.spec else (f"LossSpec.{field}", None)
+                required = None if spec is self.spec else f"LossSpec.{field}"
+                # Values meet the scalars, which have agent axes. With none, nothing needs the axes.
+                per_agent = True if spec.scalars or self.spec.scalars else None
                 for name, key in networks_of(getattr(spec, field)):
                     found.append(
                         Network(name, view, (Output(resolve(loss, key or default), per_agent, required),))

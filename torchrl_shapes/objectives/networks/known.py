@@ -9,6 +9,7 @@ from torch import nn
 from torchrl.modules import GRUModule, LSTMModule
 
 from ..._upstream import has_hooks
+from ...layers import MaskedLinear
 
 _WITH_STATE = (LSTMModule, GRUModule)
 # It keeps its past in a cache and not in the batch. TorchRL 0.14 does not have it.
@@ -20,8 +21,10 @@ def _classes(package: Any, names: str) -> frozenset[type]:
     return frozenset(getattr(package, name) for name in names.split())
 
 
-_LAYERS = _classes(nn, "Identity Linear Embedding LayerNorm RMSNorm Dropout") | _classes(
-    nn, "ELU GELU LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh"
+_LAYERS = (
+    _classes(nn, "Identity Linear Embedding LayerNorm RMSNorm Dropout")
+    | _classes(nn, "ELU GELU LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh")
+    | {MaskedLinear}
 )
 _ROW_WISE = _LAYERS.union(
     _classes(nn, "Sequential ModuleList ModuleDict"),

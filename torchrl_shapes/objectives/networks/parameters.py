@@ -7,6 +7,7 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
+from ...distributions.base import MaskedDistribution
 from ...errors import ShapeError
 from ...excluded import keep
 from ...keys import label
@@ -29,6 +30,9 @@ def aligned_parameters(
     params = {name: data.get(at, None) for name, at in keys.items()}
     tensors = {name: call.guarded(x, batch) for name, x in params.items() if isinstance(x, Tensor)}
     params, valid = params | tensors, call.filled_rows(batch)
+    if "temperature" in tensors and isinstance(cls, type) and issubclass(cls, MaskedDistribution):
+        rows = call.conform(keys["temperature"], tensors.pop("temperature"), batch, action.agents, ())
+        params["temperature"] = keep(valid, rows, 1)
     scores = "logits" if "logits" in tensors else "probs"
     if scores not in tensors:
         if not call.layout.joins and kind_of(cls) == "other" and _is_one_number(tensors, batch, action):

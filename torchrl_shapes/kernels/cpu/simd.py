@@ -22,7 +22,7 @@ _LN2 = 0.6931471805599453
 # A minimax fit of exp on +-ln(2)/2, highest power first. Its relative error is 1e-7, and exp(0) is exactly 1.
 _EXP_POLYNOMIAL = (0.008290272, 0.04189816, 0.16667639, 0.49999148, 0.9999997, 1.0)
 
-_I32 = ir.IntType(32)
+_I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
 _LANE = ir.Constant(_INTS, list(range(LANES)))
 
@@ -231,10 +231,12 @@ def _window(builder: Any, array: Any, start: Any) -> tuple[Any, Any, str]:
     )
 
 
-def _whole_or_tail(builder: Any, start: Any, stop: Any, emit: Callable[[Any], Any]) -> Any:
+def _whole_or_tail(
+    builder: Any, start: Any, stop: Any, emit: Callable[[Any], Any], kind: Any = _FLOATS
+) -> Any:
     """Run `emit(None)` if a whole vector fits before `stop`, else `emit(the lanes that fit)`."""
     count = builder.sub(stop, start)
-    result = cgutils.alloca_once(builder, _FLOATS)
+    result = cgutils.alloca_once(builder, kind)
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (whole, tail):
         with whole:
             builder.store(emit(None), result)
@@ -295,36 +297,103 @@ def _word_at(builder: Any, mask: Any, index: Any) -> tuple[Any, Any]:
     return word, builder.and_(builder.trunc(at, _I32), _I32(7))
 
 
+def _read(builder: Any, array: Any, start: Any, lanes: Any) -> Any:
+    """The vector at `array[start]`, with 0 outside `lanes` unless that is None. bfloat16 becomes float32."""
+    address, kind, name = _window(builder, array, start)
+    if lanes is None:
+        value = builder.load(address, align=1)
+    else:
+        value = _call(builder, f"llvm.masked.load.{name}.p0", kind, address, _I32(1), lanes, kind(None))
+    if kind.element != _I16:
+        return value
+    return builder.bitcast(builder.shl(builder.zext(value, _INTS), _ints(16)), _FLOATS)
+
+
+def _read_mask(builder: Any, mask: Any, start: Any, lanes: Any) -> Any:
+    if not _is_packed(mask):
+        flags = _read(builder, mask, start, lanes)
+        return builder.icmp_unsigned("!=", flags, flags.type(None))
+    # Each lane moves its own bit to the sign, which is all that a blend reads.
+    word, first = _word_at(builder, mask, start)
+    shifts = builder.sub(builder.sub(_ints(31), _LANE), _broadcast(builder, first))
+    legal = builder.icmp_signed("<", builder.shl(_broadcast(builder, word), shifts), _ints(0))
+    return legal if lanes is None else builder.and_(legal, lanes)
+
+
+def _as_bits(builder: Any, flags: Any) -> Any:
+    return builder.zext(builder.bitcast(flags, _I16), _I64)
+
+
 @intrinsic
-def load_legal(_: Any, logits: Any, mask: Any, start: Any, stop: Any) -> Any:
-    """Read a vector from `logits[start:stop]`, with `-inf` in masked slots and past `stop`."""
+def load_until(_: Any, array: Any, start: Any, stop: Any) -> Any:
+    """Read a vector from `array[start:stop]`, with 0 past `stop`."""
 
-    def emit(builder: Any, logits: Any, mask: Any, start: Any, stop: Any) -> Any:
-        def read(array: Any, lanes: Any) -> Any:
-            address, kind, name = _window(builder, array, start)
-            if lanes is None:
-                return builder.load(address, align=1)
-            return _call(builder, f"llvm.masked.load.{name}.p0", kind, address, _I32(1), lanes, kind(None))
+    def emit(builder: Any, array: Any, start: Any, stop: Any) -> Any:
+        return _whole_or_tail(builder, start, stop, lambda lanes: _read(builder, array, start, lanes))
 
-        def read_mask(lanes: Any) -> Any:
-            if not _is_packed(mask):
-                flags = read(mask, lanes)
-                return builder.icmp_unsigned("!=", flags, flags.type(None))
-            # Each lane moves its own bit to the sign, which is all that a blend reads.
-            word, first = _word_at(builder, mask, start)
-            shifts = builder.sub(builder.sub(_ints(31), _LANE), _broadcast(builder, first))
-            legal = builder.icmp_signed("<", builder.shl(_broadcast(builder, word), shifts), _ints(0))
-            return legal if lanes is None else builder.and_(legal, lanes)
+    return _emits(_vector(array, types.intp, types.intp), emit)
 
-        def read_both(lanes: Any) -> Any:
-            value = read(logits, lanes)
-            if value.type != _FLOATS:
-                value = builder.bitcast(builder.shl(builder.zext(value, _INTS), _ints(16)), _FLOATS)
-            return builder.select(read_mask(lanes), value, _floats(-inf))
 
-        return _whole_or_tail(builder, start, stop, read_both)
+def _loader(fill: float) -> Any:
+    @intrinsic
+    def load_masked(_: Any, logits: Any, mask: Any, start: Any, stop: Any) -> Any:
+        def emit(builder: Any, logits: Any, mask: Any, start: Any, stop: Any) -> Any:
+            def read(lanes: Any) -> Any:
+                legal, value = _read_mask(builder, mask, start, lanes), _read(builder, logits, start, lanes)
+                return builder.select(legal, value, _floats(fill))
 
-    return _emits(_vector(logits, mask, types.intp, types.intp), emit)
+            return _whole_or_tail(builder, start, stop, read)
+
+        return _emits(_vector(logits, mask, types.intp, types.intp), emit)
+
+    return load_masked
+
+
+# Both read a vector from `logits[start:stop]`. Masked slots, and those past `stop`, hold `-inf` or 0.
+load_legal, load_legal_or_zero = _loader(-inf), _loader(0.0)
+
+
+@intrinsic
+def legal_bits(_: Any, mask: Any, start: Any, stop: Any) -> Any:
+    """One bit for each legal slot of the vector at `mask[start:stop]`."""
+
+    def emit(builder: Any, mask: Any, start: Any, stop: Any) -> Any:
+        def read(lanes: Any) -> Any:
+            return _as_bits(builder, _read_mask(builder, mask, start, lanes))
+
+        return _whole_or_tail(builder, start, stop, read, _I64)
+
+    return _emits(types.int64(mask, types.intp, types.intp), emit)
+
+
+@intrinsic
+def idle_vectors(_: Any, mask: Any, start: Any) -> Any:
+    """One bit for each of the 16 whole vectors from `mask[start]` on that has no legal slot."""
+
+    def emit(builder: Any, mask: Any, start: Any) -> Any:
+        if _is_packed(mask):
+            at, words = builder.add(mask, start), ir.VectorType(_I16, LANES)
+            byte = builder.lshr(at, _I64(3))
+            low, high = (
+                builder.load(builder.inttoptr(builder.add(byte, _I64(skip)), words.as_pointer()), align=1)
+                for skip in (0, 2)
+            )
+            shift = _broadcast(builder, builder.trunc(builder.and_(at, _I64(7)), _I16))
+            slots = _call(builder, f"llvm.fshr.v{LANES}i16", words, high, low, shift)
+        else:
+            halves = ir.VectorType(_I64, 2 * LANES)
+            flags = builder.load(builder.bitcast(builder.gep(mask, [start]), halves.as_pointer()), align=1)
+            picks = [_INTS(list(range(half, 2 * LANES, 2))) for half in (0, 1)]
+            slots = builder.or_(*(builder.shuffle_vector(flags, flags, pick) for pick in picks))
+        return _as_bits(builder, builder.icmp_unsigned("==", slots, slots.type(None)))
+
+    return _emits(types.int64(mask, types.intp), emit)
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The place of the lowest bit that is set. One must be."""
+    return _emits(types.int64(types.int64), lambda builder, bits: builder.cttz(bits, cgutils.true_bit))
 
 
 @intrinsic

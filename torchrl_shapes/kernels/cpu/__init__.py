@@ -1,0 +1,125 @@
+"""The CPU back end: allocates the results, and shares the rows among threads that run the Numba loops."""
+
+from typing import Any
+
+import numba
+import torch
+from torch import Tensor
+
+from ..operands import Operands
+from ..threads import share
+from . import dense, score
+from .layer import legal_slots, linear, linear_backward
+from .memory import ELEMENT, Addresses, table
+from .simd import LANES
+
+__all__ = [
+    "backward",
+    "divergence",
+    "divergence_backward",
+    "forward",
+    "legal_slots",
+    "linear",
+    "linear_backward",
+    "sample",
+    "softmax",
+]
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set, and the loops cannot run uncompiled")
+
+_NARROW = 96  # the widest head for which transposing pays
+
+
+def _scratch(given: Operands) -> Tensor:
+    """Room for one thread: 16 padded rows and their numbers for narrow heads, else weights and their CDFs."""
+    n = given.logits.shape[1]
+    size = LANES * (n + LANES + 2) if max(given.nvec) <= _NARROW else n + n // 8 + 5 * LANES
+    return given.logits.new_empty(size, dtype=torch.float32)
+
+
+def _actions(action: Tensor | None) -> Any:
+    return (0, 0, 0) if action is None else (action.data_ptr(), *action.stride())
+
+
+def forward(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the log-prob `[rows]`, the entropy `[rows]`, and `[rows, heads, 3]` for `backward`."""
+    at, (rows, n) = Addresses(given), given.logits.shape
+    log_prob = given.logits.new_empty(rows, dtype=torch.float32)
+    entropy, stats = torch.empty_like(log_prob), log_prob.new_empty(rows, len(given.nvec), 3)
+
+    def run(first: int, last: int) -> None:
+        outputs, scratch = (log_prob.data_ptr(), entropy.data_ptr(), stats.data_ptr()), _scratch(given)
+        is_narrow = max(given.nvec) <= _NARROW
+        score.forward(
+            first, last, at.inputs, at.heads, _actions(action), outputs, scratch.data_ptr(), is_narrow
+        )
+
+    share(rows, n, run)
+    return log_prob, entropy, stats
+
+
+def backward(
+    given: Operands, action: Tensor | None, stats: Tensor, d_log_prob: Tensor, d_entropy: Tensor
+) -> Tensor:
+    """Return the gradient `[rows, n]`, given those of the results, `[rows]` each."""
+    at, (rows, n) = Addresses(given), given.logits.shape
+    grad = table(given.logits, rows, n, given.logits.dtype)
+    saved = (
+        stats.data_ptr(),
+        d_log_prob.data_ptr(),
+        d_log_prob.stride(0),
+        d_entropy.data_ptr(),
+        d_entropy.stride(0),
+    )
+    share(rows, n, score.backward, at.inputs, at.heads, _actions(action), saved, grad.data_ptr())
+    return grad
+
+
+def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn uniform `noise [draws, rows, heads]` into actions of that shape and log-probs `[draws, rows]`."""
+    at, (draws, rows, _) = Addresses(given), noise.shape
+    action = torch.empty_like(noise, dtype=torch.int64)
+    log_prob = noise.new_empty(draws, rows, dtype=torch.float32)
+
+    def run(first: int, last: int) -> None:
+        loop, scratch = (
+            score.sample_narrow if max(given.nvec) <= _NARROW else score.sample_wide,
+            _scratch(given),
+        )
+        uniforms, outputs = (noise.data_ptr(), draws, rows), (action.data_ptr(), log_prob.data_ptr())
+        loop(first, last, at.inputs, at.heads, uniforms, outputs, scratch.data_ptr())
+
+    share(rows, given.logits.shape[1], run)
+    return action, log_prob
+
+
+def softmax(given: Operands, floor: float | None) -> Tensor:
+    """See `kernels.softmax`."""
+    at, (rows, n) = Addresses(given), given.logits.shape
+    out = table(given.logits, rows, n)
+    share(rows, n, dense.softmax, at.inputs, at.heads, floor is not None, float(floor or 0), out.data_ptr())
+    return out
+
+
+def divergence(q: Operands, p: Operands, is_kl: bool) -> tuple[Tensor, Tensor]:
+    """See `divergence_op`."""
+    at_q, at_p, (rows, n) = Addresses(q), Addresses(p), q.logits.shape
+    result = q.logits.new_empty(rows, dtype=torch.float32)
+    stats = result.new_empty(rows, len(q.nvec), 6)
+    outputs = result.data_ptr(), stats.data_ptr()
+    share(rows, n, dense.divergence, at_q.inputs, at_p.inputs, at_q.heads, is_kl, outputs)
+    return result, stats
+
+
+def divergence_backward(
+    q: Operands, p: Operands, is_kl: bool, stats: Tensor, d_result: Tensor, of_p: bool
+) -> Tensor:
+    """See `divergence_backward_op`."""
+    at_q, at_p, (rows, n) = Addresses(q), Addresses(p), q.logits.shape
+    grad = table(q.logits, rows, n, (p if of_p else q).logits.dtype)
+    saved, output = (stats.data_ptr(), d_result.data_ptr()), (grad.data_ptr(), ELEMENT[grad.dtype])
+    share(
+        rows, n, dense.divergence_backward, at_q.inputs, at_p.inputs, at_q.heads, is_kl, saved, of_p, output
+    )
+    return grad

@@ -1,0 +1,66 @@
+"""Hands tensors to the loops, which take addresses and strides."""
+
+import ctypes
+import functools
+import itertools
+import mmap
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..bits import Bits
+from ..operands import Operands
+
+# Their types pick the loops: for the dtype of the logits, and for a packed or a plain mask.
+ELEMENT = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
+_BIT: Any = np.int64(0)
+_BYTE: Any = np.uint8(0)
+_HUGE_PAGE = 1 << 21
+
+
+class Addresses:
+    """The arguments that all loops share. It keeps alive the memory that they point to."""
+
+    def __init__(self, given: Operands) -> None:
+        logits, mask, repeat, nvec = given
+        logits = logits if logits.stride(1) == 1 else logits.contiguous()
+        if isinstance(mask, Bits):
+            flags, stride, slot = mask.data, mask.shape[1], _BIT
+        else:
+            flags = mask if mask.stride(1) == 1 else mask.contiguous()
+            stride, slot = flags.stride(0), _BYTE
+        bounds, like = _bounds(nvec), ELEMENT[logits.dtype]
+        self.owners = logits, flags, bounds
+        self.inputs = (
+            like,
+            logits.data_ptr(),
+            logits.stride(0),
+            flags.data_ptr(),
+            stride,
+            mask.shape[0],
+            repeat,
+            slot,
+        )
+        self.heads = ctypes.addressof(bounds), len(nvec)
+
+
+@functools.lru_cache(256)
+def _bounds(nvec: tuple[int, ...]) -> Any:
+    return (ctypes.c_int64 * (len(nvec) + 1))(0, *itertools.accumulate(nvec))
+
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.CDLL(None)
+
+
+def table(like: Tensor, rows: int, n: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An empty result. Faulting a large one in 4 KiB at a time takes longer than computing it."""
+    tensor = like.new_empty(rows, n, dtype=dtype)
+    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):  # NumPy does this too
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        _libc().madvise(start, size, mmap.MADV_HUGEPAGE)
+    return tensor

@@ -1,0 +1,159 @@
+"""The ops that read or write a whole row: `softmax`, `cross_entropy` and `kl_divergence`.
+
+The last two are one kernel, `divergence`: the sum over slots of `weight * (own - log q)`. For cross-entropy
+the weights are given and `own` is 0. For KL they are `p` and `log p`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import backends, reference
+from .operands import Operands, savable, unflat
+
+STATS = 6  # what `divergence` saves of a head: top and log total of q and of p, the weights' sum, the result
+
+
+def softmax(given: Operands, floor: float | None = None) -> Tensor:
+    """Probabilities `[rows, n]`, with 0 in dead slots. With `floor`, log-probs with that in dead slots.
+
+    They are float32, or float64 for float64 logits. No gradient comes from or goes to a dead slot.
+    """
+    name = backends.serving(given)
+    if name == "reference":
+        return reference.softmax(given, floor)
+    if torch.compiler.is_compiling() or (given.logits.requires_grad and torch.is_grad_enabled()):
+        return softmax_op(*given.flat(), floor, name)
+    return backends.load(name).softmax(given, floor)
+
+
+def cross_entropy(given: Operands, weights: Tensor) -> Tensor:
+    """`[rows]`: minus the sum of `weights [rows, n]` times the log-probs. Differentiable in both.
+
+    Any weight but 0 on a dead slot makes it `+inf`, and adds nothing to the gradient.
+    """
+    weights = weights.to(torch.promote_types(given.logits.dtype, torch.float32))
+    return _divergence(given, given._replace(logits=savable(weights)), False)
+
+
+def kl_divergence(p: Operands, q: Operands) -> Tensor:
+    """`[rows]`, summed over the heads: `+inf` where a slot that `p` may take is dead in `q`."""
+    return _divergence(q, p, True)
+
+
+def _divergence(q: Operands, p: Operands, is_kl: bool) -> Tensor:
+    if p.logits.shape != q.logits.shape or p.nvec != q.nvec or p.logits.device != q.logits.device:
+        found = [f"{list(x.logits.shape)} with nvec {list(x.nvec)} on {x.logits.device}" for x in (p, q)]
+        raise ValueError(f"Expected two operands of one shape on one device. Got {' and '.join(found)}.")
+    name = backends.serving(q)
+    if name == "reference" or backends.serving(p) == "reference":
+        return reference.divergence(q, p, is_kl)
+    logits, mask, sizes = p.flat()
+    return divergence_op(savable(q.logits), *q.flat()[1:], savable(logits), mask, sizes, is_kl, name)[0]
+
+
+@torch.library.custom_op("torchrl_shapes::softmax", mutates_args=())
+def softmax_op(
+    logits: Tensor, mask: Tensor, sizes: Sequence[int], floor: float | None, backend: str
+) -> Tensor:
+    backends.state.last = backend
+    return backends.load(backend).softmax(unflat(logits, mask, sizes), floor)
+
+
+@torch.library.custom_op("torchrl_shapes::divergence", mutates_args=())
+def divergence_op(
+    q: Tensor,
+    q_mask: Tensor,
+    q_sizes: Sequence[int],
+    p: Tensor,
+    p_mask: Tensor,
+    p_sizes: Sequence[int],
+    is_kl: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """The result `[rows]`, and `[rows, heads, STATS]` for the backward pass."""
+    backends.state.last = backend
+    return backends.load(backend).divergence(unflat(q, q_mask, q_sizes), unflat(p, p_mask, p_sizes), is_kl)
+
+
+@torch.library.custom_op("torchrl_shapes::divergence_backward", mutates_args=())
+def divergence_backward_op(
+    q: Tensor,
+    q_mask: Tensor,
+    q_sizes: Sequence[int],
+    p: Tensor,
+    p_mask: Tensor,
+    p_sizes: Sequence[int],
+    is_kl: bool,
+    backend: str,
+    stats: Tensor,
+    d_result: Tensor,
+    of_p: bool,
+) -> Tensor:
+    """The gradient `[rows, n]` of `q`, or of `p`."""
+    operands = unflat(q, q_mask, q_sizes), unflat(p, p_mask, p_sizes)
+    saved = stats.contiguous(), d_result.contiguous()
+    return backends.load(backend).divergence_backward(*operands, is_kl, *saved, of_p)
+
+
+@softmax_op.register_fake
+def _fake_softmax(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape, dtype=torch.float32)
+
+
+@divergence_op.register_fake
+def _fake_divergence(q: Tensor, q_mask: Tensor, q_sizes: Sequence[int], *_: Any) -> Any:
+    result = q.new_empty(q.shape[0], dtype=torch.float32)
+    return result, result.new_empty((q.shape[0], len(q_sizes) - 2, STATS))
+
+
+@divergence_backward_op.register_fake
+def _fake_divergence_backward(q: Tensor, q_mask: Tensor, q_sizes: Any, p: Tensor, *rest: Any) -> Tensor:
+    return (p if rest[-1] else q).new_empty(q.shape)
+
+
+def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    logits, mask, *ctx.options = inputs
+    ctx.save_for_backward(logits, mask)  # not the output, which the caller may edit
+
+
+def _softmax_gradient(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
+    """Weighing the log-probs by `d_result` is a cross-entropy, so that kernel gives the gradient."""
+    (logits, mask), (sizes, floor, name) = ctx.saved_tensors, ctx.options
+    if torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable
+        q = unflat(logits, mask, sizes)
+        weights = d_result if floor is not None else reference.softmax(q, None) * d_result
+        grad = reference.divergence_gradients(
+            q, q._replace(logits=weights), False, -weights.new_ones(len(weights))
+        )[0]
+    else:
+        weights = d_result if floor is not None else softmax_op(logits, mask, sizes, None, name) * d_result
+        inputs = logits, mask, sizes, weights, mask, sizes, False, name
+        result, stats = divergence_op(*inputs)
+        grad = divergence_backward_op(*inputs, stats, torch.full_like(result, -1), False)
+    return grad, None, None, None, None
+
+
+def _save_divergence(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, q_mask, q_sizes, p, p_mask, p_sizes, is_kl, name = inputs
+    ctx.save_for_backward(q, q_mask, p, p_mask, output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.options = q_sizes, p_sizes, is_kl, name
+
+
+def _divergence_gradient(ctx: Any, d_result: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    (q, q_mask, p, p_mask, stats), (q_sizes, p_sizes, is_kl, name) = ctx.saved_tensors, ctx.options
+    if torch.is_grad_enabled():
+        operands = unflat(q, q_mask, q_sizes), unflat(p, p_mask, p_sizes)
+        d_q, d_p = reference.divergence_gradients(*operands, is_kl, d_result)
+    else:
+        inputs = q, q_mask, q_sizes, p, p_mask, p_sizes, is_kl, name, stats, d_result
+        d_q = divergence_backward_op(*inputs, False) if ctx.needs_input_grad[0] else None
+        d_p = divergence_backward_op(*inputs, True) if ctx.needs_input_grad[3] else None
+    return d_q, None, None, d_p, None, None, None, None
+
+
+softmax_op.register_autograd(_softmax_gradient, setup_context=_save_softmax)
+divergence_op.register_autograd(_divergence_gradient, setup_context=_save_divergence)

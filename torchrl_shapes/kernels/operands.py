@@ -1,0 +1,71 @@
+"""The one record that every kernel takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .bits import Bits, unpack
+
+
+class Operands(NamedTuple):
+    """A batch of masked softmaxes. A slot is *live* if the mask allows it and its logit is not `-inf`.
+
+    Attributes:
+        logits: `[rows, n]`, of any float dtype.
+        mask: bool `[m, n]`, packed or not. Row `r` reads `mask[r // repeat % m]`.
+        repeat: how many consecutive rows share a mask.
+        nvec: the widths of the heads, which sum to `n`.
+    """
+
+    logits: Tensor
+    mask: Tensor | Bits
+    repeat: int
+    nvec: tuple[int, ...]
+
+    def row_masks(self) -> Tensor:
+        """Bool `[rows, n]`."""
+        mask, rows = unpack(self.mask), self.logits.shape[0]
+        if mask.shape[0] == 1 or (mask.shape[0] == rows and self.repeat == 1):
+            return mask.expand(rows, -1)
+        return mask[torch.arange(rows, device=mask.device) // self.repeat % mask.shape[0]]
+
+    def flat(self) -> tuple[Tensor, Tensor, list[int]]:
+        """As arguments of a `torch.library` op, which takes no record. `unflat` undoes it."""
+        mask = self.mask.data if isinstance(self.mask, Bits) else savable(self.mask)
+        return self.logits, mask, [self.mask.shape[0], self.repeat, *self.nvec]
+
+    def check(self, action: Tensor | None = None) -> None:
+        """The kernels follow raw pointers, so this is what keeps them inside the tensors."""
+        logits, mask, repeat, nvec = self
+        (rows, n), (masks, width), device = logits.shape, mask.shape, logits.device
+        is_mask = (
+            logits.is_cpu if isinstance(mask, Bits) else mask.dtype == torch.bool and mask.device == device
+        )
+        is_action = action is None or (
+            action.shape == (rows, len(nvec)) and action.dtype == torch.int64 and action.device == device
+        )
+        fits = width == n == sum(nvec) and min(nvec) > 0 and ((masks > 0 and repeat > 0) or rows == 0)
+        if not (fits and is_mask and is_action):
+            given = {"logits": logits, "mask": unpack(mask), "action": action}
+            found = [
+                f"{key} {list(x.shape)} {x.dtype} on {x.device}" for key, x in given.items() if x is not None
+            ]
+            raise ValueError(
+                "Expected logits [rows, sum(nvec)], a bool mask [m, sum(nvec)] and an int64 action "
+                "[rows, len(nvec)] on one device, with m, repeat and nvec positive. "
+                f"Got {', '.join(found)}, repeat {repeat}, nvec {list(nvec)}."
+            )
+
+
+def unflat(logits: Tensor, mask: Tensor, sizes: Sequence[int]) -> Operands:
+    masks, repeat, *nvec = sizes
+    table = mask if mask.dtype == torch.bool else Bits(mask.contiguous(), (masks, logits.shape[1]))
+    return Operands(logits, table, repeat, tuple(nvec))
+
+
+def savable(tensor: Tensor) -> Tensor:
+    """Autograd refuses to save a tensor that was collected under `inference_mode`."""
+    is_refused = not torch.compiler.is_compiling() and tensor.is_inference() and torch.is_grad_enabled()
+    return tensor.clone() if is_refused else tensor

@@ -1,0 +1,155 @@
+"""`score` and `sample`, and how their kernels meet autograd and `torch.compile`.
+
+Compiled code calls the `torch.library` ops. Eager code goes around them, as the dispatcher would cost more
+than a small batch does.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._upstream import are_plain
+from . import backends, reference
+from .operands import Operands, savable, unflat
+
+
+def score(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the log-prob `[rows]` of int64 `action [rows, heads]` and the entropy `[rows]`.
+
+    Each is summed over the heads. `action` is None when only the entropy is wanted. The results are float32
+    (float64 for float64 logits) and differentiable in the logits. No value raises. Within a head:
+
+    - a forbidden action, or one whose logit is `-inf`, has log-prob `-inf` and no gradient;
+    - an action out of range has log-prob NaN and no gradient;
+    - with no live slot, log-prob, entropy and gradient are 0;
+    - a masked slot has no effect and gradient 0, whatever it holds;
+    - NaN or `+inf` in a legal slot makes log-prob and entropy NaN.
+    """
+    name = backends.serving(given, action)
+    if name == "reference":
+        return reference.score(given, action)
+    if torch.compiler.is_compiling():
+        return score_op(*given.flat(), action, name)[:2]
+    if given.logits.requires_grad and torch.is_grad_enabled():
+        return _EagerScore.apply(given.logits, given, action, name)
+    return backends.load(name).forward(given, action)[:2]
+
+
+def score_samples(given: Operands, actions: Tensor) -> Tensor:
+    """Return the log-probs `[samples, rows]` of int64 `actions [samples, rows, heads]`. See `score`.
+
+    The kernels score one action a row. The reference normalises only once, so it is the default here.
+    """
+    if backends.state.forced in ("auto", "reference") or not len(actions):
+        backends.choose("reference", given.logits.device, given.logits.dtype, False)
+        return reference.score_samples(given, actions)
+    return torch.stack([score(given, action)[0] for action in actions])
+
+
+def sample(given: Operands, draws: int) -> tuple[Tensor, Tensor]:
+    """Draw int64 actions `[draws, rows, heads]` from torch's generator, with their log-probs `[draws, rows]`.
+
+    There is no gradient. An action is never illegal or of probability 0. An empty head gives action 0; a
+    head with a legal NaN gives a legal action and NaN.
+    """
+    name, logits = backends.serving(given), given.logits
+    if name == "reference":
+        return reference.sample(given, draws)
+    # float64, since 24 random bits cannot reach the tail of a large vocabulary
+    noise = torch.rand(draws, logits.shape[0], len(given.nvec), dtype=torch.float64, device=logits.device)
+    if torch.compiler.is_compiling():
+        return sample_op(logits.detach(), *given.flat()[1:], noise, name)
+    return backends.load(name).sample(given, noise)
+
+
+class _EagerScore(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, given: Operands, action: Tensor | None, name: str) -> Any:
+        log_prob, entropy, stats = backends.load(name).forward(given, action)
+        with torch.enable_grad():
+            _, mask, sizes = given.flat()
+            ctx.save_for_backward(logits, mask, None if action is None else savable(action), stats)
+        ctx.options = sizes, name
+        return log_prob, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.compiler.is_compiling():
+            return _gradient(ctx, score_backward_op, *d_results), None, None, None
+        return _gradient(ctx, _backward if are_plain(*d_results) else None, *d_results), None, None, None
+
+
+def _gradient(ctx: Any, fused: Any, *d_results: Tensor) -> Tensor:
+    (logits, mask, action, stats), (sizes, name) = ctx.saved_tensors, ctx.options
+    if fused is None or torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable
+        return reference.gradient(unflat(logits, mask, sizes), action, *d_results)
+    return fused(logits, mask, sizes, action, stats, *d_results, name)
+
+
+@torch.library.custom_op("torchrl_shapes::score", mutates_args=())
+def score_op(
+    logits: Tensor, mask: Tensor, sizes: Sequence[int], action: Tensor | None, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`score` on a fused back end. The third result, `[rows, heads, 3]`, is for the backward pass."""
+    backends.state.last = backend
+    return backends.load(backend).forward(unflat(logits, mask, sizes), action)
+
+
+def _backward(
+    logits: Tensor,
+    mask: Tensor,
+    sizes: Sequence[int],
+    action: Tensor | None,
+    stats: Tensor,
+    d_log_prob: Tensor,
+    d_entropy: Tensor,
+    backend: str,
+) -> Tensor:
+    """The gradient `[rows, n]` of `score_op`."""
+    # A hook on saved tensors may hand them back with other strides.
+    given, stats = unflat(logits, mask, sizes), stats.contiguous()
+    return backends.load(backend).backward(given, action, stats, d_log_prob, d_entropy)
+
+
+score_backward_op = torch.library.custom_op("torchrl_shapes::score_backward", _backward, mutates_args=())
+
+
+@torch.library.custom_op("torchrl_shapes::sample", mutates_args=())
+def sample_op(
+    logits: Tensor, mask: Tensor, sizes: Sequence[int], noise: Tensor, backend: str
+) -> tuple[Tensor, Tensor]:
+    """`sample` on a fused back end, from float64 uniform `noise [draws, rows, heads]`."""
+    backends.state.last = backend
+    return backends.load(backend).sample(unflat(logits, mask, sizes), noise.contiguous())
+
+
+@score_op.register_fake
+def _fake_score(logits: Tensor, mask: Tensor, sizes: Sequence[int], action: Any, backend: str) -> Any:
+    log_prob = logits.new_empty(logits.shape[0], dtype=torch.float32)
+    return log_prob, torch.empty_like(log_prob), log_prob.new_empty((logits.shape[0], len(sizes) - 2, 3))
+
+
+@score_backward_op.register_fake
+def _fake_score_backward(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+@sample_op.register_fake
+def _fake_sample(logits: Tensor, mask: Tensor, sizes: Sequence[int], noise: Tensor, backend: str) -> Any:
+    action = noise.new_empty(noise.shape, dtype=torch.int64)
+    return action, noise.new_empty(noise.shape[:2], dtype=torch.float32)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    logits, mask, sizes, action, name = inputs
+    ctx.save_for_backward(logits, mask, action, output[2])
+    ctx.mark_non_differentiable(output[2])
+    ctx.options = sizes, name
+
+
+score_op.register_autograd(
+    lambda ctx, *d_results: (_gradient(ctx, score_backward_op, *d_results[:2]), None, None, None, None),
+    setup_context=_save,
+)
