@@ -9,7 +9,7 @@ import torch
 
 from torchrl_shapes.kernels.bits import Bits, private_copy
 
-from . import contenders, measure
+from . import board_games, contenders, measure
 from .contenders import FLOOR, Calls, make_batch
 from .measure import Timing
 
@@ -20,6 +20,7 @@ SAMPLING = "constructor + sample + log_prob"
 PPO = "whole ClipPPO step"
 ESTIMATING = "GAE on 32 features"
 MULTI = "multi-discrete, forward and backward"
+LAYER = "last layer from 256 features + log_prob + entropy + backward"
 # Speed-ups over TorchRL, in the order of SHAPES.
 SPEED_UPS = {TRAINING: [2.5, 20, 50, 30, 30], SAMPLING: [1.5, 8, 15, 15, 15], PPO: [1, 1.3, 4, 7]}
 LINEAR = 15  # ten times the rows may cost this much more, as the data moves out of a cache level
@@ -60,6 +61,8 @@ class Suite:
             self.wrapping,
             self.estimating,
             self.multi_discrete,
+            self.last_layer,
+            self.whole_rows,
             self.scaling,
         ]
         for step in steps + ([self.threads, self.sequences, self.start_up] if self.device == "cpu" else []):
@@ -169,6 +172,39 @@ class Suite:
         contenders.require_agreement(calls)
         found = self.record(MULTI, (rows, sum(nvec)), f"nvec {list(nvec)}", calls, 3)["sb3-contrib"]
         self.targets.append(Target(f"{MULTI}, over sb3-contrib", str([rows, sum(nvec)]), found, 10, True))
+
+    def last_layer(self) -> None:
+        # Rows, actions, legal ones, and the speed-ups wanted over TorchRL and the dense layer.
+        games = [(1024, 4672, 35, 30, 5), (256, 27472, 20, 40, 8)]
+        others = [(rows, 4672, legal, None, 0.9) for rows in (1024, 1) for legal in (250, 350, 1400, 4672)]
+        for rows, n, legal, *bounds in (
+            games[:1] if self.quick else [*games, *others, (1, 4672, 35, None, 0.9)]
+        ):
+            batch = make_batch(2 if self.quick else rows, (n,), (legal - 1) / (n - 1), self.device)
+            calls = board_games.last_layer(batch)
+            contenders.require_agreement(calls)
+            if bounds[0] is None:
+                del calls["TorchRL"]
+            found = self.record(LAYER, (rows, n), f"{legal} legal", calls, 3)
+            for peer, bound in zip(("TorchRL", board_games.DENSE), bounds, strict=True):
+                if bound is not None:
+                    case = f"{[rows, n]}, {legal} legal"
+                    self.targets.append(Target(f"last layer, over {peer}", case, found[peer], bound, True))
+
+    def whole_rows(self) -> None:
+        for work, make, rows, peer, bound in (
+            ("soft-target cross-entropy + backward", board_games.cross_entropy, 1024, "PyTorch eager", 3),
+            ("KL + backward", board_games.kl, 1024, "PyTorch eager", 3),
+            ("constructor + probs", board_games.probs, 1024, "PyTorch eager", 2),
+            ("constructor + probs", board_games.probs, 1, "ours, unfused", 3),
+        ):
+            for legal in 35, 1400:
+                calls = make(make_batch(1 if self.quick else rows, (4672,), legal / 4672, self.device))
+                contenders.require_agreement(calls)
+                found = self.record(work, (rows, 4672), f"{legal} legal", calls)[peer]
+                self.targets.append(
+                    Target(f"{work}, over {peer}", f"{[rows, 4672]}, {legal} legal", found, bound, True)
+                )
 
     def scaling(self) -> None:
         for rows, n in (40_000, 18), (20_000, 362):

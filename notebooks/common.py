@@ -1,6 +1,7 @@
 """What the notebooks share. Their training loop is the demo's, ``torchrl_shapes.demo.train``."""
 
 import logging
+import os
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,6 +13,8 @@ from torchrl.envs import GymWrapper
 from torchrl.modules import ProbabilisticActor
 
 from torchrl_shapes import MaskedCategorical
+
+IS_SHORT = "SHORT_NOTEBOOKS" in os.environ  # The tests set it, to run less of a long notebook.
 
 torch.set_num_threads(1)  # Networks this small only lose time to more.
 logging.getLogger("torchrl").setLevel(logging.WARNING)
@@ -52,11 +55,11 @@ def masked_actor(module, distribution_class=MaskedCategorical, **distribution_kw
     )
 
 
-def plot_curves(curves, step, levels, **labels):
+def plot_curves(curves, step, levels, first=1, **labels):
     """Draw ``{name: values}``, one value every ``step``, and a dotted line for each ``{name: level}``."""
     _, axes = plt.subplots()
     for name, values in curves.items():
-        axes.plot(step * np.arange(1, len(values) + 1), values, label=name)
+        axes.plot(step * np.arange(first, len(values) + first), values, label=name)
     for name, level in levels.items():
         axes.axhline(level, color="gray", linestyle=":", label=name)
     axes.set(**{"xlabel": "frames"} | labels)

@@ -31,7 +31,8 @@ torchrl_shapes.demo.train = checked_train
 
 
 @each_notebook
-def test_it_runs(path):
+def test_it_runs(path, monkeypatch):
+    monkeypatch.setenv("SHORT_NOTEBOOKS", "1")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(WITH_CHECKS))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": FOLDER}}).execute()

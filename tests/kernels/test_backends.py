@@ -10,6 +10,7 @@ from torchrl_shapes.kernels import backends, cpu
 
 from . import flat
 from .cases import assert_matches_oracle, simple
+from .test_dense import assert_kl
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,8 @@ def test_the_self_check_passes_a_right_kernel_and_draws_no_random_numbers(stand_
     case, before = simple(), torch.get_rng_state()
     with torch.inference_mode():
         flat.score(*case)
+        assert kernels.last_backend() == "triton"
+        kernels.softmax(case.operands())
     assert kernels.last_backend() == "triton"
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -97,11 +100,12 @@ def test_the_self_check_passes_a_right_kernel_and_draws_no_random_numbers(stand_
 )
 def test_a_broken_kernel_warns_once_and_gives_way_to_the_reference(stand_in, part, broken):
     setattr(stand_in, part, broken)
+    assert_right = assert_matches_oracle if part in ("forward", "backward", "sample") else assert_kl
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            assert_matches_oracle(simple())
+            assert_right(simple())
     assert ["in place of the triton kernel" in str(warning.message) for warning in caught] == [True]
     assert kernels.last_backend() == "reference"
     with pytest.raises(RuntimeError, match="failed on first use"), kernels.use_backend("triton"):
-        flat.score(*simple())
+        assert_right(simple())

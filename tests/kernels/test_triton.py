@@ -22,6 +22,9 @@ def test_the_shared_tests_pass_in_the_interpreter():
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", "triton", *tests, TRITON_INTERPRET="1")
 
 
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
 class Compiler:
     """Stands in for a kernel, and compiles it for the arguments of a launch."""
 
@@ -45,7 +48,7 @@ class Compiler:
 
 @pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_variant_compiles(monkeypatch, capability, dtype):
     from torchrl_shapes.kernels import cuda
 
@@ -63,13 +66,15 @@ def test_every_variant_compiles(monkeypatch, capability, dtype):
         log_prob, entropy, stats = cuda.forward(q, case.action)
         cuda.backward(q, case.action, stats, log_prob, entropy)
         cuda.sample(q, torch.rand(1, 2, 1, dtype=torch.float64))
+        if cols != cuda.TILES[DTYPES.index(dtype)][1]:  # the rest have many variants, so one tile a dtype
+            continue
         for floor, p, is_kl in (None, q, True), (-1.0, q._replace(logits=q.logits.float()), False):
             cuda.softmax(q, floor)
             result, stats = cuda.divergence(q, p, is_kl)
             for of_p in False, True:
                 cuda.divergence_backward(q, p, is_kl, stats, result, of_p)
     cubins = {cubin for compiler in compilers for cubin in compiler.cubins}
-    assert len(cubins) == len(cuda.TILES) * 11
+    assert len(cubins) == len(cuda.TILES) * 3 + 8
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
 
 

@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from .._upstream import uncompiled
 from ..nested import dense
 from ..objectives import probe
-from . import axes, broadcast, contents, padding, ratios, specs
+from . import axes, broadcast, contents, padding, ratios, specs, turns
 from .report import Finding, Report
 from .sandbox import attempt, isolated
 from .subject import Subject, of_action, of_loss
@@ -76,6 +76,7 @@ def _about(subject: Subject, env: Any, on_policy: bool, with_axes: bool) -> Iter
         yield from axes.findings(subject, any(finding.kind == "action" for finding in actions))
     yield from actions
     yield from contents.dead_ends(subject)
+    yield from turns.findings(subject)
     if on_policy:
         yield from ratios.findings(subject)
     if env is not None:

@@ -21,7 +21,7 @@ def softmax(given: Operands, floor: float | None = None) -> Tensor:
 
     They are float32, or float64 for float64 logits. No gradient comes from or goes to a dead slot.
     """
-    name = backends.serving(given)
+    name = backends.serving(given, is_dense=True)
     if name == "reference":
         return reference.softmax(given, floor)
     if torch.compiler.is_compiling() or (given.logits.requires_grad and torch.is_grad_enabled()):
@@ -47,8 +47,8 @@ def _divergence(q: Operands, p: Operands, is_kl: bool) -> Tensor:
     if p.logits.shape != q.logits.shape or p.nvec != q.nvec or p.logits.device != q.logits.device:
         found = [f"{list(x.logits.shape)} with nvec {list(x.nvec)} on {x.logits.device}" for x in (p, q)]
         raise ValueError(f"Expected two operands of one shape on one device. Got {' and '.join(found)}.")
-    name = backends.serving(q)
-    if name == "reference" or backends.serving(p) == "reference":
+    name = backends.serving(q, is_dense=True)
+    if name == "reference" or backends.serving(p, is_dense=True) == "reference":
         return reference.divergence(q, p, is_kl)
     logits, mask, sizes = p.flat()
     return divergence_op(savable(q.logits), *q.flat()[1:], savable(logits), mask, sizes, is_kl, name)[0]
@@ -145,6 +145,8 @@ def _save_divergence(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Te
 
 def _divergence_gradient(ctx: Any, d_result: Tensor, _: Any) -> tuple[Tensor | None, ...]:
     (q, q_mask, p, p_mask, stats), (q_sizes, p_sizes, is_kl, name) = ctx.saved_tensors, ctx.options
+    d_q: Tensor | None
+    d_p: Tensor | None
     if torch.is_grad_enabled():
         operands = unflat(q, q_mask, q_sizes), unflat(p, p_mask, p_sizes)
         d_q, d_p = reference.divergence_gradients(*operands, is_kl, d_result)

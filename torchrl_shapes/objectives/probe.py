@@ -144,6 +144,15 @@ class Probe:
         return None if self._call is None else self._call.batch.valid
 
     @property
+    def _scored(self) -> Tensor | None:
+        return None if self._call is None else self._call.batch.scored
+
+    @property
+    def takes_turn_key(self) -> bool:
+        """Whether the loss has a critic and could be told of turns."""
+        return getattr(self._adapter, "takes_turn_key", False) and self._loss.critic_network is not None
+
+    @property
     def policy(self) -> nn.Module | None:
         name = None if self._adapter is None else self._adapter.policy(self._loss)
         return None if name is None else getattr(self._loss, name)
@@ -186,7 +195,7 @@ class Probe:
                 x.role == "action",
             )
             for x in layout.entries
-            if x.role != "mask"
+            if x.role not in ("mask", "turn")
         ]
         masks = [head.mask for head in self.heads if self.stored_mask(head) is not None]
         found += [
@@ -222,7 +231,7 @@ class Probe:
                 rows, index = dist._dense(), dist._decode(action)
                 outside = (index < 0) | (index >= index.new_tensor(rows.nvec))
                 forbidden = rows.forbids(index * ~outside) & ~outside.any(-1)
-                faults = (keep(self.valid, x) for x in (outside.any(-1), forbidden, rows.empty().any(-1)))
+                faults = (keep(self._scored, x) for x in (outside.any(-1), forbidden, rows.empty().any(-1)))
                 return ActionFaults(rows.nvec, *faults)
         return None
 
@@ -246,7 +255,7 @@ class Probe:
             return None
         with suppress(ShapeError), _as_in_a_loss(recurrent):  # no log-prob is stored
             now, then = replay(self._call, self.policy)
-            return keep(self.valid, (now - then).nan_to_num(0, 0, 0))
+            return keep(self._scored, (now - then).nan_to_num(0, 0, 0))
         return None
 
     def stored_keys(self) -> list[NestedKey]:

@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 import torchrl.objectives
+from tensordict import NestedKey
 from torch import nn
 
 from . import estimators, losses
@@ -12,7 +13,7 @@ from .subclass import Wrapped, wrapped_class
 _Module = TypeVar("_Module")
 
 
-def wrap(module: _Module, spec: LossSpec | None = None) -> _Module:
+def wrap(module: _Module, spec: LossSpec | None = None, *, turn_key: NestedKey | None = None) -> _Module:
     """Make a loss or value estimator right on any layout, in place, and return it.
 
     It stays the same object, with the same attributes and `state_dict`. Its networks are not changed.
@@ -20,6 +21,8 @@ def wrap(module: _Module, spec: LossSpec | None = None) -> _Module:
     Args:
         module: one of TorchRL's losses or value estimators, or any module that takes a TensorDict.
         spec: describes a loss of your own. For a subclass of a supported loss, it adds to what is known.
+        turn_key: for PPO, A2C and REINFORCE in a turn-based game, the entry that is True where a player
+            decides. Other rows train only the critic. A plain name is also looked for beside the action.
 
     Raises:
         TypeError: `module` is not supported and has no `spec`. The message shows how to write one.
@@ -32,8 +35,11 @@ def wrap(module: _Module, spec: LossSpec | None = None) -> _Module:
     if not isinstance(spec, LossSpec | None):
         raise TypeError(f"spec must be a LossSpec, but is a {type(spec).__name__}.")
     if isinstance(module, estimators.SUPPORTED):
-        if spec is not None:
-            raise TypeError(f"{type(module).__name__} is a value estimator, and takes no LossSpec.")
+        if spec is not None or turn_key is not None:
+            raise TypeError(
+                f"{type(module).__name__} is a value estimator, and takes no LossSpec or turn_key. "
+                "Give them to the loss."
+            )
         if not isinstance(module, Wrapped):
             module.__class__ = wrapped_class(module.__class__)
     elif (
@@ -41,7 +47,7 @@ def wrap(module: _Module, spec: LossSpec | None = None) -> _Module:
         or losses.adapter_of(type(module))
         or (spec and isinstance(module, nn.Module))
     ):
-        losses.attach(module, spec)
+        losses.attach(module, spec, turn_key)
     else:
         raise TypeError(_unknown(module))
     return module

@@ -6,21 +6,25 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
-from torchrl.data import Binary, Composite, MultiCategorical
+from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot
 from torchrl.envs import (
     AsyncEnvPool,
     EnvBase,
     GymLikeEnv,
+    OpenSpielWrapper,
     ParallelEnv,
     SerialEnv,
     Transform,
 )
 
 from ..errors import ShapeError
-from ..values import read_mask
+from ..keys import parts
+from ..values import mask_of_indices, read_mask
 from .environments import base_env, gym_nvec, resets_itself
+from .indices import index_dtype, to_indices
 from .sources import InfoKeeper, find_method, from_info, from_spec, last_info, to_tensor
 from .spaces import Target, find_target, fit_to_space, mask_shape, mask_spec
+from .turns import read_turn
 
 
 class ReadActionMask(Transform):
@@ -33,14 +37,37 @@ class ReadActionMask(Transform):
     Args:
         key: The mask's name, in the observation or ``info`` and in the data.
         action_key: The action that it masks. By default every action, one in each group of agents.
+        turn_key: Also write this entry in each action's group, as bool ``[*batch]``: True for the player on
+            turn. For OpenSpiel and PettingZoo. Give the same key to ``wrap``.
+        max_legal: Write the legal actions in place of the mask, as ``[*batch, max_legal]`` in the narrowest
+            integer dtype, padded with -1. A state with more is an error.
+        indices_key: The name of that entry.
 
     Example:
         >>> from torchrl.envs import GymEnv
         >>> env = GymEnv("Taxi-v4", categorical_action_encoding=True).append_transform(ReadActionMask())
     """
 
-    def __init__(self, key: str = "action_mask", *, action_key: NestedKey | None = None) -> None:
+    # Pickles of format 1 lack these.
+    turn_key: NestedKey | None = None
+    max_legal: int | None = None
+    indices_key = "legal_actions"
+
+    def __init__(
+        self,
+        key: str = "action_mask",
+        *,
+        action_key: NestedKey | None = None,
+        turn_key: NestedKey | None = None,
+        max_legal: int | None = None,
+        indices_key: str = "legal_actions",
+    ) -> None:
         super().__init__()
+        if max_legal is not None and (not isinstance(max_legal, int) or max_legal < 1):
+            raise ShapeError(
+                f"max_legal is {max_legal!r}.", fix="Give a whole number from 1 up.", entry="max_legal"
+            )
+        self.turn_key, self.max_legal, self.indices_key = turn_key, max_legal, indices_key
         self.key, self.action_key = key, action_key
         self._targets: list[Target] = []
         self._has_stepped = False
@@ -54,8 +81,16 @@ class ReadActionMask(Transform):
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         for target in self._find_targets():
-            shape = target.shape
-            observation_spec[target.mask_key] = Binary(shape[-1], shape, observation_spec.device, torch.bool)
+            (*rows, n), device = target.shape, observation_spec.device
+            observation_spec[target.mask_key] = Binary(n, target.shape, device, torch.bool)
+            if self.max_legal is not None:
+                del observation_spec[target.mask_key]
+                indices = Bounded(-1, n - 1, (*rows, self.max_legal), device, index_dtype(n))
+                observation_spec[_beside(target, self.indices_key)] = indices
+            if self.turn_key is not None:
+                key = _beside(target, self.turn_key)
+                group = observation_spec[key[:-1]] if key[:-1] else observation_spec
+                observation_spec[key] = Categorical(2, group.shape, device, torch.bool)
         return observation_spec
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
@@ -85,6 +120,11 @@ class ReadActionMask(Transform):
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         self._has_stepped = True
+        if isinstance(base := base_env(self.container), OpenSpielWrapper):
+            # Its rewards lack their spec's last axis, which a SerialEnv or ParallelEnv cannot take.
+            for key, spec in base.full_reward_spec.items(True, True):
+                if (reward := next_tensordict.get(key, None)) is not None and reward.shape == spec.shape[:-1]:
+                    next_tensordict.set(key, reward.unsqueeze(-1))
         return self._write(next_tensordict, None, is_step=True)
 
     def _write(self, data: TensorDictBase, rows: Tensor | None, is_step: bool) -> TensorDictBase:
@@ -98,7 +138,14 @@ class ReadActionMask(Transform):
                 is_new = rows.reshape(rows.shape + (1,) * (mask.ndim - rows.ndim))
                 mask = torch.where(is_new.to(mask.device), mask, target.last)
             target.last = mask.clone()
-            data.set(target.mask_key, mask)
+            if self.max_legal is None:
+                data.set(target.mask_key, mask)
+            else:
+                data.pop(target.mask_key, None)
+                data.set(_beside(target, self.indices_key), to_indices(mask, self.max_legal))
+            if self.turn_key is not None:
+                key = _beside(target, self.turn_key)
+                data.set(key, read_turn(base, data, key))
             mask_spec(env.full_action_spec.get(target.action_key, None), mask)
         return data
 
@@ -109,6 +156,8 @@ class ReadActionMask(Transform):
         if target.entry is not None:
             return self.key, data.get(target.entry)
         if isinstance(base, SerialEnv | ParallelEnv | AsyncEnvPool):
+            if (indices := data.get(_beside(target, self.indices_key), None)) is not None:
+                return self.indices_key, mask_of_indices(indices, target.shape[-1])[0]
             raise ShapeError(
                 f"{type(base).__name__} passes on only the data of its environments, which has no "
                 f"{self.key!r}.",
@@ -134,5 +183,26 @@ class ReadActionMask(Transform):
                     f"The actions {keys} cannot share one {self.key!r}.",
                     fix="Use a ReadActionMask(key, action_key=...) for each.",
                 )
+            specs = [parent.full_action_spec[target.action_key] for target in targets]
+            has_heads = gym_nvec(base_env(parent)) or any(
+                isinstance(x, MultiCategorical | MultiOneHot) for x in specs
+            )
+            if self.max_legal is not None and has_heads:
+                raise ShapeError(
+                    "max_legal lists the actions of one head, but the action has several.",
+                    fix="Leave it out, and store the mask.",
+                    entry="max_legal",
+                )
             self._targets = targets
         return self._targets
+
+
+def _beside(target: Target, key: NestedKey) -> tuple[str, ...]:
+    """The entry of that name in the action's group."""
+    group, path = target.mask_key[:-1], parts(key)
+    if path[:-1] not in ((), group):
+        raise ShapeError(
+            f"{key!r} is not in the group of the action {target.action_key!r}.",
+            fix=f"Pass only its name, {path[-1]!r}.",
+        )
+    return (*group, path[-1])

@@ -46,7 +46,7 @@ def check_stored(call: Call, head: Head, n: int) -> None:
     fine = slot == index
     if mask is not None:  # a row with no legal action forbids none
         fine = fine & (mask.gather(-1, slot) | ~mask.any(-1, keepdim=True))
-    bad = keep(batch.valid, ~fine.squeeze(-1))
+    bad = keep(batch.scored, ~fine.squeeze(-1))
     if not check:
         record.doubts.append(bad)
         return

@@ -35,6 +35,7 @@ class AlignedBatch(NamedTuple):
         masks: the keys of the loss masks.
         valid: bool `[*S]`, or None if no row is excluded.
         intact: the same, but None also if each excluded row is now a copy of a valid one.
+        on_turn: the valid rows in which a player decides, or None if there are no turns.
         team_wide: the keys of the entries that came once for the whole team.
         doubts: True for bad values that could not be checked.
     """
@@ -45,10 +46,16 @@ class AlignedBatch(NamedTuple):
     masks: tuple[NestedKey, ...]
     valid: Tensor | None
     intact: Tensor | None
+    on_turn: Tensor | None
     cleaning: Cleaning
     team_wide: tuple[NestedKey, ...]
     doubts: tuple[Tensor, ...]
     changes: tuple[Change, ...]
+
+    @property
+    def scored(self) -> Tensor | None:
+        """Bool `[*S]`: the rows of the policy's terms. None for all."""
+        return self.valid if self.on_turn is None else self.on_turn
 
     def tensordict(self) -> TensorDictBase:
         """The batch as the loss is to see it."""
@@ -111,11 +118,20 @@ def align(data: TensorDictBase, layout: Layout, cleaning: Cleaning) -> AlignedBa
         cleaned, intact = without_junk(data, masks, valid, cleaning, read)
         inputs = data.copy().update(cleaned)
 
+    on_turn = None
+    for entry in layout.entries:
+        if entry.role == "turn":
+            given = layout.conformed(entry, entry.tensor)
+            on_turn, odd = values.read_mask(keep(valid, given), label(entry.key))
+            doubts += [] if odd is None else [odd]
+
     entries, changes = {}, []
     for entry in layout.entries:
         given = cleaned.get(entry.key, entry.tensor)
         aligned = masks[entry.key] if entry.role == "mask" else _converted(layout, entry, given)
-        if intact is not None and entry.role in ("action", "log_prob", "scalar"):
+        if on_turn is not None and cleaning.blank and entry.role in ("action", "log_prob"):
+            aligned = blank(layout, entry, aligned, on_turn)  # a move that was never played may be anything
+        elif intact is not None and entry.role in ("action", "log_prob", "scalar"):
             aligned = (
                 blank(layout, entry, aligned, intact)
                 if cleaning.blank
@@ -132,6 +148,7 @@ def align(data: TensorDictBase, layout: Layout, cleaning: Cleaning) -> AlignedBa
         tuple(masks),
         valid,
         intact,
+        on_turn,
         cleaning,
         team_wide,
         tuple(doubts),

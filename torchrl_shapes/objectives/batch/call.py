@@ -46,6 +46,7 @@ class Record:
         self.log_behaviour_ratio: Tensor | None = None  # with any further importance weight
         self.kl_approx: Tensor | None = None
         self.critic_inputs: tuple[Tensor, Tensor, Tensor | None] | None = None  # target, value and old value
+        self.critic_terms: Tensor | None = None
         self.ran_inner_forward = (
             False  # a subclass called the `forward` below it, which mended its own metrics
         )
@@ -133,7 +134,9 @@ class Call:
 
     def filled_rows(self, batch: Shape) -> Tensor | None:
         """`[*S]`: where False, a policy's parameters are made up. A user's method may read the real ones."""
-        return self.batch.intact_in(batch) if self.is_stock else None
+        if not self.is_stock or batch != self.layout.batch:
+            return None
+        return self.batch.intact if self.batch.on_turn is None else self.batch.on_turn
 
     def action_mask(self, key: NestedKey, mask: Tensor, batch: Shape, agents: Shape, n: int) -> Tensor:
         """Return an action mask as bool `[*batch, *agents, n]`. Excluded rows may hold anything."""

@@ -67,4 +67,5 @@ def narrowed(batch: AlignedBatch, data: TensorDictBase, agents: Shape) -> Aligne
         masks=(),
         valid=valid,
         intact=valid,
+        on_turn=None,
     )

@@ -8,8 +8,9 @@ from ...errors import ShapeError
 from ...keys import label
 from ...shapes import Shape, agent_axes, cached, squeezed
 
-# A "mask" is a loss mask. Returns run through a "signal" or "flag", so these are kept in excluded rows.
-Role = Literal["action", "log_prob", "mask", "scalar", "signal", "flag"]
+# A "mask" is a loss mask, and a "turn" excludes rows from the policy's terms alone. Returns run through a
+# "signal" or "flag", so these are kept in excluded rows.
+Role = Literal["action", "log_prob", "mask", "turn", "scalar", "signal", "flag"]
 # When a size-1 axis that no nested TensorDict declares is the axis of a lone agent.
 LoneAgent = Literal["if every entry has it", "if any entry has it", "always"]
 

@@ -4,29 +4,32 @@ Excluded rows must not count in statistics, and the agents' copies of a team-wid
 """
 
 from collections.abc import Callable
-from math import inf
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CompositeDistribution, set_composite_lp_aggregate
 from torch import Tensor
 from torchrl.modules.distributions.utils import composite_entropy
 from torchrl.objectives import A2CLoss
 
 from ... import _upstream
-from ...excluded import any_agent, keep, spread
+from ...errors import ShapeError
+from ...excluded import any_agent, keep
+from ...keys import join, parts
 from ..batch.call import Call
-from ..batch.statistics import mean, standardize, widened
+from ..batch.plan import Request, Wanted
+from ..batch.statistics import mean, standardize
 from ..spec import LossSpec
-from ..swap import twin
+from ..swap import Hook, twin
 from . import metrics
-from .adapter import Adapter
+from .actor_critic_metrics import critic_metrics, policy_metrics
+from .adapter import Adapter, missing
 
 
 def _with_exclusions(loss: Any) -> Any:
     call = loss._shapes_scope.call
-    return call if call is not None and call.batch.valid is not None else None
+    return call if call is not None and call.batch.scored is not None else None
 
 
 def _see_log_ratio(loss: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +58,7 @@ def _see_entropy(loss: Any, method: Any, dist: Any, *args: Any, **kwargs: Any) -
 
 def _critic_inputs(loss: Any, method: Any, *inputs: Any) -> Any:
     call = _with_exclusions(loss)
-    if call is None:
+    if call is None or call.batch.valid is None:
         return method(loss, *inputs)
     batch = call.batch
     if getattr(loss, "value_norm", None) is None:
@@ -74,6 +77,8 @@ def _critic_inputs(loss: Any, method: Any, *inputs: Any) -> Any:
 
 def _standardize(loss: Any, method: Any, advantage: Tensor, data: TensorDictBase) -> Tensor:
     call, exclude = loss._shapes_scope.call, loss.normalize_advantage_exclude_dims
+    if call is not None and call.batch.on_turn is not None:
+        return standardize(call.batch.on_turn, advantage, exclude)
     # Under "shifted_valid" alone, TorchRL leaves out the excluded rows itself. It then divides by their
     # number and not by one less, and that is as right as our way.
     if call is None or (call.batch.masks == ("shifted_valid",) and not call.batch.team_wide):
@@ -89,7 +94,21 @@ def _standardize(loss: Any, method: Any, advantage: Tensor, data: TensorDictBase
 
 def _scale(loss: Any, method: Any, advantage: Tensor, data: TensorDictBase, *, update: bool) -> Tensor:
     call = _with_exclusions(loss)
-    return method(loss, advantage, data, update=update and (call is None or bool(call.batch.valid.any())))
+    update = update and (call is None or bool(call.batch.scored.any()))
+    if update and call is not None and call.batch.on_turn is not None:
+        key = loss.tensor_keys.value_target
+        data = TensorDict({key: data[key][call.batch.on_turn]})
+    return method(loss, advantage, data, update=update)
+
+
+def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Every term but the critic's is the policy's, and counts only on turn."""
+    call = loss._shapes_scope.call
+    if call is None or not call.is_stock or call.batch.on_turn is None or terms is call.record.critic_terms:
+        return method(loss, terms, *args, **kwargs)
+    if loss.reduction == "none":  # a mask would make TorchRL drop the rows
+        return method(loss, keep(call.batch.on_turn, terms), *args, **kwargs)
+    return method(loss, terms, *args, **kwargs, mask=call.batch.on_turn)
 
 
 class ActorCritic(Adapter):
@@ -101,66 +120,47 @@ class ActorCritic(Adapter):
         log_probs=["sample_log_prob"],
     )
     methods = ("loss_critic",)
+    hooks: dict[str, Hook] = {_upstream.REDUCE: _reduce}  # noqa: RUF012
+    takes_turn_key = True
+
+    def request(self, loss: Any, batch: TensorDictBase) -> Request:
+        request, key = super().request(loss, batch), vars(loss).get("_shapes_turn_key")
+        if key is None:
+            return request
+        places = [join(key), join(*parts(request.heads[0].key)[:-1], key)]
+        if not (found := [place for place in places if batch.get(place, None) is not None]):
+            raise missing("turn_key", key, batch, "ReadActionMask(turn_key=...) writes it.")
+        return request._replace(entries=(*request.entries, Wanted(found[0], "turn")))
+
+    def run(self, loss: Any, call: Call, method: Callable[..., Any], data: TensorDictBase) -> Any:
+        out = method(loss, data)
+        if method.__name__ == "loss_critic":
+            call.record.critic_terms = out[0] if isinstance(out, tuple) else out
+        elif call.batch.on_turn is not None and not call.is_stock and not call.record.ran_inner_forward:
+            raise ShapeError(
+                f"turn_key acts in TorchRL's forward, which that of {type(loss).__name__} never calls.",
+                fix="Call super().forward, or wrap the loss without turn_key and mask the policy's terms.",
+                entry="turn_key",
+            )
+        return out
 
     def needs_steps(self, loss: Any, batch: TensorDictBase) -> bool:
         return batch.get(loss.tensor_keys.advantage, None) is None
 
     def mend(self, loss: Any, call: Call, data: TensorDictBase, out: TensorDictBase) -> None:
-        if call.batch.valid is not None:
+        if (scored := call.batch.scored) is not None:
             with torch.no_grad():
-                metrics.replace(out, self._metrics(loss, call, call.batch.valid, out))
+                found = {} if call.batch.valid is None else critic_metrics(loss, call, call.batch.valid, out)
+                metrics.replace(out, found | policy_metrics(loss, call, scored, out))
         is_team = metrics.count_team_once(loss, call, out, "loss_critic", loss.tensor_keys.value_target)
         if is_team and call.layout.batch and "explained_variance" in out:
             out["explained_variance"] = out["explained_variance"][
                 (..., *[0] * len(call.layout.agents), slice(None))
             ]
 
-    def _metrics(self, loss: Any, call: Call, valid: Tensor, out: TensorDictBase) -> dict[str, Any]:
-        """TorchRL's logged metrics, by its own definitions."""
-        record, entries, keys = call.record, call.batch.entries, loss.tensor_keys
-        found, entropy = {}, record.entropy
-        if isinstance(entropy, TensorDictBase):
-            found["composite_entropy"] = entropy.apply(lambda head: keep(valid, head))
-            entropy = entropy.sum(dim="feature", reduce=True)
-        per_row = {"entropy": entropy, "kl_approx": record.kl_approx}
-        if record.log_ratio is not None and record.log_behaviour_ratio is not None and "ESS" in out:
-            log_ratio, live = record.log_ratio, keep(valid, record.log_behaviour_ratio, -inf)
-            per_row["mean_ratio"] = ratio = live.exp()
-            per_row["clip_fraction"] = (
-                log_ratio.clamp(*getattr(loss, _upstream.CLIP_BOUNDS)) != log_ratio
-            ).to(ratio.dtype)
-            found |= {"ESS": _effective_share(valid, live.squeeze(-1)), "max_ratio": ratio.max()}
-        target, value, old = record.critic_inputs or (
-            entries.get(keys.value_target),
-            record.value,
-            entries.get(keys.value),
-        )
-        if isinstance(target, Tensor) and value is not None and value.shape == target.shape:
-            if "explained_variance" in out:
-                found["explained_variance"] = _explained_variance(valid, target, value)
-            if old is not None and loss.clip_value is not None:
-                per_row["value_clip_fraction"] = ((value - old).abs() > loss.clip_value).to(value.dtype)
-        return found | metrics.means(valid, per_row)
-
-
-def _effective_share(valid: Tensor, log_ratio: Tensor) -> Tensor:
-    """The effective sample size along the first axis, as a share. Excluded rows hold `-inf`."""
-    weight = widened(log_ratio).softmax(0)
-    return (1 / (weight.square().sum(0) * valid.sum(0))).nan_to_num(0).to(log_ratio.dtype)
-
-
-def _explained_variance(valid: Tensor, target: Tensor, value: Tensor) -> Tensor:
-    """Along the first axis, and 0 where no row counts."""
-    error = target - value
-    both, used = widened(torch.cat([error, target], -1)), spread(valid, target)
-    count = used.sum(0)
-    centred = torch.where(used, both - torch.where(used, both, 0).sum(0) / count, 0)
-    residual, total = (centred.square().sum(0) / count).split(1, -1)
-    return torch.where(count > 0, 1 - residual / (total + torch.finfo(target.dtype).eps), 0).to(error.dtype)
-
 
 class A2C(ActorCritic):
-    hooks = {"get_entropy_bonus": _see_entropy, _upstream.SCALE: _scale}  # noqa: RUF012
+    hooks = ActorCritic.hooks | {"get_entropy_bonus": _see_entropy, _upstream.SCALE: _scale}
 
     def attributes(self, cls: Any) -> dict[str, Any]:
         return {"in_keys": property(_a2c_in_keys)} if cls.in_keys is A2CLoss.in_keys else {}
@@ -174,7 +174,7 @@ def _a2c_in_keys(loss: Any) -> list[Any]:
 
 
 class PPO(ActorCritic):
-    hooks = {  # noqa: RUF012
+    hooks = ActorCritic.hooks | {
         _upstream.LOG_WEIGHT: _see_log_ratio,
         _upstream.ENTROPY: _see_entropy,
         _upstream.CRITIC_INPUTS: _critic_inputs,
@@ -191,9 +191,9 @@ class MultiAgentPPO(PPO):
 class KLPenaltyPPO(PPO):
     def run(self, loss: Any, call: Call, method: Callable[..., Any], data: TensorDictBase) -> Any:
         """TorchRL adapts `beta` to the KL of all rows, so adapt it again."""
-        valid = call.batch.valid
+        valid = call.batch.scored
         beta = loss.beta if valid is None else loss.beta.clone()
-        out = method(loss, data)
+        out = super().run(loss, call, method, data)
         if (
             valid is not None
             and isinstance(out, TensorDictBase)

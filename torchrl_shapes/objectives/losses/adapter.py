@@ -43,6 +43,7 @@ class Adapter:
     handed_on: tuple[str, ...] = ()
     lone_agent: LoneAgent = "if every entry has it"
     joins = False  # see `Request`. A user's own loss sums the components itself, or means not to.
+    takes_turn_key = False
     finite_logits = False  # see `Call`
     target_is_per_agent = True  # that of the loss's own value estimator
 

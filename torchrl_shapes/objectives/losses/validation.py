@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import nn
 
 from ...errors import ShapeError
 from ...keys import join
 from ..spec import LossSpec, networks_of, resolve
 from .adapter import missing
+from .adapters import adapter_of
 
 _NO_ACTION = (
     "Name the stored action. If the loss reads none, leave `policy` and `q_networks` out of the spec."
@@ -43,6 +44,19 @@ def check_against_loss(spec: LossSpec, loss: Any) -> None:
         else:
             continue
         raise ShapeError(f"LossSpec.{field} names {name!r}, but {found}.", fix=fix, entry=f"LossSpec.{field}")
+
+
+def check_turn_key(key: NestedKey, loss: Any) -> None:
+    if not isinstance(key, str | tuple) or not join(key):
+        raise ShapeError(
+            f"turn_key is {key!r}.", fix='Give a key, such as ("agents", "on_turn").', entry="turn_key"
+        )
+    if not getattr(adapter_of(type(loss)), "takes_turn_key", False):
+        raise ShapeError(
+            f"turn_key is for PPO, A2C and REINFORCE, but this is a {type(loss).__name__}.",
+            fix=f"To leave the other rows out of every term, set loss.loss_mask_key = {key!r}.",
+            entry="turn_key",
+        )
 
 
 def check_against_batch(spec: LossSpec, loss: Any, batch: TensorDictBase) -> None:

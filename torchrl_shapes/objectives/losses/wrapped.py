@@ -7,7 +7,7 @@ from math import nan
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -174,11 +174,15 @@ class _WithEstimator(AlignedLoss):
         return estimator if self._shapes_scope.call is None else OwnEstimator(self, estimator)
 
 
-def attach(loss: Any, spec: LossSpec | None) -> None:
-    """Wrap `loss` in place. A new `spec` replaces an earlier one."""
+def attach(loss: Any, spec: LossSpec | None, turn_key: NestedKey | None = None) -> None:
+    """Wrap `loss` in place. A new `spec` or `turn_key` replaces an earlier one."""
+    if turn_key is not None:
+        validation.check_turn_key(turn_key, loss)
     if spec is not None:
         validation.check_against_loss(spec, loss)
         loss.__dict__["_shapes_spec"] = spec
+    if turn_key is not None:
+        loss.__dict__["_shapes_turn_key"] = turn_key
     if not isinstance(loss, Wrapped):
         if "forward" in vars(loss):
             message = f"This {type(loss).__name__} has a `forward` of its own, which hides the wrapped one."

@@ -6,6 +6,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import torch
 import torchrl.modules
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
@@ -15,7 +16,7 @@ from torch.distributions import Distribution
 from ...distributions import MaskedCategorical, MaskedOneHotCategorical
 from ...distributions.base import MaskedDistribution
 from ...errors import ShapeError
-from ...excluded import spread
+from ...excluded import keep, spread
 from ...keys import join, label
 from ...shapes import Shape, squeezed
 from ..batch.actions import check_stored, stored_action
@@ -82,9 +83,17 @@ def adapt(call: Call, dist: Any, batch: Shape) -> Any:
     """Hold a distribution that the actor built in its own way to the same contract."""
     if isinstance(dist, CompositeDistribution):
         return _compose(
-            call, {key: _adapt_one(call, part, key, batch) for key, part in dist.dists.items()}, batch
+            call, {key: _adopt(call, part, key, batch) for key, part in dist.dists.items()}, batch
         )
-    return _adapt_one(call, dist, call.layout.heads[0].key, batch)
+    return _adopt(call, dist, call.layout.heads[0].key, batch)
+
+
+def _adopt(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribution:
+    """Its mask was not filled in, so it may forbid the action that stands in for a move off turn."""
+    dist, on_turn = _adapt_one(call, dist, key, batch), call.batch.on_turn
+    if on_turn is None or not call.is_stock or not isinstance(dist, MaskedDistribution):
+        return dist
+    return dist._rebatch(lambda tensor: keep(on_turn, tensor, tensor.dtype == torch.bool))
 
 
 def _compose(call: Call, parts: dict[NestedKey, Distribution], batch: Shape) -> Distribution:

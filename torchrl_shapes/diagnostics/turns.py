@@ -1,0 +1,43 @@
+"""Finds a loss mask that marks whose turn it is, which keeps the critic from learning half of the game."""
+
+from collections.abc import Iterator
+
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from ..errors import ShapeError
+from ..keys import PADDING, join, label
+from ..time.timeline import find_timeline
+from .report import Finding
+from .subject import Subject
+
+
+def findings(subject: Subject) -> Iterator[Finding]:
+    if not subject.probe.takes_turn_key:
+        return
+    key = subject.wrapped.loss_mask_key
+    if key in (None, "auto", PADDING) or key not in subject.batch:
+        return
+    now, after = _in_consecutive_steps(subject.batch, key)
+    # Padding, a burn-in or an agent's death switches a mask one way only.
+    if (now & ~after).any() and (~now & after).any():
+        yield Finding(
+            "mask",
+            label(key),
+            "It is the loss mask, and it goes off and on again within episodes, as turns do.",
+            "The critic never learns the excluded rows, but advantages bootstrap from them and are biased.",
+            f"If it marks turns, set loss.loss_mask_key to 'auto' and use wrap(loss, turn_key={key!r}).",
+        )
+
+
+def _in_consecutive_steps(batch: TensorDictBase, key: NestedKey) -> tuple[Tensor, Tensor]:
+    """The mask `[pairs, agents]` in each step that has a next one, and in that one."""
+    mask = batch[key].bool().reshape(batch.numel(), -1)
+    if (after := batch.get(join("next", key), None)) is not None and after.numel() == mask.numel():
+        return mask, after.bool().reshape(mask.shape)
+    try:
+        timeline = find_timeline(batch)
+    except ShapeError:  # shuffled steps show nothing
+        return mask, mask
+    steps, goes_on = mask.cpu()[timeline.order], ~timeline.last[:-1]
+    return steps[:-1][goes_on], steps[1:][goes_on]
