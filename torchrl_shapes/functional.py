@@ -10,6 +10,8 @@ from .errors import ShapeError
 from .rows import Rows
 from .shapes import Shape, squeezed
 
+_LIST_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
+
 
 def masked_log_prob(logits: Tensor, mask: Tensor | None, action: Tensor) -> Tensor:
     """The log-probability of `action` under the softmax of the legal `logits`.
@@ -65,6 +67,13 @@ def masked_cross_entropy(
         >>> masked_cross_entropy(torch.zeros(3), mask, torch.tensor([0.25, 0.75, 0.0]))
         tensor(0.6931)
     """
+    if isinstance(mask, Tensor) and mask.dtype in _LIST_DTYPES and mask.shape[-1:] < logits.shape[-1:]:
+        raise ShapeError(
+            f"mask {list(mask.shape)} is narrower than logits {list(logits.shape)}.",
+            fix="For a list of legal actions and a target in its order, pass "
+            "`logits.gather(-1, legal.long().clamp_min(0))` and the mask `legal >= 0`.",
+            entry="mask",
+        )
     rows = Rows(logits, mask)
     weights = _weights(rows, target, indices)
     result = kernels.cross_entropy(rows.operands(), weights.reshape(-1, rows.n))

@@ -1,6 +1,7 @@
 """Divides logits by a temperature, above the kernels."""
 
 from math import inf, nan
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -16,8 +17,9 @@ _SAFE_DIVISOR = 1e-6  # from here up, real float32 logits can be divided without
 def apply_temperature(rows: Rows, temperature: float | Tensor) -> None:
     """Make `rows` the softmax of its logits over `temperature`. At 0, all mass is on the mode."""
     if not isinstance(temperature, Tensor):
-        if not isinstance(temperature, int | float) or not temperature >= 0:
+        if not isinstance(temperature, Real) or not temperature >= 0:
             raise _negative(temperature)
+        temperature = float(temperature)
         if temperature == 1:
             return
         if _SAFE_DIVISOR <= temperature < inf and rows.source.dtype in (torch.float32, torch.float64):
@@ -65,4 +67,5 @@ def _scaled(logits: Tensor, mask: Tensor, temperature: Tensor) -> Tensor:
     is_near = ~((shifted / divisor.square()).detach() == -inf) | (shifted == 0)
     is_best = torch.arange(logits.shape[-1], device=logits.device) == best
     is_kept = live & is_near & (is_best | ~is_greedy)
-    return torch.where(is_kept, torch.where(is_kept, shifted, 0) / divisor, -inf).to(logits.dtype)
+    scaled = torch.where(is_kept, torch.where(is_kept, shifted, 0) / divisor, -inf)
+    return scaled if torch.is_autocast_enabled(logits.device.type) else scaled.to(logits.dtype)

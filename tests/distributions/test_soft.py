@@ -3,6 +3,7 @@
 import re
 from math import inf, nan
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -151,6 +152,23 @@ def test_a_cold_row_is_greedy(cold, dtype):
     assert dist.sample((20,))[:, 0].eq(1).all() and 0 < dist.probs[1, 0] < 0.5
     grads = torch.autograd.grad((dist.log_prob(dist.mode) + dist.entropy()).sum(), [logits, temperature])
     assert all(grad.isfinite().all() and not grad[0].any() and grad[1].any() for grad in grads)
+
+
+def test_a_numpy_temperature_under_autocast():
+    logits, mask = torch.randn(9).bfloat16() * 9, torch.ones(9)
+    with torch.autocast("cpu"):
+        found = MaskedCategorical(logits, mask=mask, temperature=np.float32(0.3)).logits
+    assert_close(found, (logits.float() / 0.3).log_softmax(-1), atol=1e-4, rtol=1e-5)
+
+
+def test_a_list_of_legal_actions_in_place_of_the_mask():
+    logits, legal, target = torch.randn(5), torch.tensor([3, 1, -1]).short(), torch.tensor([0.25, 0.75, 0])
+    with pytest.raises(ShapeError) as caught:
+        masked_cross_entropy(logits, legal, target)
+    advised = [
+        eval(code, {"logits": logits, "legal": legal}) for code in re.findall("`(.*?)`", caught.value.fix)
+    ]
+    assert_close(masked_cross_entropy(*advised, target), -(logits[[3, 1]].log_softmax(0) * target[:2]).sum())
 
 
 def test_greedy_on_a_tie_an_empty_row_and_nan():

@@ -14,8 +14,9 @@ from torchrl_shapes.kernels import Operands, bits
 
 from . import flat
 from .cases import Case, assert_matches_oracle, cases, simple
+from .conftest import INTERPRETED
 
-some = settings(max_examples=settings().max_examples // 2)
+some = settings(max_examples=settings().max_examples // (5 if INTERPRETED else 2))
 
 
 def with_gradients(function, inputs, weights):

@@ -65,6 +65,9 @@ def test_the_policy_counts_on_turn_and_the_critic_everywhere(seed, name, shape, 
     )
     batch[case.key("action")][~turn], batch[case.key("action_log_prob")][~turn] = 99, -inf
     found = terms(wrap(case.loss(**options), turn_key="on_turn"), batch)
+    if "ESS" in found:  # a player with no row gets the others' mean, not 0
+        share = on_turn["ESS"]
+        on_turn["ESS"] = torch.where(share > 0, share, share.sum() / (share > 0).sum().clamp_min(1))
     assert_close(found, {key: (every if key in CRITICS else on_turn)[key] for key in every})
 
 
@@ -110,6 +113,9 @@ def test_a_wrong_turn_key():
         wrap(case.loss(), turn_key="turn")(case.batch.set("turn", torch.full((6,), 2)))
     with pytest.raises(ShapeError, match="loss_mask_key = 'turn'"):
         wrap(Case("DQN").loss(), turn_key="turn")
+    players = Case("ClipPPO", (4,), (2,))
+    with pytest.raises(ShapeError, match="no flag for each player"):
+        wrap(players.loss(), turn_key="player")(players.batch.set("player", torch.arange(4) % 2))
     with pytest.raises(TypeError, match="Give them to the loss"):
         wrap(GAE(gamma=1, lmbda=1, value_network=None), turn_key="turn")
 
@@ -139,6 +145,18 @@ def test_a_temperature_from_the_batch():
         )
     )
     assert_close(found, expected)
+
+
+def test_greedy_rows_are_refused_until_they_are_left_out():
+    case, heat = Case("A2C", (2,), (2,)), torch.tensor([1.0, 0])
+    keys = {"logits": "logits", "mask": "action_mask", "temperature": "heat"}
+    actor = ProbabilisticActor(case.net(4, "logits", {}), keys, distribution_class=MaskedCategorical)
+    loss = wrap(torchrl.objectives.A2CLoss(actor, case.net(1, "state_value", {})), turn_key="turn")
+    batch = case.batch.update({"heat": heat, "turn": torch.eye(2).bool()})
+    with pytest.raises(ShapeError, match=r"temperature is 0.*turn_key"):
+        loss(batch)
+    batch["turn"] &= heat.unsqueeze(-1) > 0
+    assert_close(loss(batch)["loss_objective"], loss(batch[:1])["loss_objective"])
 
 
 def open_spiel(game="tic_tac_toe", **options):

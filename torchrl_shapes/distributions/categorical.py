@@ -58,6 +58,10 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
     ) -> None:
         scores = _one_of(logits=logits, probs=probs)
         legal = _one_of(mask=mask, indices=indices)
+        if isinstance(probs, Tensor) and not probs.is_floating_point():
+            raise ShapeError(
+                f"probs have dtype {probs.dtype}.", fix="Convert counts with `.float()`.", entry="probs"
+            )
         require_tensors(scores, legal)
         if indices is None:
             rows = Rows(scores if probs is None else _log(scores), legal, None, validate_args)

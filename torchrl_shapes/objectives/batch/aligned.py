@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from ... import values
 from ..._upstream import version
+from ...errors import ShapeError
 from ...excluded import any_agent, keep, spread
 from ...keys import label
 from ...shapes import Shape, squeezed, width
@@ -121,6 +122,7 @@ def align(data: TensorDictBase, layout: Layout, cleaning: Cleaning) -> AlignedBa
     on_turn = None
     for entry in layout.entries:
         if entry.role == "turn":
+            _require_each_player(layout, entry)
             given = layout.conformed(entry, entry.tensor)
             on_turn, odd = values.read_mask(keep(valid, given), label(entry.key))
             doubts += [] if odd is None else [odd]
@@ -154,6 +156,16 @@ def align(data: TensorDictBase, layout: Layout, cleaning: Cleaning) -> AlignedBa
         tuple(doubts),
         tuple(changes),
     )
+
+
+def _require_each_player(layout: Layout, entry: Entry) -> None:
+    if comes_once(layout, entry.tensor):
+        raise ShapeError(
+            f"turn_key names {label(entry.key)} {list(entry.tensor.shape)}, with no flag for each player.",
+            fix=f"Give it the shape {list(layout.batch + layout.agents)}, True where that player decides. "
+            "ReadActionMask(turn_key=...) writes such an entry.",
+            entry="turn_key",
+        )
 
 
 def _version(tensor: Tensor) -> int:

@@ -27,7 +27,12 @@ def policy_metrics(loss: Any, call: Call, valid: Tensor, out: TensorDictBase) ->
         per_row["clip_fraction"] = (log_ratio.clamp(*getattr(loss, _upstream.CLIP_BOUNDS)) != log_ratio).to(
             ratio.dtype
         )
-        found |= {"ESS": _effective_share(valid, live.squeeze(-1)), "max_ratio": ratio.max()}
+        share = _effective_share(valid, live.squeeze(-1))
+        if (
+            call.batch.on_turn is not None
+        ):  # in games that start together, a player has no row at every other step
+            share = torch.where(valid.any(0), share, mean(valid.any(0), share))
+        found |= {"ESS": share, "max_ratio": ratio.max()}
     return found | metrics.means(valid, per_row)
 
 

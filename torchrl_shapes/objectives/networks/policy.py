@@ -13,6 +13,7 @@ from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
+from ... import values
 from ...distributions import MaskedCategorical, MaskedOneHotCategorical
 from ...distributions.base import MaskedDistribution
 from ...errors import ShapeError
@@ -115,8 +116,25 @@ def _build_many(call: Call, module: Any, data: TensorDictBase) -> dict[NestedKey
         at = join(module.in_keys[0], name)
         keys = {param: join(at, param) for param, _ in data[at].items()}
         params = aligned_parameters(call, data, keys, key, cls)
+        if isinstance(cls, type) and issubclass(cls, MaskedDistribution):
+            _refuse_greedy(call, params.get("temperature", kwargs.get("temperature", 1)))
         built[key] = _adapt_one(call, _OURS.get(cls, cls)(**params, **kwargs), key, batch)
     return built
+
+
+def _refuse_greedy(call: Call, temperature: float | Tensor) -> None:
+    """Once the mode moves, such a row's stored action has probability 0. Excluded rows hold 1 by now."""
+    if not call.is_stock or not call.checks_actions:
+        return
+    is_greedy = temperature == 0
+    if isinstance(is_greedy, Tensor) and not values.may_check("greedy", is_greedy):
+        call.record.doubts.append(is_greedy)
+    elif is_greedy.any() if isinstance(is_greedy, Tensor) else is_greedy:
+        raise ShapeError(
+            "temperature is 0 in rows that the loss scores, but a greedy policy has no gradient to follow.",
+            fix="Leave those rows out: make them False in the entry that turn_key names, or in a loss mask.",
+            entry="temperature",
+        )
 
 
 def _is_stock(module: Any) -> bool:
@@ -128,6 +146,8 @@ def _build_one(call: Call, module: Any, data: TensorDictBase, key: NestedKey) ->
     names = [name if isinstance(name, str) else name[-1] for name in module.dist_keys]
     keys = dict(zip(names, module.in_keys, strict=True))
     params = aligned_parameters(call, data, keys, key, cls)
+    if isinstance(cls, type) and issubclass(cls, MaskedDistribution):
+        _refuse_greedy(call, params.get("temperature", kwargs.get("temperature", 1)))
     if _is_stock(module):
         dist = _OURS.get(cls, cls)(**kwargs | params)
     else:
