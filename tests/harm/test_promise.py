@@ -3,7 +3,7 @@
 import warnings
 
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torchrl.modules import set_recurrent_mode
@@ -89,6 +89,11 @@ def replays(setup, batch):
 
 
 @settings(max_examples=2 * settings().max_examples)
+@example(100326)  # padding has the first trajectory's id
+@example(100436)  # the pieces of an episode follow each other across rows
+@example(100642)  # the same, time-major
+@example(101049)  # slices that were drawn twice share ids across rows
+@example(101111)  # slices end as done and start with "is_init"
 @given(st.integers(0, 2**31 - 1))
 def test_wrapped_estimators_and_losses_do_no_harm(seed):
     run(seed)

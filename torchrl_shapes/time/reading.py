@@ -165,6 +165,11 @@ class Reading:
         return bool((self.linked & self.open).any())
 
     @property
+    def keeps_ids(self) -> bool:
+        """Whether any two steps that TorchRL would join have one id."""
+        return self.evidence.ids is not None and bool((self.open & ~self.ids_differ).any())
+
+    @property
     def is_unbroken(self) -> bool:
         """Whether nothing speaks against this order."""
         unsound = self._has_only_is_init and self._ends_without_start.any()

@@ -142,6 +142,8 @@ def find_timeline(
     )
     _refuse_shuffle(gathered or in_place, gathered is not None, size, axis)
     timeline = Timeline(size, axis, in_place, gathered)
+    if time_dim is None and named is None and timeline.doubt is None:
+        timeline.doubt = _doubt_of_axis(gathered or in_place, size, axis)
     if warn:
         timeline.warn()
     return timeline
@@ -180,6 +182,10 @@ def _choose_axis(
         is_sound = rival.is_beyond_chance and not rival.shuffled(readings[1] is not None).any()
         if not (rival.is_confirmed and is_sound and (rival.is_unbroken or not first.is_confirmed)):
             continue
+        if first.keeps_ids and not rival.keeps_ids:  # the ids contradict it
+            continue
+        if first.is_unbroken and first.open.any() and not rival.knows_successors:
+            continue  # slices that were drawn twice, or that all end as done, look the same across rows
         if declared is None:
             return axis, *readings
         claim = f"time_dim gives axis {declared}" if named is None else f'axis {declared} is named "time"'
@@ -189,6 +195,20 @@ def _choose_axis(
             fix=f"{fix}.",
         )
     return usual, in_place, gathered
+
+
+def _doubt_of_axis(reading: Reading, size: Shape, axis: int) -> str | None:
+    """The pieces that `split_trajs` makes of one episode lead into each other too, under new ids."""
+    if reading.evidence.ids is None or reading.keeps_ids or not reading.joined.any():
+        return None
+    for other in range(len(size)):
+        rival = _read_along(reading.evidence, size, other, False)[0]
+        if other != axis and (rival.linked & rival.open & ~rival.ids_differ).any():
+            return (
+                f"The axes of batch size {list(size)} have two readings: steps may follow each other along "
+                f'axis {axis}, which we take, but ids last along axis {other}. Name the dim of time "time".'
+            )
+    return None
 
 
 def _read_along(evidence: Evidence, size: Shape, axis: int, named: bool) -> tuple[Reading, Reading | None]:

@@ -210,6 +210,8 @@ class _Restarting:
 def _restarting_pass(
     estimator: Any, rows: TensorDictBase, ends: Tensor, real: Tensor | None, options: dict[str, Any]
 ) -> _Values:
+    if real is not None:  # a state may run on into trailing padding, but a next value must not come from it
+        ends = ends | (real.flip(-1).cumsum(-1).flip(-1) == 1).to(ends.device)
     slots = ends & _goes_on(estimator, rows, ends) if estimator.shifted else ends
     slots = slots if real is None else slots & real.to(slots.device)
     rows = rows.copy().set(_FOLLOWS, ~rows["is_init"])
