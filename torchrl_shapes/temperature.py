@@ -16,12 +16,12 @@ _SAFE_DIVISOR = 1e-6  # from here up, real float32 logits can be divided without
 
 def apply_temperature(rows: Rows, temperature: float | Tensor) -> None:
     """Make `rows` the softmax of its logits over `temperature`. At 0, all mass is on the mode."""
+    if type(temperature) is float and temperature == 1:  # the default, on every call
+        return
     if not isinstance(temperature, Tensor):
         if not isinstance(temperature, Real) or not temperature >= 0:
             raise _negative(temperature)
         temperature = float(temperature)
-        if temperature == 1:
-            return
         if _SAFE_DIVISOR <= temperature < inf and rows.source.dtype in (torch.float32, torch.float64):
             return rows.replace_logits(rows.logits / temperature)
         temperature = rows.source.new_full(

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from .._upstream import are_plain
 
-_WORTH_PACKING = 1 << 16  # slots; below this, a plain copy takes less time than the calls to NumPy
+_WORTH_PACKING = 1 << 18  # slots; below this, a plain copy is faster to make and to read
 _SPARE_BYTES = 3  # the loops read four bytes at a time
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .bits import Bits, unpack
 
@@ -67,5 +68,5 @@ def unflat(logits: Tensor, mask: Tensor, sizes: Sequence[int]) -> Operands:
 
 def savable(tensor: Tensor) -> Tensor:
     """Autograd refuses to save a tensor that was collected under `inference_mode`."""
-    is_refused = not torch.compiler.is_compiling() and tensor.is_inference() and torch.is_grad_enabled()
+    is_refused = not is_compiling() and tensor.is_inference() and torch.is_grad_enabled()
     return tensor.clone() if is_refused else tensor

@@ -33,7 +33,10 @@ def score(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_compiling():
         return score_op(*given.flat(), action, name)[:2]
     if given.logits.requires_grad and torch.is_grad_enabled():
-        return _EagerScore.apply(given.logits, given, action, name)
+        logits, mask, sizes = given.flat()
+        return _EagerScore.apply(
+            logits, (given, mask, sizes, None if action is None else savable(action), name)
+        )
     return backends.load(name).forward(given, action)[:2]
 
 
@@ -66,19 +69,18 @@ def sample(given: Operands, draws: int) -> tuple[Tensor, Tensor]:
 
 class _EagerScore(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, given: Operands, action: Tensor | None, name: str) -> Any:
+    def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> Any:
+        given, mask, sizes, action, name = rest
         log_prob, entropy, stats = backends.load(name).forward(given, action)
-        with torch.enable_grad():
-            _, mask, sizes = given.flat()
-            ctx.save_for_backward(logits, mask, None if action is None else savable(action), stats)
+        ctx.save_for_backward(logits, mask, action, stats)
         ctx.options = sizes, name
         return log_prob, entropy
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         if torch.compiler.is_compiling():
-            return _gradient(ctx, score_backward_op, *d_results), None, None, None
-        return _gradient(ctx, _backward if are_plain(*d_results) else None, *d_results), None, None, None
+            return _gradient(ctx, score_backward_op, *d_results), None
+        return _gradient(ctx, _backward if are_plain(*d_results) else None, *d_results), None
 
 
 def _gradient(ctx: Any, fused: Any, *d_results: Tensor) -> Tensor:
