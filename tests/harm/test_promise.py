@@ -64,7 +64,9 @@ def run(seed):
     has_warned = any(issubclass(warning.category, ShapeWarning) for warning in caught)
     # SliceSampler overwrites the flag that made the collector change its ids.
     drops_a_flag = setup.source == "slices" and "count to 4, never done" in setup.transforms
-    assert not has_warned or setup.edits or drops_a_flag or setup.layout != "rows", setup
+    # A dead agent renews the ids within a slice, and one that is drawn twice repeats them across slices.
+    has_two_axes = setup.source == "slices" and setup.group and "compact_obs" in setup.collector
+    assert not has_warned or setup.edits or drops_a_flag or has_two_axes or setup.layout != "rows", setup
 
     is_plain_right = plain is not None and is_close(plain, expected)
     if not is_close(found, expected):
@@ -94,6 +96,9 @@ def replays(setup, batch):
 @example(100642)  # the same, time-major
 @example(101049)  # slices that were drawn twice share ids across rows
 @example(101111)  # slices end as done and start with "is_init"
+@example(200105)  # gathered by id, slices that were drawn twice follow each other by chance
+@example(200339)  # the same slices with nothing but ids
+@example(201123)  # a dropped flag with no observations
 @given(st.integers(0, 2**31 - 1))
 def test_wrapped_estimators_and_losses_do_no_harm(seed):
     run(seed)

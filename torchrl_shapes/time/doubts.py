@@ -9,8 +9,8 @@ EDITED = (
     'If it was edited, add a StepCounter, keep the collector\'s ids and name the dim "time".',
 )
 FLAGS_DROPPED = (
-    "the id changes with no flag set, but the observations lead on. Either a flag was dropped, or two "
-    "rollouts meet by chance.",
+    "the id changes with no flag set, but the observations or the count lead on. Either a flag was dropped, "
+    "or two rollouts meet by chance.",
     'If a flag was dropped, keep it in "next", or leave the ids out.',
 )
 COUNT_STALLS = (

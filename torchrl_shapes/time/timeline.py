@@ -182,8 +182,8 @@ def _choose_axis(
         is_sound = rival.is_beyond_chance and not rival.shuffled(readings[1] is not None).any()
         if not (rival.is_confirmed and is_sound and (rival.is_unbroken or not first.is_confirmed)):
             continue
-        if first.keeps_ids and not rival.keeps_ids:  # the ids contradict it
-            continue
+        if first.keeps_ids and (not rival.keeps_ids or (first.is_confirmed and readings[1] is not None)):
+            continue  # ids last along the usual axis, and along this one at most once they are gathered
         if first.is_unbroken and first.open.any() and not rival.knows_successors:
             continue  # slices that were drawn twice, or that all end as done, look the same across rows
         if declared is None:
