@@ -99,6 +99,7 @@ def replays(setup, batch):
 @example(200105)  # gathered by id, slices that were drawn twice follow each other by chance
 @example(200339)  # the same slices with nothing but ids
 @example(201123)  # a dropped flag with no observations
+@example(301006)  # a dropped flag among observations that repeat
 @given(st.integers(0, 2**31 - 1))
 def test_wrapped_estimators_and_losses_do_no_harm(seed):
     run(seed)

@@ -67,7 +67,7 @@ class Reading:
         self._observation_only = differs & ~by_bookkeeping & ~(proven & named)
         # In a flat batch, a count alone often goes on by chance where two rows meet.
         by_count = self.open & counts_on & ~restarts & (not self.observations_tell and not neighbours.all())
-        self._id_only = new_id & (self.joined | (only_id & counts_on) | by_count)
+        self._id_only = new_id & (self.joined | (only_id & (counts_on | (not neighbours.all()))) | by_count)
         self._collected, self._leads_on, self._restarts = collected, leads_on, restarts
 
     def arrange(self, fact: Array) -> Array:
