@@ -126,6 +126,12 @@ def _with_rows(rows: Rows, name: str, tensor: Tensor, width: int | None) -> Tens
             "for one chosen action use masked_log_prob.",
             entry=name,
         )
+    if tensor.ndim == 1 and len(tensor) > 1 and squeezed(rows.batch) == (len(tensor),):
+        raise ShapeError(
+            f"{name} {list(tensor.shape)} may be one number for each row, or one row that all share.",
+            fix=f"To share it, pass `{name}.unsqueeze(0)`. For one chosen action a row, use masked_log_prob.",
+            entry=name,
+        )
     shape = (*rows.batch, tensor.shape[-1])
     return (
         tensor.reshape(shape) if squeezed(own) == squeezed(rows.batch) else tensor.reshape(-1).expand(shape)

@@ -59,7 +59,12 @@ def test_no_mask_allows_every_action():
     plain = torch.distributions.Categorical(logits=logits)
     wanted = torch.nn.functional.cross_entropy(logits, target.float(), reduction="none")
     assert_close(masked_cross_entropy(logits, None, target), wanted)
-    assert_close(masked_cross_entropy(logits, None, target[0].double()), -(target[0] * plain.logits).sum(-1))
+    assert_close(
+        masked_cross_entropy(logits, None, target[0].double().unsqueeze(0)),
+        -(target[0] * plain.logits).sum(-1),
+    )
+    with pytest.raises(ShapeError, match=r"one number for each row.*unsqueeze\(0\)"):
+        masked_cross_entropy(logits, None, action)
     wanted = plain.log_prob(action), plain.entropy()
     assert_close((masked_log_prob(logits, None, action), masked_entropy(logits, None)), wanted)
     assert_close(masked_log_prob_and_entropy(logits, None, action), wanted)
