@@ -59,6 +59,12 @@ CLIP_BOUNDS = "_clip_bounds"  # the bounds of the log-ratio
 SAC_ENSEMBLE = "_vmap_qnetworkN0"  # (batch, params) -> the Q-networks' outputs, [networks, *batch]
 IQL_ENSEMBLE = "_vmap_qvalue_networkN0"  # the same
 
+# The method of `PettingZooWrapper` that is the last to see the masks as the environment gave them.
+PETTINGZOO_MASKS = "_update_action_mask"  # (batch, observations, infos) -> observations, infos
+
+# The hooks of a `Transform`, which TorchRL documents for subclasses.
+TRANSFORM_HOOKS = ("_inv_call", "_reset", "_reset_env_preprocess", "_step")
+
 # What `MaskedCategorical` sets or overrides, since the members that it inherits read them.
 CATEGORICAL_STATE = ("_mask", "_num_events", "_padding_side", "_padding_value", "_param", "_sparse_mask")
 

@@ -1,10 +1,10 @@
-"""`ReadActionMask`."""
+"""`ReadActionMask`, and how a mask fits an action space."""
 
 from .read_action_mask import ReadActionMask
 
 # Pickles of format 1 look these up here.
 from .sources import InfoKeeper as _InfoKeeper  # noqa: F401
 from .sources import _call_directly, _call_each, _call_through_wrappers  # noqa: F401
-from .spaces import Target as _Target  # noqa: F401
+from .targets import Target as _Target  # noqa: F401
 
 __all__ = ["ReadActionMask"]

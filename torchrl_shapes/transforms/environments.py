@@ -1,14 +1,6 @@
 """What kind of environment lies under the transforms."""
 
-from __future__ import annotations
-
-import math
-
-from torchrl.envs import (
-    EnvBase,
-    GymWrapper,
-    TransformedEnv,
-)
+from torchrl.envs import AsyncEnvPool, EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
 
 USE_DISABLED = "Pass GymWrapper a vector environment built with autoreset_mode=AutoresetMode.DISABLED."
 
@@ -24,11 +16,6 @@ def resets_itself(base: EnvBase) -> bool:
     return mode is not None and mode.name != "DISABLED"
 
 
-def gym_nvec(base: EnvBase) -> list[int]:
-    """The heads of a MultiDiscrete or MultiBinary space, which TorchRL turns into specs of several kinds."""
-    if not isinstance(base, GymWrapper):
-        return []
-    space = base.single_action_space if base.batch_size else base.action_space
-    if type(space).__name__ == "MultiBinary":
-        return [2] * math.prod(space.shape)
-    return space.nvec.flatten().tolist() if hasattr(space, "nvec") else []
+def holds_others(base: EnvBase) -> bool:
+    """Whether `base` runs other TorchRL environments, of which only the data and specs can be seen."""
+    return isinstance(base, SerialEnv | ParallelEnv | AsyncEnvPool)

@@ -1,25 +1,40 @@
-"""Where a mask comes from: `info`, a method or the action spec."""
+"""Where a mask comes from: the data, `info`, a method or the action spec."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import (
-    EnvBase,
-    GymLikeEnv,
-    GymWrapper,
-    OpenSpielWrapper,
-)
+from torchrl.envs import EnvBase, GymLikeEnv, GymWrapper, OpenSpielWrapper
 
 from ..errors import ShapeError
-from .environments import USE_DISABLED, resets_itself
-from .spaces import Target
+from ..keys import label
+from ..values import mask_of_indices
+from .environments import USE_DISABLED, holds_others, resets_itself
+from .targets import Path, Target
+
+
+class Moment(NamedTuple):
+    """One step or reset.
+
+    Attributes:
+        given, data: what the environment got, and what it returned.
+        rows: bool `[*batch]` after a partial reset, when the environment reports on these alone.
+    """
+
+    base: EnvBase
+    given: TensorDictBase
+    data: TensorDictBase
+    rows: Tensor | None
+    is_step: bool
+
+
+# Gives the mask's name for errors, and the mask as the environment has it.
+Source = Callable[[Target, Moment], tuple[str, Any]]
 
 
 class InfoKeeper:
@@ -33,47 +48,154 @@ class InfoKeeper:
         self.info = {key: copy(value) for key, value in info.items()} if "final_info" in info else info
 
 
-def last_info(base: EnvBase) -> dict[str, Any] | None:
-    readers = base.info_dict_reader if isinstance(base, GymLikeEnv) else []
-    return next((reader.info for reader in readers if isinstance(reader, InfoKeeper)), None)
+def keep_info(base: EnvBase) -> InfoKeeper | None:
+    """The keeper of the info of `base`, which is added if need be. None if `base` has no info."""
+    if not isinstance(base, GymLikeEnv):
+        return None
+    keeper = next((reader for reader in base.info_dict_reader if isinstance(reader, InfoKeeper)), None)
+    if keeper is None:
+        base.set_info_dict_reader(keeper := InfoKeeper())
+    return keeper
 
 
-def from_info(base: EnvBase, info: dict[str, Any], key: str, rows: Tensor | None, is_step: bool) -> Tensor:
-    missing = ShapeError(
-        f"info lacks {key!r} after a {'step' if is_step else 'reset'}.",
-        fix="Return it from reset() and from every step(), the last of an episode too.",
+def find_source(target: Target, now: Moment, indices_key: Path) -> Source:
+    """The first source that has a mask for `target`."""
+    base = now.base
+    if target.entry is not None:
+        return _from_data
+    if holds_others(base):
+        if now.data.get(indices_key, None) is not None:
+            return partial(_from_indices, indices_key)
+        raise ShapeError(
+            f"{type(base).__name__} passes on only the data of its environments, which has no "
+            f"{target.name!r}.",
+            fix="Append ReadActionMask inside the function that makes each of them.",
+        )
+    keeper = keep_info(base)
+    if keeper is not None and (target.is_in_info or target.name in keeper.info):
+        return partial(_from_info, keeper)
+    method = _find_method(base)
+    if method is not None and (target.takes_method or isinstance(method(base), Mapping)):
+        return partial(_from_method, method)
+    if isinstance(base, OpenSpielWrapper) and base.parallel:
+        raise ShapeError(
+            "In a game of simultaneous moves, TorchRL's OpenSpiel wrapper allows only action 0.",
+            fix='Load it as "turn_based_simultaneous_game(game=...())".',
+        )
+    spec = base.full_action_spec.get(target.space.key, None)
+    if getattr(spec, "mask", None) is None:
+        raise _not_found(target, base, list(keeper.info) if keeper else [], method is not None)
+    return _from_spec
+
+
+def _not_found(target: Target, base: EnvBase, info: list[str], has_method: bool) -> ShapeError:
+    method = "no action_masks() method"
+    if has_method:
+        method = "an action_masks() that does not say which action it is for"
+    found = (
+        f"Found no mask for {target.space.key!r}: no {target.name!r} in the observation "
+        f"{list(base.observation_spec.keys(True, True))} or the info {info}, {method}, and none on the "
+        "action spec."
     )
-    if key not in info:
-        raise missing
-    if not base.batch_size:
-        return to_tensor(info[key], False)
-    # Gymnasium says in "_key" which of the environments gave "key".
+    if target.nesting:
+        return _cannot_share(target, base, found)
+    fix = " Or return a dict of masks from action_masks(), with the actions' keys." * has_method
+    return ShapeError(found, fix=f"Pass its name: ReadActionMask(key).{fix}")
+
+
+def _cannot_share(target: Target, base: EnvBase, found: str) -> ShapeError:
+    return ShapeError(
+        f"The actions {base.action_keys} cannot share one {target.name!r}. {found}",
+        fix="Give a dict of masks with the actions' keys, or use a ReadActionMask(key, action_key=...) for "
+        "each.",
+    )
+
+
+def _from_data(target: Target, now: Moment) -> tuple[str, Any]:
+    assert target.entry is not None
+    mask = now.data.get(target.entry, None)
+    if mask is None and target.state is not None:  # a state that the environment left as it was
+        mask = now.given.get(target.entry, None)
+    if mask is None:
+        raise _missing(f"The data lacks {label(target.entry)}", now)
+    return target.name, mask
+
+
+def _from_indices(key: Path, target: Target, now: Moment) -> tuple[str, Any]:
+    return key[-1], mask_of_indices(now.data[key], target.space.mask_shape[-1])[0]
+
+
+def _from_spec(target: Target, now: Moment) -> tuple[str, Any]:
+    return "the action spec's mask", now.base.full_action_spec[target.space.key].mask
+
+
+def _from_method(method: Callable[[EnvBase], Any], target: Target, now: Moment) -> tuple[str, Any]:
+    return _pick("action_masks()", method(now.base), target, now.base)
+
+
+def _from_info(keeper: InfoKeeper, target: Target, now: Moment) -> tuple[str, Any]:
+    info, key = keeper.info, target.name
+    value = info.get(key)
+    if isinstance(value, np.ndarray) and f"_{key}" in info:
+        value = _of_each_environment(info, key, now)
+    if value is None:
+        raise _missing(f"info lacks {key!r}", now)
+    return _pick(f"info[{key!r}]", value, target, now.base)
+
+
+def _of_each_environment(info: dict[str, Any], key: str, now: Moment) -> np.ndarray | None:
+    """From the info of a vector environment, which says in "_key" which of them gave "key"."""
     values, is_given = info[key].copy(), info[f"_{key}"].copy()
-    if is_step and resets_itself(base) and (ended := info.get("_final_obs")) is not None:
+    if now.is_step and (ended := info.get("_final_obs")) is not None and resets_itself(now.base):
         final = info.get("final_info", {})  # For these, the info itself describes the next episode.
         if key not in final:
-            raise missing
+            return None
         values[ended], is_given[ended] = final[key][ended], final[f"_{key}"][ended]
-    if not is_given[slice(None) if rows is None else rows.cpu().numpy()].all():
-        raise missing
-    return to_tensor(values[np.where(is_given, np.arange(len(values)), is_given.argmax())], True)
+    if not is_given[slice(None) if now.rows is None else now.rows.cpu().numpy()].all():
+        return None
+    return values[np.where(is_given, np.arange(len(values)), is_given.argmax())]
 
 
-def find_method(base: EnvBase) -> Callable[[EnvBase], Any] | None:
-    """How to call ``action_masks()``, through Gymnasium's wrappers, which do not pass attributes on."""
+def _missing(what: str, now: Moment) -> ShapeError:
+    return ShapeError(
+        f"{what} after a {'step' if now.is_step else 'reset'}.",
+        fix="Return it from reset() and from every step(), the last of an episode too.",
+    )
+
+
+def _pick(name: str, value: Any, target: Target, base: EnvBase) -> tuple[str, Any]:
+    """This action's part of a dict of masks. As in Gymnasium, None there leaves an action free."""
+    if not isinstance(value, Mapping):
+        if target.nesting:
+            raise _cannot_share(target, base, f"{name} is not a dict.")
+        return name, value
+    for key in target.path:
+        if not isinstance(value, Mapping) or key not in value:
+            raise ShapeError(
+                f"{name} has no mask for {key!r}.",
+                fix="Give it the keys of the action space, with None for an action that needs no mask.",
+                entry=name,
+            )
+        name, value = f"{name}[{key!r}]", value[key]
+        if value is None:
+            return name, torch.ones(target.space.mask_shape, dtype=torch.bool)
+    return name, value
+
+
+def _find_method(base: EnvBase) -> Callable[[EnvBase], Any] | None:
+    """How to call `action_masks()`, through Gymnasium's wrappers, which do not pass attributes on."""
     if not isinstance(base, GymWrapper):
-        return _call_directly if hasattr(base, "action_masks") else None
+        return _call_directly if callable(getattr(base, "action_masks", None)) else None
     if not base.batch_size:
         return _call_through_wrappers if base.has_wrapper_attr("action_masks") else None
-    if not hasattr(base.unwrapped, "call") or not all(
-        base.unwrapped.call("has_wrapper_attr", "action_masks")
-    ):
+    vector = base.unwrapped
+    if not hasattr(vector, "call") or not all(vector.call("has_wrapper_attr", "action_masks")):
         return None
     if resets_itself(base):
         raise ShapeError(
             "action_masks() cannot give the last mask of an episode in a vector environment that resets "
             "itself.",
-            fix=f"{USE_DISABLED}",
+            fix=USE_DISABLED,
         )
     return _call_each
 
@@ -88,32 +210,3 @@ def _call_through_wrappers(base: EnvBase) -> Any:
 
 def _call_each(base: EnvBase) -> Any:
     return base.unwrapped.call("action_masks")
-
-
-def from_spec(base: EnvBase, target: Target) -> Tensor:
-    if isinstance(base, OpenSpielWrapper) and base.parallel:
-        raise ShapeError(
-            "In a game of simultaneous moves, TorchRL's OpenSpiel wrapper allows only action 0.",
-            fix='Load it as "turn_based_simultaneous_game(game=...())".',
-        )
-    mask = getattr(base.full_action_spec.get(target.action_key, None), "mask", None)
-    if mask is None:
-        raise ShapeError(
-            f"Found no mask for {target.action_key!r}: no {target.mask_key[-1]!r} in the observation "
-            f"{list(base.observation_spec.keys(True, True))} or the info {list(last_info(base) or ())}, no "
-            "action_masks() method, and none on the action spec.",
-            fix="Pass its name: ReadActionMask(key).",
-        )
-    return mask
-
-
-def to_tensor(value: Any, is_batched: bool) -> Tensor:
-    """A mask, or one for each environment. A multi-discrete mask may be a tuple with one for each head."""
-    if isinstance(value, Tensor):
-        return value
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return torch.from_numpy(value.copy())
-    if is_batched:
-        return torch.stack([to_tensor(row, False) for row in value])
-    is_by_head = isinstance(value, tuple | list) and len(value) and np.ndim(value[0])
-    return torch.from_numpy(np.concatenate(value) if is_by_head else np.array(value))

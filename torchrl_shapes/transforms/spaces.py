@@ -1,98 +1,192 @@
-"""How a mask fits an action space."""
+"""The one place that decides how a mask fits an action. `ReadActionMask` and `check` both ask it."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from math import prod
+from operator import mul
 from typing import Any
 
+import numpy as np
 import torch
-from tensordict.utils import NestedKey, unravel_key
+from tensordict import NestedKey
 from torch import Tensor
-from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
-from torchrl.envs import (
-    EnvBase,
-    GymLikeEnv,
-)
+from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
+from torchrl.envs import EnvBase, GymWrapper
 
 from ..errors import ShapeError
-from .environments import USE_DISABLED, base_env, gym_nvec, resets_itself
+from ..keys import label, parts
+from ..shapes import Shape, squeezed
+from .environments import base_env, holds_others
+from .gym_spaces import Heads, heads_of, kind_of, spaces_of, whole_space
 
 
-@dataclass
-class Target:
-    """One action and its mask."""
+@dataclass(frozen=True)
+class Space:
+    """A discrete action, as heads that each choose one of several values.
 
-    action_key: NestedKey
-    mask_key: tuple[str, ...]
-    shape: tuple[int, ...]
-    heads: tuple[int, ...]  # [heads, n] if the mask may also come as one row for each equal head.
-    entry: NestedKey | None  # Where the observation already has it.
-    is_in_info: bool = False
-    method: Callable[[EnvBase], Any] | None = None
-    last: Tensor | None = None
+    Attributes:
+        rows: the environments and agents, each of which has a mask of its own.
+        heads: how the heads of one action are arranged; `()` for a single head.
+        nvec: the size of each head, in row-major order.
+        mask_shape: the shape in which the mask is stored.
+        spec: a spec of the action that can hold a mask.
+        is_binary: it is a `MultiBinary`, whose mask may also be Gymnasium's 0, 1 and 2.
+        start: the number that the environment gives to the first value of each head, unless all are 0.
+        joint: the `nvec` of a `MultiDiscrete` that TorchRL made one head, with a value for each combination.
+    """
+
+    key: NestedKey
+    rows: Shape
+    heads: Shape
+    nvec: Shape
+    mask_shape: Shape
+    spec: TensorSpec
+    is_binary: bool = False
+    start: Tensor | None = None
+    joint: Shape = ()
+
+    @cached_property
+    def ends(self) -> frozenset[int]:
+        """Where each head ends, when they lie side by side."""
+        return frozenset(accumulate(self.nvec))
+
+    def within(self, axes: int) -> Space:
+        """The space of one row along the first `axes` of `rows`."""
+        return replace(self, rows=self.rows[axes:], mask_shape=self.mask_shape[axes:])
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether `shape` is `rows` followed by one flag for each value of each head, in their order."""
+        flags = self.after_rows(shape)
+        if flags is None or prod(flags) != sum(self.nvec):
+            return False
+        heads = squeezed(self.heads)
+        if len(flags) < 2 or (len(set(self.nvec)) == 1 and flags[: len(heads)] == heads):
+            return True  # side by side, or a board for each head
+        cuts = range(flags[-1], prod(flags), flags[-1])
+        return self.ends.issuperset(cuts) and _same_order(flags[:-1], heads)  # a grid of cells
+
+    def fits_heads(self, shape: Shape) -> bool:
+        """Whether `shape` is `rows` followed by one number for each head."""
+        rest = self.after_rows(shape)
+        return rest is not None and prod(rest) == len(self.nvec) and _same_order(rest, squeezed(self.heads))
+
+    def after_rows(self, shape: Shape) -> Shape | None:
+        """What follows `rows` in `shape`, without size-1 axes."""
+        rows, found = squeezed(self.rows), squeezed(shape)
+        return found[len(rows) :] if found[: len(rows)] == rows else None
 
 
-def find_target(env: EnvBase, action_key: NestedKey, name: str) -> Target:
-    spec, base = env.full_action_spec.get(action_key, None), base_env(env)
-    if resets_itself(base) and base.autoreset_mode.name != "SAME_STEP":
-        raise ShapeError(
-            f"Under {base.autoreset_mode}, which GymEnv(num_envs=...) uses, TorchRL stores the wrong "
-            "observations around the end of an episode, so no mask fits them.",
-            fix=f"{USE_DISABLED}",
-        )
-    nvec = gym_nvec(base)
-    shape = (*base.batch_size, sum(nvec)) if nvec and spec is not None else mask_shape(spec)
-    if shape is None:
-        found = "missing" if spec is None else type(spec).__name__
-        raise ShapeError(
-            f"The spec of {action_key!r} is {found}, but only a discrete action has a mask.",
-            fix=f"Pass a discrete one of {env.action_keys} as action_key=.",
-        )
-    group = () if isinstance(action_key, str) else action_key[:-1]
-    readers = base.info_dict_reader if isinstance(base, GymLikeEnv) else []
-    is_in_info = any(name in (getattr(reader, "info_spec", None) or ()) for reader in readers)
-    places = [] if is_in_info else [(*group, name), (*group, "observation", name)]
-    entry = next((key for key in places if _is_observed(env, key)), None)
-    if entry is not None and resets_itself(base) and _is_observed(base, entry):
-        raise ShapeError(
-            f"TorchRL loses the last dict observation of an episode, and {name!r} with it, when a vector "
-            "environment resets itself.",
-            fix=f"{USE_DISABLED}",
-        )
-    heads = (len(nvec), nvec[0]) if len(set(nvec)) == 1 else ()
-    return Target(action_key, (*group, name), shape, heads, entry)
+def _same_order(cells: Shape, heads: Shape) -> bool:
+    """Whether `cells` only merges or only splits the first axes of `heads`, and so transposes none."""
+    ours = set(accumulate(cells, mul))
+    theirs = {size for size in accumulate(heads, mul) if size <= prod(cells)}
+    return ours <= theirs or theirs <= ours
 
 
-def _is_observed(env: EnvBase, key: NestedKey) -> bool:
-    return unravel_key(key) in list(env.observation_spec.keys(True, True))
+def find_space(env: EnvBase, key: NestedKey) -> Space | None:
+    """The action at `key`, or None if it is not discrete."""
+    actions, base = env.full_action_spec, base_env(env)
+    spec = actions.get(key, None)
+    if spec is None:
+        return None
+    group = parts(key)[:-1]
+    rows = tuple((actions[group] if group else actions).shape)
+    space = _of_spec(key, rows, spec)
+    declared = _declared_heads(base, key, spec)
+    if declared is None:
+        return space
+    start = torch.from_numpy(declared.start) if declared.start.any() else None
+    if space is not None and len(space.nvec) < declared.nvec.size:
+        return replace(space, start=start, joint=tuple(declared.nvec.tolist()))
+    space = space or _of_spec(key, rows, _maskable(declared, rows, spec))
+    assert space is not None
+    is_flat = isinstance(base, GymWrapper) and kind_of(whole_space(base)) in ("MultiDiscrete", "MultiBinary")
+    return replace(
+        space,
+        heads=declared.nvec.shape,
+        mask_shape=(*rows, sum(space.nvec)) if is_flat else space.mask_shape,
+        is_binary=declared.kinds == {"MultiBinary"},
+        start=start,
+    )
 
 
-def mask_shape(spec: TensorSpec | None) -> tuple[int, ...] | None:
-    """The shape of the mask that ``spec`` takes, or None if it takes none."""
-    if isinstance(spec, OneHot | MultiOneHot):
+def as_stored_inside(space: Space, env: EnvBase, mask: TensorSpec) -> Space:
+    """`space`, with the flat mask that the environments inside a `SerialEnv` or the like have settled on."""
+    is_flat = tuple(mask.shape) == (*space.rows, sum(space.nvec))
+    return replace(space, mask_shape=tuple(mask.shape)) if is_flat and holds_others(base_env(env)) else space
+
+
+def spec_mask_shape(spec: Any) -> Shape | None:
+    """The shape that `spec.update_mask` takes, or None if it takes no mask."""
+    if isinstance(spec, OneHot):
         return tuple(spec.shape)
-    if isinstance(spec, MultiCategorical):
-        nvec = torch.atleast_1d(spec.nvec)
-        return (*spec.shape[:-1], int(nvec.reshape(-1, nvec.shape[-1])[0].sum()))
-    return (*spec.shape, int(spec.space.n)) if isinstance(spec, Categorical) else None
+    if isinstance(spec, Categorical) and (nvec := _last_heads(spec)) is not None:
+        return (*spec.shape[: -1 if isinstance(spec, MultiCategorical) else None], sum(nvec))
+    return None
 
 
-def mask_spec(spec: TensorSpec | None, mask: Tensor) -> None:
-    """Make random actions legal, as TorchRL's ActionMask does, even if later transforms add size-1 axes."""
-    shape = mask_shape(spec)
-    if spec is not None and shape is not None and math.prod(shape) == mask.numel():
-        mask = mask.reshape(shape).to(spec.device)
-        spec.update_mask(mask | ~mask.any(-1, keepdim=True))  # A spec cannot draw from an empty row.
+def _last_heads(spec: Any) -> Shape | None:
+    """The heads that lie along the last axis of the mask of `spec`. None if they differ between rows."""
+    if not isinstance(spec, MultiCategorical | MultiOneHot):
+        return (int(spec.space.n),)
+    nvec = torch.atleast_1d(torch.as_tensor(spec.nvec))
+    table = nvec.reshape(-1, nvec.shape[-1])
+    return tuple(table[0].tolist()) if (table == table[0]).all() else None
 
 
-def fit_to_space(name: str, mask: Tensor, target: Target) -> Tensor:
-    readings = (target.shape, target.shape[:-1] + (target.heads or target.shape[-1:]))
-    if not any([n for n in shape if n != 1] == [n for n in mask.shape if n != 1] for shape in readings):
+def _of_spec(key: NestedKey, rows: Shape, spec: Any) -> Space | None:
+    shape = spec_mask_shape(spec)
+    if shape is None or (last := _last_heads(spec)) is None:
+        return None
+    cells = shape[len(rows) : -1]
+    heads = (*cells, len(last)) if isinstance(spec, MultiCategorical | MultiOneHot) else cells
+    return Space(key, rows, heads, last * prod(cells), shape, spec, isinstance(spec, Binary))
+
+
+def _declared_heads(base: EnvBase, key: NestedKey, spec: Any) -> Heads | None:
+    """What Gymnasium's space says, unless a transform has changed the action. `start` is by agent."""
+    original, spaces = base.full_action_spec.get(key, None), spaces_of(base, key)
+    found = [x for x in map(heads_of, spaces) if x is not None]
+    if not found or type(original) is not type(spec) or original.shape != spec.shape:
+        return None
+    if len(found) < len(spaces) or not all(np.array_equal(x.nvec, found[0].nvec) for x in found):
         raise ShapeError(
-            f"{name} is {list(mask.shape)}, but the spec of {target.action_key!r} needs "
-            f"{list(target.shape)}.",
-            fix="Give one flag for each action, with multi-discrete heads side by side.",
+            f"The agents that share {label(key)} have different spaces: {spaces}.",
+            fix="Give each kind of agent a group of its own, with group_map=.",
+            entry=label(key),
         )
-    return mask.reshape(target.shape)
+    start = found[0].start if isinstance(base, GymWrapper) else np.stack([x.start for x in found])
+    return found[0]._replace(start=start)
+
+
+def _maskable(declared: Heads, rows: Shape, spec: Any) -> MultiCategorical:
+    """For TorchRL's box of integers or stack of unequal specs, neither of which holds a mask."""
+    table = declared.nvec.reshape(-1, declared.nvec.shape[-1])
+    # A spec can be masked only if all its cells have the same heads. Otherwise the action is flat.
+    nvec = declared.nvec if (table == table[0]).all() else table.flatten()
+    dtype = spec.dtype if isinstance(spec, Bounded) else torch.long
+    return MultiCategorical(nvec.tolist(), (*rows, *nvec.shape), spec.device, dtype)
+
+
+class SpecMasker:
+    """Makes a spec's random actions legal, as TorchRL's `ActionMask` does.
+
+    Later transforms may have added size-1 axes to the spec. If they changed more, it is left alone.
+    """
+
+    def __init__(self, spec: Any) -> None:
+        self.spec, self.shape = spec, spec_mask_shape(spec)
+        self.widths = self.shape and _last_heads(spec)
+
+    def __call__(self, mask: Tensor) -> None:
+        if not self.shape or not self.widths or prod(self.shape) != mask.numel():
+            return
+        mask = mask.reshape(self.shape).to(self.spec.device, copy=True)
+        # A spec cannot draw from a head with no legal value. Gymnasium and our distributions play 0 there.
+        for head in mask.split(self.widths, -1) if len(self.widths) > 1 else [mask]:
+            if not (is_open := head.any(-1)).all():
+                head[..., 0] |= ~is_open
+        self.spec.update_mask(mask)

@@ -1,0 +1,130 @@
+"""Which actions get a mask, where the data may already hold it, and where it is stored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tensordict import NestedKey
+from torchrl.data import Binary, TensorSpec
+from torchrl.envs import EnvBase, GymLikeEnv, GymWrapper
+
+from ..errors import ShapeError
+from ..keys import join, label, parts
+from .environments import USE_DISABLED, base_env, resets_itself
+from .forms import refuse_flags_for_ternary
+from .spaces import Space, as_stored_inside, find_space
+
+Path = tuple[str, ...]
+
+
+@dataclass
+class Target:
+    """One action and its mask.
+
+    Attributes:
+        group, name, nesting: the mask is stored under these, in turn.
+        path: the keys of this action in a dict of masks.
+        entry: where the environment's own data has the mask.
+        state: the spec of that entry, if the environment reads it back.
+        is_in_info: TorchRL copies it from `info` into the data, with zeros where it is missing.
+        takes_method: a bare array from `action_masks()` can only be meant for this action.
+        source: reads the mask. It is found at the first reset.
+    """
+
+    space: Space
+    group: Path
+    name: str
+    nesting: Path
+    path: Path
+    entry: NestedKey | None = None
+    state: TensorSpec | None = None
+    is_in_info: bool = False
+    takes_method: bool = False
+    source: Callable[..., tuple[str, Any]] | None = None
+
+    @property
+    def mask_key(self) -> Path:
+        return (*self.group, self.name, *self.nesting)
+
+    def beside(self, key: NestedKey) -> Path:
+        """The entry of that name in the action's group."""
+        path = parts(key)
+        if path[:-1] not in ((), self.group):
+            raise ShapeError(
+                f"{key!r} is not in the group of the action {self.space.key!r}.",
+                fix=f"Pass only its name, {path[-1]!r}.",
+            )
+        return (*self.group, path[-1])
+
+
+def find_targets(env: EnvBase, name: str, action_key: NestedKey | None) -> list[Target]:
+    """For `action_key`, or else for every discrete action of `env`."""
+    asked = env.action_keys if action_key is None else [join(action_key)]
+    discrete = [x for key in env.action_keys if (x := find_space(env, key)) is not None]
+    spaces = [space for space in discrete if space.key in asked]
+    if not spaces:
+        spec = env.full_action_spec.get(asked[0], None)
+        raise ShapeError(
+            f"The spec of {asked[0]!r} is {'missing' if spec is None else type(spec).__name__}, but only a "
+            "discrete action has a mask.",
+            fix=f"Pass one of {[x.key for x in discrete]} as action_key=."
+            if discrete
+            else "Leave ReadActionMask out, or make the action space discrete.",
+        )
+    targets = [_place(env, name, space, [x.key for x in spaces if x is not space]) for space in spaces]
+    for target in targets:
+        others = [sum(x.nvec) for x in discrete if x.key != target.space.key]
+        is_named = name == "action_mask" or sum(target.space.nvec) not in others
+        target.takes_method = len(targets) == 1 and is_named
+    return targets
+
+
+def _split(base: EnvBase, key: NestedKey) -> tuple[Path, Path, Path]:
+    """The group that holds the action, the group of its agents, and its keys within their action."""
+    path = parts(key)
+    if isinstance(base, GymWrapper):
+        return path[:-1], (), path
+    cut = path.index("action") if "action" in path[:-1] else len(path) - 1
+    return path[:cut], path[:cut], path[cut + 1 :] or path[cut:]
+
+
+def _place(env: EnvBase, name: str, space: Space, others: list[NestedKey]) -> Target:
+    base = base_env(env)
+    group, root, path = _split(base, space.key)
+    beside, nested = Target(space, group, name, (), path), Target(space, root, name, path, path)
+    neighbours = [_split(base, key) for key in others]
+    # The second is where a Gymnasium Dict has its masks, which a SerialEnv passes on.
+    places = [nested, Target(space, (), name, parts(space.key), path)]
+    places += [beside] * all(x[0] != group for x in neighbours)
+    default = nested if any(x[1] == root for x in neighbours) else beside
+    readers = base.info_dict_reader if isinstance(base, GymLikeEnv) else []
+    if any(name in (getattr(reader, "info_spec", None) or ()) for reader in readers):
+        default.is_in_info = True
+        return default
+    states = dict(env.full_state_spec.items(True, True))
+    specs = states | dict(env.observation_spec.items(True, True))
+    for target in places:
+        for inner in ((), ("observation",), ("info",)):
+            if (key := join(*target.group, *inner, name, *target.nesting)) in specs:
+                _refuse_lossy(base, space, key, specs[key])
+                target.entry, target.state = key, states.get(key)
+                target.space = as_stored_inside(space, env, specs[key])
+                return target
+    return default
+
+
+def _refuse_lossy(base: EnvBase, space: Space, key: NestedKey, spec: TensorSpec) -> None:
+    if resets_itself(base) and key in base.observation_spec.keys(True, True):
+        raise ShapeError(
+            f"TorchRL loses the last dict observation of an episode, and {label(key)} with it, when a vector "
+            "environment resets itself.",
+            fix=USE_DISABLED,
+        )
+    if space.is_binary and isinstance(spec, Binary) and space.fits_heads(tuple(spec.shape)):
+        raise refuse_flags_for_ternary(label(key))
+    if space.joint == (2, 2):
+        raise ShapeError(
+            f"{label(key)} [2, 2] has two readings: a row for each head, or a flag for each combination.",
+            fix="Put the heads side by side, as [4]. For combinations, make the action space Discrete(4).",
+            entry=label(key),
+        )
