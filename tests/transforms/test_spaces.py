@@ -71,7 +71,7 @@ def test_every_action_is_legal_or_an_error_says_why(space, form, source, kind, c
         return
     event("legal")
     # Some of the judges' masks are empty, which is worth a finding.
-    assert [x for x in check(batch, env=env).findings if "No legal action" not in x.found] == []
+    assert [x for x in check(batch, env=env).findings if "no legal" not in x.found.lower()] == []
 
 
 MUST_WORK = [

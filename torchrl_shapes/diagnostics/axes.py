@@ -10,7 +10,8 @@ from ..keys import join, label
 from ..objectives.probe import Shaped
 from ..shapes import Shape, squeezed
 from .report import Finding
-from .sandbox import attempt, describe, harm
+from .results import cannot_run
+from .sandbox import attempt, harm
 from .subject import Subject, refusal
 
 
@@ -79,9 +80,3 @@ def findings(subject: Subject, has_faults: bool) -> Iterator[Finding]:
             "padding in the advantage's statistics, and advantages that run across fragments.",
             "Use wrap(loss).",
         )
-
-
-def cannot_run(error: Exception) -> Finding:
-    return Finding(
-        "loss", "loss", describe(error), "The loss cannot run on this batch.", "Call it for the traceback."
-    )

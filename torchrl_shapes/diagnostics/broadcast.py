@@ -1,7 +1,7 @@
-"""Finds operations that broadcast a batch axis against itself, in any loss.
+"""Finds operations that broadcast an axis of rows, agents or tokens against itself, in any loss.
 
 An operation is a suspect if it makes a square out of operands that have none. The loss is then run again with
-one batch axis at a size that occurs nowhere else. A square that grew with it is an outer product over rows;
+one axis at a size that occurs nowhere else. A square that grew with it is an outer product over rows;
 one that is gone was a coincidence of equal sizes.
 """
 
@@ -17,10 +17,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torchrl.objectives import LossModule
 
 from ..shapes import Shape
-from .report import Finding
-from .sandbox import attempt, describe, tensors
+from .report import Finding, Unexamined
+from .sandbox import describe, tensors, watch
 
 # These broadcast their inputs and then reduce, so their result does not show it.
 _REDUCING = ("_loss", "broadcast_tensors", "cosine_similarity", "cross_entropy", "with_logits", "kl_div")
@@ -30,8 +31,11 @@ _LIBRARIES = tuple(Path(path).parent for path in (torch.__file__, tensordict.__f
 class _Watcher(TorchFunctionMode):
     """Notes, by file and line, each square's size and each pair of sizes that would not broadcast."""
 
-    def __init__(self) -> None:
+    def __init__(self, loss: Any) -> None:
         super().__init__()
+        self.loss_class = type(loss)
+        self.in_networks: set[str] = set()
+        self.from_vectors: set[str] = set()  # no operand has a square of its own
         self.squares: dict[str, tuple[set[int], str]] = {}
         self.clashes: dict[str, tuple[list[set[int]], str]] = {}
 
@@ -68,7 +72,17 @@ class _Watcher(TorchFunctionMode):
                     f"{name} broadcasts {' and '.join(str(list(x)) for x in shapes)} into {list(joint)}{line}"
                 )
                 self.squares.setdefault(place, (set(), text))[0].update(sizes)
+                if self._is_in_a_network():
+                    self.in_networks.add(place)
+                if all(joint.count(n) == 2 for n in sizes):
+                    self.from_vectors.add(place)
         return out
+
+    def _is_in_a_network(self) -> bool:
+        frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "forward")
+        module = next((x for frame in frames if isinstance(x := frame.f_locals.get("self"), nn.Module)), None)
+        is_loss = isinstance(module, self.loss_class | LossModule) or "Loss" in type(module).__name__
+        return module is not None and not is_loss
 
 
 def caller() -> tuple[str, str]:
@@ -95,16 +109,29 @@ def _resize(data: Any, axis: int, rows: Tensor) -> Any:
     return data
 
 
-def findings(batch: Any, shape: Shape, loss: Any) -> Iterator[Finding]:
+def _resize_inner(data: Any, ndim: int, size: int, rows: Tensor, only_groups: bool) -> Any:
+    """Resize each entry's first axis of `size` after the batch dims, or only groups of so many agents."""
+    is_table = isinstance(data, TensorDictBase)
+    if isinstance(data, Tensor | np.ndarray | TensorDictBase) and size in data.shape[ndim:]:
+        return _resize(data, data.shape.index(size, ndim), rows) if is_table or not only_groups else data
+    if not is_table and not isinstance(data, Mapping):
+        return data
+    entries = {key: _resize_inner(value, ndim, size, rows, only_groups) for key, value in data.items()}
+    return data.empty().update(entries) if is_table else entries
+
+
+def findings(batch: Any, shape: Shape, loss: Any) -> Iterator[Finding | Unexamined]:
     """`batch` is a TensorDict or a dict, whose entries start with `shape`."""
     weights = loss.state_dict().values() if isinstance(loss, nn.Module) else ()
     taken = {n for x in (*weights, *dict(tensors(batch)).values()) if isinstance(x, Tensor) for n in x.shape}
     primes = (n for n in count(23, 2) if all(n % d for d in range(3, n, 2)))
     prime = next(n for n in primes if all(size % n for size in taken if size))
-    runs = not isinstance(attempt(loss, batch, given := _Watcher()), Exception)
+    runs = watch(loss, batch, given := _Watcher(loss)) is None
     found: dict[str, str] = {}
     for axis in [axis for axis, size in enumerate(shape) if size > 1] or range(len(shape))[:1]:
-        error = attempt(loss, _resize(batch, axis, torch.arange(prime) % shape[axis]), resized := _Watcher())
+        error = watch(
+            loss, _resize(batch, axis, torch.arange(prime) % shape[axis]), resized := _Watcher(loss)
+        )
         for place, (sizes, text) in resized.squares.items():
             if place in given.squares and sizes - given.squares[place][0]:
                 found[place] = given.squares[place][1]
@@ -114,12 +141,42 @@ def findings(batch: Any, shape: Shape, loss: Any) -> Iterator[Finding]:
             found |= {
                 at: text for at, (pairs, text) in resized.clashes.items() if {prime, shape[axis]} in pairs
             }
-        if isinstance(error, Exception) and runs and not found:
-            text = f"It does not run with {prime} rows along axis {axis}: {describe(error)}"
-            effect = "That axis was not fully searched for broadcasts."
-            yield Finding("broadcast", "loss", text, effect, "None needed.", failure=False)
+        if error is not None and runs and not found:
+            yield Unexamined(
+                f"Broadcasts along batch axis {axis}, since the loss does not run with {prime} rows there: "
+                f"{describe(error)}"
+            )
+    for place, (sizes, text) in given.squares.items():
+        for size in sorted(sizes) if place not in found else ():
+            verdict = _is_over_inner_axis(batch, len(shape), loss, given, place, size, prime)
+            if verdict:
+                found[place] = text
+            elif verdict is None:
+                yield Unexamined(f"Whether agents or tokens are meant to meet in pairs at {place}: {text}")
     for place, text in found.items():
-        effect = "Each row meets every other row's values, so the gradient no longer tells them apart."
+        effect = (
+            "Each row, agent or token meets all the others' values, so the gradient cannot tell them apart."
+        )
         yield Finding(
             "broadcast", place, text, effect, "Give both operands the same axes, with squeeze or unsqueeze."
         )
+
+
+def _is_over_inner_axis(
+    batch: Any, ndim: int, loss: Any, given: _Watcher, place: str, size: int, prime: int
+) -> bool | None:
+    """Whether the square at `place` is over an axis that follows the batch dims. None if unknown."""
+    counts = [tensor.shape[ndim:].count(size) for _, tensor in tensors(batch)]
+    if not any(counts):
+        return False
+    if place in given.in_networks:  # attention and graph layers compare all pairs on purpose
+        return None
+    groups = batch.values(True) if isinstance(batch, TensorDictBase) else ()
+    has_agents = any(isinstance(x, TensorDictBase) and size in x.shape[ndim:] for x in groups)
+    for only_groups in (True, False) if has_agents else (False,):
+        data = _resize_inner(batch, ndim, size, torch.arange(prime) % size, only_groups)
+        error = watch(loss, data, resized := _Watcher(loss))
+        if (has_grown := prime in resized.squares.get(place, [()])[0]) or error is None:
+            return has_grown
+    # A network that is built for so many agents runs with no other number. No other axis has their size.
+    return True if has_agents and max(counts) == 1 and place in given.from_vectors else None

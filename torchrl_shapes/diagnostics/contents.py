@@ -1,6 +1,6 @@
-"""Findings about what the batch holds: actions, masks, non-finite numbers and leading dims."""
+"""Findings about what the batch holds: dead ends, graphs, non-finite numbers and leading dims."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from math import inf
 from typing import Any
 
@@ -14,35 +14,6 @@ from ..shapes import squeezed
 from .report import Finding
 from .sandbox import tensors
 from .subject import Subject
-
-
-def actions(subject: Subject, widths: Mapping[Any, int]) -> Iterator[Finding]:
-    """Actions out of range or forbidden, and rows that allow none. `widths` are the specs'."""
-    for head in subject.probe.heads:
-        if (faults := subject.probe.action_faults(head, widths.get(head.key))) is None:
-            continue
-        name = label(head.key)
-        if (bad := faults.out_of_range).any():
-            allowed = (
-                "one-hot" if head.kind == "one-hot" else f"an index below {', '.join(map(str, faults.nvec))}"
-            )
-            effect = "Plain TorchRL raises, or gives -100 a log-prob of 0 without an error."
-            fix = "Store the action that the policy chose. Exclude padding with a loss mask."
-            yield Finding("action", name, f"Not {allowed} in {values.name_rows(bad)}.", effect, fix)
-        if (bad := faults.forbidden).any():
-            effect = "Its log-prob is -inf: plain TorchRL drops the gradient and logs an infinite kl_approx."
-            fix = "Store the mask that the policy saw, and draw random actions under it (ActionMask)."
-            yield Finding("action", name, f"Forbidden by its mask in {values.name_rows(bad)}.", effect, fix)
-        if (bad := faults.no_legal_action).any():
-            effect = "These rows teach nothing, yet count in every mean. Plain TorchRL gives NaN or raises."
-            fix = "Allow a no-op action, or exclude the rows with a loss mask."
-            yield Finding(
-                "mask",
-                label(head.mask or head.key),
-                f"No legal action in {values.name_rows(bad)}.",
-                effect,
-                fix,
-            )
 
 
 def dead_ends(subject: Subject) -> Iterator[Finding]:

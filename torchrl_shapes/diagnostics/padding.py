@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ..objectives import probe
 from .broadcast import caller
 from .report import Finding
-from .sandbox import attempt, harm
+from .sandbox import attempt, harm, watch
 
 _NOT_THE_USERS = (Path(torchrl.__file__).parent, Path(__file__).parents[1])
 _REDUCING = ("mean", "sum", "_loss", "cross_entropy", "with_logits", "kl_div")
@@ -44,7 +44,7 @@ def findings(batch: TensorDictBase, loss: Any) -> Iterator[Finding]:
     masks = probe.mask_keys(loss, batch)
     if not isinstance(loss, nn.Module) or all(batch[key].all() for key in masks):
         return
-    if isinstance(attempt(loss, batch, watcher := _Watcher(batch.numel())), Exception) or not watcher.places:
+    if watch(loss, batch, watcher := _Watcher(batch.numel())) or not watcher.places:
         return
     # Copies of one row, since a second copy of the whole batch would leave a plain mean as it is.
     extra = batch[(0,) * batch.ndim].expand(batch.shape).clone()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import values
 from ..excluded import any_agent
 from ..keys import label
-from .report import Finding
+from .report import Finding, Unexamined
 from .sandbox import isolated
 from .subject import Subject
 
@@ -19,8 +19,11 @@ def _gap(subject: Subject, seed: int = 0, recurrent: bool = True) -> Any:
         return subject.probe.log_ratio(recurrent)
 
 
-def findings(subject: Subject) -> Iterator[Finding]:
+def findings(subject: Subject, on_policy: bool) -> Iterator[Finding | Unexamined]:
     if (gap := _gap(subject)) is None:
+        return
+    if not on_policy:
+        yield Unexamined("Whether the policy reproduces the stored log-probs, since on_policy is False.")
         return
     tolerance = max(2e-3, 16 * torch.finfo(gap.dtype).eps)
     if (bad := gap.abs() > tolerance).any():

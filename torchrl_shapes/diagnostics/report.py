@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from html import escape
 from textwrap import fill
+from typing import NamedTuple
 
 from ..errors import ShapeError
 from ..shapes import Shape
@@ -13,7 +14,8 @@ class Finding:
     """One fault, or one thing worth knowing if `failure` is False.
 
     Attributes:
-        kind: "shape", "action", "mask", "non-finite", "log-prob", "spec", "broadcast" or "loss".
+        kind: "shape", "action", "mask", "non-finite", "log-prob", "spec", "broadcast", "n-step" or
+            "loss".
         entry: the key in the batch; for a broadcast, the file and line.
         found: what was found.
         effect: what it does to training.
@@ -28,12 +30,25 @@ class Finding:
     failure: bool = True
 
 
+class Unexamined(NamedTuple):
+    """Something that `check` could not look at, as a sentence."""
+
+    text: str
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
-    """All findings, and for each entry that was looked at, its shape and the one expected."""
+    """What `check` found, and what it could not look at.
+
+    Attributes:
+        findings: the faults and notes.
+        shapes: for each entry that was looked at, its name, its shape and the one expected.
+        unexamined: one sentence for each thing that `ok` says nothing about.
+    """
 
     findings: tuple[Finding, ...]
     shapes: tuple[tuple[str, Shape, Shape], ...]
+    unexamined: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -72,6 +87,11 @@ class Report:
                 for name, text in lines
             ]
             blocks.append("\n".join([title, *wrapped]))
+        if self.unexamined:
+            gaps = [
+                fill(text, 100, initial_indent="  - ", subsequent_indent=" " * 4) for text in self.unexamined
+            ]
+            blocks.append("\n".join(["Not examined:", *gaps]))
         return "\n\n".join(filter(None, blocks))
 
     def _repr_html_(self) -> str:
@@ -86,4 +106,7 @@ class Report:
             + "</ul>"
             for title, lines in self._sections()
         )
+        if self.unexamined:
+            gaps = "".join(f"<li>{escape(text)}</li>" for text in self.unexamined)
+            sections += f"<p><b>Not examined</b></p><ul>{gaps}</ul>"
         return f"<div><p><b>{self._title()}</b></p><table>{rows}</table>{sections}</div>"

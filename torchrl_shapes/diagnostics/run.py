@@ -1,6 +1,6 @@
 """`check`, which asks each kind of finding in turn."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,10 +9,11 @@ from tensordict import TensorDict, TensorDictBase
 from .._upstream import uncompiled
 from ..nested import dense
 from ..objectives import probe
-from . import axes, broadcast, contents, padding, ratios, specs, turns
-from .report import Finding, Report
+from ..shapes import Shape
+from . import axes, broadcast, contents, legality, n_step, padding, ratios, results, specs, turns
+from .report import Finding, Report, Unexamined
 from .sandbox import attempt, isolated
-from .subject import Subject, of_action, of_loss
+from .subject import Actions, Subject, actions_of, of_each_action, of_loss
 
 
 def check(
@@ -39,45 +40,73 @@ def check(
             if uneven and is_supported and not isinstance(attempt(loss, batch), Exception):
                 table = table.unsqueeze(0)  # one step
             elif uneven:
-                return Report((*uneven, *contents.non_finite(batch, None)), ())
+                rest = Unexamined("All else, since the entries do not form one batch.")
+                return _report([*uneven, *contents.non_finite(batch, None), rest], [])
             else:
                 rows = {key: tensor for key, tensor in contents.tensors(batch) if tensor.ndim}
                 table = TensorDict(rows, next(iter(rows.values())).shape[:1] if rows else [0])
         if 0 in table.batch_size:
             raise ValueError(f"The batch has size {list(table.batch_size)}, so there is nothing to check.")
 
-        given, table = table, dense(table).detach().clone()
-        subjects = [of_loss(table, loss)] if is_supported else _action_groups(table, env)
-        found = list(contents.attached(given, subjects[0])) if is_supported else []
-        found += contents.non_finite(table, subjects[0].probe.valid if len(subjects) == 1 else None)
         # TorchRL's shapes say nothing about a plain dict that no TorchRL loss reads.
         is_torchrl = is_supported or isinstance(batch, TensorDictBase)
+        given, table, known = table, dense(table).detach().clone(), actions_of(env)
+        subjects = [of_loss(table, loss)] if is_supported else list(of_each_action(table, env, known))
+        found: list[Finding | Unexamined] = list(
+            contents.attached(given, subjects[0]) if is_supported else ()
+        )
+        found += contents.non_finite(table, subjects[0].probe.valid if len(subjects) == 1 else None)
+        found += n_step.findings(table)
         for subject in subjects:
-            found += _about(subject, env, on_policy, is_torchrl)
+            found += _about(subject, env, known, on_policy, is_torchrl)
         if loss is not None:
             given = table if is_torchrl else batch
             found += broadcast.findings(given, tuple(table.batch_size), loss)
             found += padding.findings(table, loss) if is_torchrl else ()
-            if not any(x.failure for x in found) and isinstance(result := attempt(loss, given), Exception):
-                found.append(axes.cannot_run(result))
-    shapes = [row for subject in subjects for row in axes.table(subject) if is_torchrl]
-    return Report(tuple(dict.fromkeys(found)), tuple(shapes))
+            # Any other fault may be why the loss fails, or may hide what it reads.
+            if not _fails(found):
+                found += results.not_finite(loss, given)
+            else:
+                found.append(
+                    Unexamined("Whether the loss and its gradients are finite. Mend the faults first.")
+                )
+            if is_torchrl and not _fails(found, "shape", "broadcast", "loss", "non-finite"):
+                found += [x for subject in subjects for x in results.unread_masks(subject, loss, known)]
+    found += _not_given(loss, env, is_supported)
+    return _report(found, [row for subject in subjects for row in axes.table(subject) if is_torchrl])
 
 
-def _action_groups(batch: TensorDictBase, env: Any) -> list[Subject]:
-    named = [] if env is None else env.action_keys
-    keys = [key for key, _ in contents.tensors(batch) if key in named or "action" in (key, key[-1])]
-    return [of_action(batch, key) for key in keys if key[0] != "next"]
-
-
-def _about(subject: Subject, env: Any, on_policy: bool, with_axes: bool) -> Iterator[Finding]:
-    actions = list(contents.actions(subject, {} if env is None else specs.widths(env)))
+def _about(
+    subject: Subject, env: Any, known: Actions, on_policy: bool, with_axes: bool
+) -> Iterator[Finding | Unexamined]:
+    actions = list(legality.findings(subject, known))
     if with_axes:
-        yield from axes.findings(subject, any(finding.kind == "action" for finding in actions))
+        yield from axes.findings(subject, _fails(actions, "action"))
     yield from actions
     yield from contents.dead_ends(subject)
     yield from turns.findings(subject)
-    if on_policy:
-        yield from ratios.findings(subject)
+    yield from ratios.findings(subject, on_policy)
     if env is not None:
-        yield from specs.findings(subject, env)
+        yield from specs.findings(subject, env, known)
+
+
+def _fails(found: Iterable[Finding | Unexamined], *kinds: str) -> bool:
+    """Whether there is a fault of one of these kinds, or of any."""
+    return any(isinstance(x, Finding) and x.failure and (not kinds or x.kind in kinds) for x in found)
+
+
+def _not_given(loss: Any, env: Any, is_supported: bool) -> Iterator[Unexamined]:
+    if loss is None:
+        yield Unexamined("The loss, its gradients, the stored log-probs and what reads the masks. Pass loss.")
+    elif not is_supported:
+        yield Unexamined(
+            "The shapes of the networks' outputs, and the stored log-probs. Wrap the loss with a LossSpec."
+        )
+    if env is None:
+        yield Unexamined("Whether actions, masks and heads fit the environment's specs. Pass env.")
+
+
+def _report(found: Iterable[Finding | Unexamined], shapes: list[tuple[str, Shape, Shape]]) -> Report:
+    unique = dict.fromkeys(found)
+    findings = tuple(x for x in unique if isinstance(x, Finding))
+    return Report(findings, tuple(shapes), tuple(x.text for x in unique if isinstance(x, Unexamined)))

@@ -3,8 +3,8 @@
 import random
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from ..keys import label
 from ..nested import as_tensor, stacked
 
 
@@ -56,7 +57,7 @@ def copied(thing: Any) -> Any:
 
 
 @contextmanager
-def _restoring_modules() -> Iterator[None]:
+def _restoring_modules() -> Iterator[Iterable[nn.Module]]:
     """Put back the buffers and gradients of each module that is called: a function cannot be copied."""
     saved: dict[nn.Module, tuple[Any, Any]] = {}
     thread = threading.get_ident()
@@ -70,7 +71,7 @@ def _restoring_modules() -> Iterator[None]:
 
     with register_module_forward_pre_hook(save):
         try:
-            yield
+            yield saved.keys()
         finally:
             for module, (buffers, gradients) in reversed(saved.items()):
                 for name, buffer, old in buffers:
@@ -80,31 +81,68 @@ def _restoring_modules() -> Iterator[None]:
                     parameter.grad = gradient
 
 
-def attempt(loss: Any, batch: Any, watcher: Any = None) -> Tensor | Exception:
-    """Run `loss` on `batch`, both copied. Returns its losses and gradients as a vector, or the error."""
+def outcome(loss: Any, batch: Any) -> dict[str, Tensor] | Exception:
+    """Run `loss` on `batch`, both copied. Returns its terms and gradients by name, or the error."""
     loss, batch = copied(loss), copied(batch)
     try:
         with isolated(), torch.enable_grad():
-            if isinstance(loss, nn.Module) and watcher is None:
-                return _numbers(loss, loss(batch))
-            with (
-                nullcontext() if isinstance(loss, nn.Module) else _restoring_modules(),
-                watcher or nullcontext(),
-            ):
-                loss(batch)
-            return torch.zeros(0)
+            if isinstance(loss, nn.Module):
+                terms = _terms(loss(batch))
+                return terms | _gradients(terms, dict(loss.named_parameters()))
+            with _restoring_modules() as called:
+                terms = _terms(loss(batch))
+                parameters = {
+                    f"{type(module).__name__}.{name} (module {at})": parameter
+                    for at, module in enumerate(called)
+                    for name, parameter in module.named_parameters(recurse=False)
+                }
+                own = {
+                    f"the gradient of {name}": x.grad for name, x in parameters.items() if x.grad is not None
+                }
+                return terms | (own or _gradients(terms, parameters))  # it may have called backward itself
     except Exception as error:  # whatever the user's code raises is a result
         return error
 
 
-def _numbers(loss: nn.Module, out: Any) -> Tensor:
-    is_named = isinstance(out, (TensorDictBase, dict))
-    terms = [value for key, value in out.items() if str(key).startswith("loss")] if is_named else [out]
-    terms = [term.mean() for term in terms if isinstance(term, Tensor)]
-    parameters = [parameter for parameter in loss.parameters() if parameter.requires_grad]
-    if parameters and any(term.requires_grad for term in terms):
-        terms += torch.autograd.grad(torch.stack(terms).sum(), parameters, materialize_grads=True)
-    return torch.cat([torch.zeros(0), *(term.detach().flatten().float().cpu() for term in terms)])
+def attempt(loss: Any, batch: Any) -> Tensor | Exception:
+    """The `outcome` as one vector."""
+    found = outcome(loss, batch)
+    if isinstance(found, Exception):
+        return found
+    return torch.cat([torch.zeros(0), *(x.detach().flatten().float().cpu() for x in found.values())])
+
+
+def watch(loss: Any, batch: Any, watcher: AbstractContextManager[Any]) -> Exception | None:
+    """Run `loss` on `batch`, both copied, inside `watcher`. Returns its error."""
+    loss, batch = copied(loss), copied(batch)
+    try:
+        restoring = nullcontext() if isinstance(loss, nn.Module) else _restoring_modules()
+        with isolated(), torch.enable_grad(), restoring, watcher:
+            loss(batch)
+    except Exception as error:
+        return error
+    return None
+
+
+def _terms(out: Any) -> dict[str, Tensor]:
+    """What is minimised: the entries whose name starts with "loss", else those with a gradient, else all."""
+    found = {
+        label(key): tensor
+        for key, tensor in tensors(out if isinstance(out, TensorDictBase | Mapping) else {"loss": out})
+        if tensor.is_floating_point()
+    }
+    terms = {name: x for name, x in found.items() if name.startswith("loss")}
+    terms = terms or {name: x for name, x in found.items() if x.requires_grad} or found
+    return {name: term.mean() for name, term in terms.items()}
+
+
+def _gradients(terms: dict[str, Tensor], parameters: dict[str, Any]) -> dict[str, Tensor]:
+    learned = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+    if not learned or not any(term.requires_grad for term in terms.values()):
+        return {}
+    total = torch.stack(list(terms.values())).sum()
+    gradients = torch.autograd.grad(total, list(learned.values()), materialize_grads=True)
+    return {f"the gradient of {name}": x for name, x in zip(learned, gradients, strict=True)}
 
 
 def describe(error: Exception) -> str:

@@ -3,38 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from tensordict import NestedKey
 from torch import Tensor
-from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot
+from torchrl.data import Bounded, OneHot
 
 from ..excluded import any_agent
 from ..keys import label
-from ..shapes import squeezed
+from ..objectives.probe import Head
+from ..shapes import Shape, squeezed
+from ..transforms import Space, own_inverses
 from ..values import name_rows
 from .report import Finding
-from .subject import Subject
+from .subject import Actions, Subject
 
 
-def widths(env: Any) -> dict[NestedKey, int]:
-    """For each action, how wide a policy head must be."""
-    return {key: _width(spec) for key, spec in env.full_action_spec_unbatched.items(True, True)}
-
-
-def _nvec(spec: Any) -> list[int]:
-    nvec = torch.as_tensor(spec.nvec)
-    return nvec.reshape(-1, nvec.shape[-1])[0].tolist()
-
-
-def _width(spec: Any) -> int:
-    if isinstance(spec, MultiCategorical):
-        return sum(_nvec(spec))
-    if isinstance(spec, Categorical) and not isinstance(spec, Binary):
-        return int(spec.n)
-    return spec.shape[-1] if spec.shape else 1
-
-
-def findings(subject: Subject, env: Any) -> Iterator[Finding]:
+def findings(subject: Subject, env: Any, known: Actions) -> Iterator[Finding]:
     specs = env.full_action_spec_unbatched
     for head in subject.probe.heads:
         action, name = subject.batch.get(head.key, None), label(head.key)
@@ -46,41 +28,48 @@ def findings(subject: Subject, env: Any) -> Iterator[Finding]:
                 "spec", name, found, "It never gets what the policy chose.", "Use its key in out_keys."
             )
             continue
-        spec, rest = specs[head.key], squeezed(action.shape[subject.batch.ndim :])
-        width, found = (
-            _width(spec),
-            f"{list(action.shape)}, but the spec is {type(spec).__name__} {list(spec.shape)}",
-        )
-        if (
-            isinstance(spec, OneHot)
-            and not isinstance(spec, MultiOneHot)
-            and width > 1
-            and rest == squeezed(spec.shape[:-1])
-        ):
-            effect = "The environment takes the argmax of a single number, so it silently plays action 0."
-            fix = "Pass categorical_action_encoding=True to the environment, or use MaskedOneHotCategorical."
-            yield Finding("spec", name, f"Index actions {found}.", effect, fix)
-        elif rest != squeezed(spec.shape):
-            effect = "The environment raises, or reads only a part of each action."
+        spec, space = specs[head.key], known.spaces.get(head.key)
+        yield from _action(subject, name, action, spec, space)
+        yield from _widths(subject, head, spec, space)
+        is_counted_from_0 = head.key not in known.masks and not own_inverses(env, head.key)
+        if space is not None and space.start is not None and is_counted_from_0:
             yield Finding(
-                "spec", name, f"{found}.", effect, f"Make the policy give {list(spec.shape)} for each step."
+                "spec",
+                name,
+                f"Its space has start={space.start.tolist()}, but TorchRL counts from 0.",
+                "The environment plays another action than the policy chose, which may be illegal.",
+                "Append ReadActionMask, which adds start. With no mask, count the actions from 0 with "
+                "gymnasium.wrappers.TransformAction.",
             )
 
-        elif isinstance(spec, Bounded):
-            yield from _outside_bounds(subject, name, action, spec)
 
-        keys = subject.probe.parameter_keys()
-        scores = next((keys[param] for param in ("logits", "probs", "loc") if param in keys), None)
-        sized = {"head": (scores, subject.probe.output(scores))}
-        sized["mask"] = head.mask, subject.probe.stored_mask(head)
-        for what, (key, tensor) in sized.items():
-            if tensor is None or _fits(tensor.shape[subject.batch.ndim :], spec, width):
-                continue
+def _action(subject: Subject, name: str, action: Tensor, spec: Any, space: Space | None) -> Iterator[Finding]:
+    rest = squeezed(action.shape[subject.batch.ndim :])
+    found = f"{list(action.shape)}, but the spec is {type(spec).__name__} {list(spec.shape)}."
+    if rest == squeezed(spec.shape):
+        yield from _outside_bounds(subject, name, action, spec) if isinstance(spec, Bounded) else ()
+    elif isinstance(spec, OneHot) and space is not None and space.fits_heads(rest):
+        effect = "The environment takes the argmax of the index, so it silently plays action 0 or another."
+        fix = "Pass categorical_action_encoding=True to the environment, or use MaskedOneHotCategorical."
+        yield Finding("spec", name, f"Index actions {found}", effect, fix)
+    else:
+        effect = "The environment raises, or reads only a part of each action."
+        yield Finding("spec", name, found, effect, f"Make the policy give {list(spec.shape)} for each step.")
+
+
+def _widths(subject: Subject, head: Head, spec: Any, space: Space | None) -> Iterator[Finding]:
+    keys = subject.probe.parameter_keys()
+    scores = next((keys[param] for param in ("logits", "probs", "loc") if param in keys), None)
+    sized = {"head": (scores, subject.probe.output(scores))}
+    sized["mask"] = head.mask, subject.probe.stored_mask(head)
+    width = (spec.shape[-1] if spec.shape else 1) if space is None else space.mask_shape[-1]
+    for what, (key, tensor) in sized.items():
+        if tensor is not None and not _fits(tuple(tensor.shape[subject.batch.ndim :]), spec, space):
             yield Finding(
                 "spec",
                 label(key),
-                f"The {what} {list(tensor.shape)} is {tensor.shape[-1]} wide, but the spec of {name} "
-                f"is {width} wide.",
+                f"The {what} {list(tensor.shape)} is {tensor.shape[-1]} wide, but the spec of "
+                f"{label(head.key)} is {width} wide.",
                 "The policy can choose actions that do not exist, or never choose some that do.",
                 f"Size the {what} from env.action_spec: {width}.",
             )
@@ -107,10 +96,11 @@ def _outside_bounds(subject: Subject, name: str, action: Tensor, spec: Any) -> I
         )
 
 
-def _fits(rest: Any, spec: Any, width: int) -> bool:
-    if width == 1:
-        return squeezed(rest) == squeezed(spec.shape)
-    if isinstance(spec, MultiCategorical):  # also one row for each of several equal heads
-        nvec = _nvec(spec)
-        return squeezed(rest)[-1:] == (width,) or [*squeezed(rest)[-1:]] * len(nvec) == nvec
-    return squeezed(rest)[-1:] == (width,)
+def _fits(rest: Shape, spec: Any, space: Space | None) -> bool:
+    if space is None:
+        return squeezed(rest)[-1:] == squeezed(spec.shape)[-1:]
+    if len(set(space.nvec)) == 1 and squeezed(rest) == space.nvec[:1]:  # shared by agents or heads
+        return True
+    # Agents may share it, and a Bernoulli head has one logit for each binary action.
+    readings = (space, space.within(len(space.rows)))
+    return any(x.fits(rest) or (x.is_binary and x.fits_heads(rest)) for x in readings)

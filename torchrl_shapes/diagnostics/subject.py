@@ -1,14 +1,56 @@
 """What every finding about shapes and actions starts from."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
 
 from ..errors import ShapeError
+from ..keys import join, parts
 from ..objectives import wrap
-from ..objectives.probe import Probe, is_wrapped, unwrap
+from ..objectives.probe import Head, Probe, is_wrapped, unwrap
+from ..shapes import squeezed
+from ..transforms import Space, find_space, stored_masks
 from .report import Finding
-from .sandbox import copied, isolated
+from .sandbox import copied, isolated, tensors
+
+INDICES = "legal_actions"
+
+
+class Actions(NamedTuple):
+    """What the environment says of its discrete actions. Empty with no environment.
+
+    Attributes:
+        spaces: each without the environment's batch dims.
+        masks: where `ReadActionMask` stores the mask of each.
+    """
+
+    spaces: Mapping[NestedKey, Space]
+    masks: Mapping[NestedKey, NestedKey]
+
+    def mask_key(self, batch: TensorDictBase, action: NestedKey) -> NestedKey | None:
+        """Where `batch` has the mask of `action`, or the list of its legal values."""
+        path = parts(action)
+        usual = [
+            join(*path[:at], name, *rest)
+            for name in ("action_mask", INDICES)
+            for at in reversed(range(len(path)))
+            for rest in (path[at:], path[at + 1 :])
+        ]
+        keys = [self.masks[action], *usual] if action in self.masks else usual
+        found = {key for key, _ in tensors(batch)}
+        return next((key for key in keys if key in found), None)
+
+
+def actions_of(env: Any) -> Actions:
+    spaces = {}
+    for key in () if env is None else env.action_keys:
+        with suppress(ShapeError):  # agents with different spaces in one group
+            if (space := find_space(env, key)) is not None:
+                spaces[key] = space.within(len(env.batch_size))
+    return Actions(spaces, {} if env is None else stored_masks(env))
 
 
 class Subject(NamedTuple):
@@ -33,8 +75,32 @@ def of_loss(batch: TensorDictBase, loss: Any) -> Subject:
     return Subject(batch, probe, wrapped, unwrap(copied(loss)), is_wrapped(loss))
 
 
-def of_action(batch: TensorDictBase, action: NestedKey) -> Subject:
-    return Subject(batch, Probe(batch, None, action))
+def of_each_action(batch: TensorDictBase, env: Any, known: Actions) -> Iterator[Subject]:
+    """With no loss to name them, the actions are the environment's and those that are called "action"."""
+    named = [] if env is None else env.action_keys
+    for key, action in tensors(batch):
+        if (key in named or parts(key)[-1] == "action") and parts(key)[0] != "next":
+            mask_key, log_prob = known.mask_key(batch, key), join(*parts(key)[:-1], "action_log_prob")
+            is_list = mask_key is not None and is_index_list(batch, mask_key)
+            mask = None if mask_key is None or is_list else batch[mask_key]
+            kind = _kind(action, mask, batch.get(log_prob, None), known.spaces.get(key))
+            yield Subject(batch, Probe(batch, None, Head(key, log_prob, kind, None if is_list else mask_key)))
+
+
+def is_index_list(batch: TensorDictBase, key: NestedKey) -> bool:
+    """Whether the entry lists the legal actions, padded with -1, where a mask would flag them."""
+    entry = batch[key]
+    is_signed = entry.dtype.is_signed and not entry.is_floating_point()
+    return is_signed and (INDICES in parts(key) or ("mask" not in str(key) and bool((entry > 1).any())))
+
+
+def _kind(action: Tensor, mask: Tensor | None, log_prob: Any, space: Space | None) -> str:
+    if mask is None or (space is not None and (len(space.nvec) > 1 or space.is_binary)):
+        return "other"
+    if mask.shape[-1] > 1 and squeezed(action.shape) == squeezed(mask.shape):
+        return "one-hot"
+    is_summed = isinstance(log_prob, Tensor) and log_prob.numel() < action.numel()  # over a grid's cells
+    return "index" if squeezed(action.shape) == squeezed(mask.shape[:-1]) and not is_summed else "other"
 
 
 def refusal(error: ShapeError) -> Finding:

@@ -16,7 +16,7 @@ from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
 from ..excluded import keep
 from ..keys import PADDING, join, parts
-from ..shapes import Shape, squeezed
+from ..shapes import Shape
 from .batch.actions import stored_action
 from .batch.aligned import align
 from .batch.call import Call, within
@@ -28,6 +28,7 @@ from .losses.adapter import Adapter
 from .losses.wrapped import cleaning, prepared
 from .networks import known
 from .networks.heads import picks_action, run_step, steps
+from .networks.policy import masked_part
 from .networks.q_values import QView
 from .networks.replay import distribution, replay
 from .networks.views import PolicyView
@@ -75,13 +76,17 @@ class Shaped(NamedTuple):
         return conform(self.key, tensor, batch, self.agents, self.event)
 
 
-class ActionFaults(NamedTuple):
-    """Bool `[*S]` for each fault of a discrete head, False in excluded rows."""
+class Choices(NamedTuple):
+    """A stored action, as one index for each head, and what was legal.
 
+    Attributes:
+        chosen: `[*S, ..., heads]`, with -1 for what is not an index or not one-hot.
+        mask: bool `[*S, ..., sum(nvec)]`.
+    """
+
+    chosen: Tensor
+    mask: Tensor
     nvec: Shape
-    out_of_range: Tensor
-    forbidden: Tensor
-    no_legal_action: Tensor
 
 
 @contextmanager
@@ -95,12 +100,12 @@ class Probe:
 
     Args:
         loss: a private copy of a wrapped loss. With None, entries go by TorchRL's default names.
-        action: the action's key, if there is no loss.
+        head: the action, if there is no loss.
         restart: restart recurrent modules at each fragment, as only a wrapped loss does.
     """
 
     def __init__(
-        self, batch: TensorDictBase, loss: Any, action: NestedKey = "action", restart: bool = True
+        self, batch: TensorDictBase, loss: Any, head: Head | None = None, restart: bool = True
     ) -> None:
         self._loss, self._batch, self._outputs = loss, batch, batch.empty()
         self._adapter: Any = None if loss is None else loss._shapes_adapter
@@ -113,7 +118,7 @@ class Probe:
             with suppress(ShapeError):  # the run of the whole loss meets it again
                 sound = prepared(loss, sound)
         with self._noting_refusals():
-            self._layout = layout = layout_of(sound, self._request(sound, action))
+            self._layout = layout = layout_of(sound, self._request(sound, head))
             for entry in layout.entries:
                 with self._noting_refusals():
                     sound.pop(entry.key)
@@ -144,7 +149,8 @@ class Probe:
         return None if self._call is None else self._call.batch.valid
 
     @property
-    def _scored(self) -> Tensor | None:
+    def scored(self) -> Tensor | None:
+        """Like `valid`, for the rows whose action the policy's terms count."""
         return None if self._call is None else self._call.batch.scored
 
     @property
@@ -224,15 +230,13 @@ class Probe:
             return {}
         return {parts(name)[-1]: key for name, key in zip(last.dist_keys, last.in_keys, strict=True)}
 
-    def action_faults(self, head: Head, n: int | None) -> ActionFaults | None:
+    def choices(self, head: Head, n: int | None) -> Choices | None:
         """None unless the head is discrete and its actions are known. `n` is their number by the spec."""
         with suppress(ShapeError):  # it is among the refusals
             if (action := self.action(head.key)) is not None and (dist := self._legal_actions(head, n)):
-                rows, index = dist._dense(), dist._decode(action)
-                outside = (index < 0) | (index >= index.new_tensor(rows.nvec))
-                forbidden = rows.forbids(index * ~outside) & ~outside.any(-1)
-                faults = (keep(self._scored, x) for x in (outside.any(-1), forbidden, rows.empty().any(-1)))
-                return ActionFaults(rows.nvec, *faults)
+                rows = dist._dense()
+                mask = rows.mask.expand(*dist.batch_shape, sum(rows.nvec))
+                return Choices(dist._decode(action), mask, rows.nvec)
         return None
 
     def dead_ends(self) -> tuple[NestedKey, Tensor] | None:
@@ -255,7 +259,7 @@ class Probe:
             return None
         with suppress(ShapeError), _as_in_a_loss(recurrent):  # no log-prob is stored
             now, then = replay(self._call, self.policy)
-            return keep(self._scored, (now - then).nan_to_num(0, 0, 0))
+            return keep(self.scored, (now - then).nan_to_num(0, 0, 0))
         return None
 
     def stored_keys(self) -> list[NestedKey]:
@@ -274,9 +278,9 @@ class Probe:
             if str(error) not in map(str, self._refusals):
                 self._refusals.append(error)
 
-    def _request(self, batch: TensorDictBase, action: NestedKey) -> Request:
-        if self._adapter is None:
-            return _default_request(batch, action)
+    def _request(self, batch: TensorDictBase, head: Head | None) -> Request:
+        if head is not None:
+            return _default_request(head)
         loss, request = self._loss, self._adapter.request(self._loss, batch)._replace(joins=True)
         advantage = resolve(loss, "advantage")
         if advantage in [entry.key for entry in request.entries] and advantage not in batch:
@@ -287,7 +291,7 @@ class Probe:
     def _meet_networks(self, call: Call) -> None:
         if self._adapter is None:
             head = self.heads[0]
-            if head.kind != "other":
+            if head.kind in ("index", "one-hot"):
                 with self._noting_refusals():
                     mask = self._batch[head.mask]
                     call.action_mask(
@@ -314,7 +318,7 @@ class Probe:
     def _legal_actions(self, head: Head, n: int | None) -> MaskedDistribution | None:
         """A distribution that knows the legal actions of `head`."""
         assert self._call is not None
-        if isinstance(dist := self.distributions().get(head.key), MaskedDistribution):
+        if (dist := masked_part(self.distributions().get(head.key))) is not None:
             return dist
         if head.kind not in ("index", "one-hot"):
             return None
@@ -334,25 +338,18 @@ class Probe:
         )
 
 
-def _default_request(batch: TensorDictBase, action: NestedKey) -> Request:
+def _default_request(head: Head) -> Request:
     def sibling(name: str) -> NestedKey:
-        return join(*parts(action)[:-1], name)
+        return join(*parts(head.key)[:-1], name)
 
-    tensor, mask, kind = batch[action], batch.get(sibling("action_mask"), None), "other"
-    if isinstance(mask, Tensor) and mask.shape[-1] > 1 and squeezed(tensor.shape) == squeezed(mask.shape):
-        kind = "one-hot"
-    elif isinstance(mask, Tensor) and squeezed(tensor.shape) == squeezed(mask.shape[:-1]):
-        kind = "index"
     entries = [Wanted(PADDING, "mask")]
-    if not isinstance(action, str):  # PettingZoo marks the players on turn like this
+    if not isinstance(head.key, str):  # PettingZoo marks the players on turn like this
         entries.append(Wanted(sibling("mask"), "mask"))
     entries += [
         Wanted(sibling(name), "scalar", (1,)) for name in ("advantage", "value_target", "state_value")
     ]
     entries += [Wanted(join("next", sibling(name)), role, (1,)) for name, role in _STEP.items()]
-    return Request(
-        (Head(action, sibling("action_log_prob"), kind, sibling("action_mask")),), False, tuple(entries)
-    )
+    return Request((head,), False, tuple(entries))
 
 
 def _before_picking(network: Any, data: TensorDictBase) -> TensorDictBase:

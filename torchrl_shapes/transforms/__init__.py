@@ -1,10 +1,13 @@
 """`ReadActionMask`, and how a mask fits an action space."""
 
-from .read_action_mask import ReadActionMask
+from .actions import own_inverses
+from .forms import to_mask
+from .read_action_mask import ReadActionMask, stored_masks
 
 # Pickles of format 1 look these up here.
 from .sources import InfoKeeper as _InfoKeeper  # noqa: F401
 from .sources import _call_directly, _call_each, _call_through_wrappers  # noqa: F401
+from .spaces import Space, find_space
 from .targets import Target as _Target  # noqa: F401
 
-__all__ = ["ReadActionMask"]
+__all__ = ["ReadActionMask", "Space", "find_space", "own_inverses", "stored_masks", "to_mask"]

@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase, OpenSpielWrapper, PettingZooWrapper, Transform
 
 from ..errors import ShapeError
 from ..excluded import spread
+from ..keys import join
 from .actions import is_sent_as_it_is, may_add_start, send
 from .environments import base_env, resets_itself
 from .forms import to_mask
@@ -221,6 +222,16 @@ class ReadActionMask(Transform):
             sent = [space for space in spaces if not is_sent_as_it_is(space)]
             self._plan = _Plan(base, targets, sent, [(key, x.shape[:-1]) for key, x in rewards], {})
         return self._plan
+
+
+def stored_masks(env: EnvBase) -> dict[NestedKey, NestedKey]:
+    """For each action that a `ReadActionMask` of `env` serves, the key of its mask or legal actions."""
+    return {
+        target.space.key: join(target.mask_key if reader.max_legal is None else reader._indices_key(target))
+        for reader in env.modules()
+        if isinstance(reader, ReadActionMask)
+        for target in reader._planned().targets
+    }
 
 
 def _spec_of_mask(target: Target, device: torch.device | None) -> Binary:

@@ -57,6 +57,10 @@ class Space:
         """The space of one row along the first `axes` of `rows`."""
         return replace(self, rows=self.rows[axes:], mask_shape=self.mask_shape[axes:])
 
+    def repeated(self, batch: Shape) -> Space:
+        """The space of a batch of such steps."""
+        return replace(self, rows=batch + self.rows, mask_shape=batch + self.mask_shape)
+
     def fits(self, shape: Shape) -> bool:
         """Whether `shape` is `rows` followed by one flag for each value of each head, in their order."""
         flags = self.after_rows(shape)

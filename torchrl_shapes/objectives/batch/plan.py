@@ -15,6 +15,12 @@ Role = Literal["action", "log_prob", "mask", "turn", "scalar", "signal", "flag"]
 LoneAgent = Literal["if every entry has it", "if any entry has it", "always"]
 
 
+USE_INDEPENDENT = (
+    "For one log-prob over all cells of a grid, build torch.distributions.Independent(distribution, 1) in "
+    "the actor."
+)
+
+
 class Head(NamedTuple):
     """One stored action, and what is known of the distribution behind it."""
 
@@ -69,7 +75,7 @@ def not_an_index(key: NestedKey, shape: Shape, witness: str) -> ShapeError:
     return ShapeError(
         f"{label(key)} {list(shape)} has an axis that {witness} lacks, so it is not one index for each row.",
         fix='For one-hot actions use MaskedOneHotCategorical (action_space="one-hot" for Q-values), and '
-        "for one index in each of several heads MaskedMultiCategorical.",
+        f"for one index in each of several heads MaskedMultiCategorical. {USE_INDEPENDENT}",
         entry=label(key),
     )
 

@@ -23,6 +23,7 @@ from ...shapes import Shape, squeezed
 from ..batch.actions import check_stored, stored_action
 from ..batch.aligned import blank
 from ..batch.call import Call
+from ..batch.plan import USE_INDEPENDENT
 from .heads import components, constructor, is_composite, run_step, steps
 from .parameters import aligned_parameters, wrong_width
 
@@ -192,8 +193,9 @@ def _with_rows(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
         if call.finite_logits and isinstance(dist, MaskedCategorical):
             dense = dist._dense()
             dist = MaskedCategorical(dense.logits, mask=dense.mask, neg_inf=_FINITE_NEG_INF)
+    if (masked := masked_part(dist)) is not None:
         # A user's method may score other actions, and those of excluded rows.
-        dist._stored_as = label(key) if call.checks_actions and call.is_stock else None
+        masked._stored_as = label(key) if call.checks_actions and call.is_stock else None
     if isinstance(dist, (MaskedDistribution, distributions.Categorical, distributions.OneHotCategorical)):
         if dist.batch_shape == rows:
             if not isinstance(dist, MaskedDistribution) or (
@@ -211,12 +213,22 @@ def _with_rows(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
             return dist
         stored = (*rows, *action.event)  # it has other size-1 axes
         return _reading(dist, lambda value: value.reshape(shape) if value.shape == stored else value)
+    fix = (
+        "Give each parameter those leading axes, and keep per-agent entries in a nested TensorDict whose "
+        "batch size includes the agents."
+    )
     raise ShapeError(
         f"The policy's {type(dist).__name__} has batch shape {list(dist.batch_shape)}, but {label(key)} "
         f"{list(action.tensor.shape)} has the rows {list(rows)}.",
-        fix="Give each parameter those leading axes, and keep per-agent entries in a nested TensorDict "
-        "whose batch size includes the agents.",
+        fix=USE_INDEPENDENT if dist.batch_shape[: len(rows)] == rows else fix,
     )
+
+
+def masked_part(dist: Any) -> MaskedDistribution | None:
+    """`dist`, or the distribution whose log-probs it sums, if that is one of ours."""
+    while isinstance(dist, distributions.Independent):
+        dist = dist.base_dist
+    return dist if isinstance(dist, MaskedDistribution) else None
 
 
 def _reading(dist: Distribution, read: Callable[[Tensor], Tensor]) -> Distribution:

@@ -18,7 +18,7 @@ from torchrl.objectives.value import GAE
 
 from torchrl_shapes import MaskedCategorical, ReadActionMask, ShapeError, check, to_sequences, wrap
 
-from .objectives.cases import LOSSES, Case
+from ..objectives.cases import LOSSES, Case
 
 
 def module(net, source, *outputs):

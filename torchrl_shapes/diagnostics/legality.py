@@ -1,0 +1,115 @@
+"""Stored actions that are out of range or forbidden, and masks that allow nothing."""
+
+from collections.abc import Iterator
+from math import prod
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.data import OneHot
+
+from .. import values
+from ..errors import ShapeError
+from ..excluded import keep
+from ..keys import label, parts
+from ..objectives.probe import Choices, Head
+from ..shapes import squeezed
+from ..transforms import Space, to_mask
+from .report import Finding, Unexamined
+from .subject import Actions, Subject, is_index_list
+
+
+def findings(subject: Subject, known: Actions) -> Iterator[Finding | Unexamined]:
+    probe, batch = subject.probe, subject.batch
+    for head in probe.heads:
+        space, mask_key = known.spaces.get(head.key), known.mask_key(batch, head.key)
+        n = space.nvec[0] if space is not None and len(set(space.nvec)) == 1 else None
+        # A policy knows its own mask best. Without one, or if it takes none, the batch's mask is used.
+        choices = probe.choices(head, n) if head.mask is not None or mask_key is None else None
+        if choices is None:
+            choices = _stored(batch, head.key, mask_key, space) or probe.choices(head, n)
+        if choices is not None:
+            yield from _faults(subject, head, choices, head.mask or mask_key, known)
+        elif mask_key is not None:
+            fix = " Pass env." * (space is None)
+            yield Unexamined(f"Whether {label(mask_key)} allows each {label(head.key)}.{fix}")
+
+
+def _stored(
+    batch: TensorDictBase, key: NestedKey, mask_key: NestedKey | None, space: Space | None
+) -> Choices | None:
+    """From the batch and the environment's space alone. Other findings report a shape that does not fit."""
+    action = batch.get(key, None)
+    if not isinstance(action, Tensor):
+        return None
+    mask = None if mask_key is None else batch[mask_key]
+    try:
+        if mask is not None and is_index_list(batch, mask_key):
+            n = max(int(mask.max()), int(action.max())) + 1 if space is None else space.nvec[0]
+            mask = values.mask_of_indices(mask, n)[0]
+            if space is None and squeezed(action.shape) == squeezed(mask.shape[:-1]):
+                return Choices(values.read_index(action).reshape(*mask.shape[:-1], 1), mask, (n,))
+        if space is None:
+            return None
+        space = space.repeated(tuple(batch.batch_size))
+        rows, nvec = space.rows, space.nvec
+        mask = torch.ones(space.mask_shape) if mask is None else mask
+        mask = to_mask(mask, space, "mask").reshape(*rows, -1).to(action.device)
+    except ShapeError:
+        return None
+    if isinstance(space.spec, OneHot) and action.numel() == mask.numel():
+        heads = action.reshape(mask.shape).split(nvec, -1)
+        return Choices(torch.stack([values.read_one_hot(head) for head in heads], -1), mask, nvec)
+    if action.numel() == prod(rows) * len(nvec):
+        return Choices(values.read_index(action).reshape(*rows, -1), mask, nvec)
+    return None
+
+
+def _faults(
+    subject: Subject, head: Head, choices: Choices, mask_key: NestedKey | None, known: Actions
+) -> Iterator[Finding]:
+    index, mask, nvec = choices
+    sizes, name = index.new_tensor(nvec), label(head.key)
+    outside = (index < 0) | (index >= sizes)
+    is_open = torch.stack([part.any(-1) for part in mask.split(nvec, -1)], -1)
+    is_legal = mask.gather(-1, index * ~outside + sizes.cumsum(0) - sizes)
+    scored = _spread(subject, index.shape[:-1])
+
+    if (bad := keep(scored, outside.any(-1))).any():
+        sizes_shown = ", ".join(map(str, nvec[:8])) + ", ..." * (len(nvec) > 8)
+        allowed = "one-hot" if head.kind == "one-hot" else f"an index below {sizes_shown}"
+        effect = "Plain TorchRL raises, or gives -100 a log-prob of 0 without an error."
+        fix = "Store the action that the policy chose. Exclude padding with a loss mask."
+        yield Finding("action", name, f"Not {allowed} in {values.name_rows(bad)}.", effect, fix)
+    if (bad := keep(scored, (is_open & ~is_legal).any(-1) & ~outside.any(-1))).any():
+        effect = "Its log-prob is -inf: plain TorchRL drops the gradient and logs an infinite kl_approx."
+        fix = "Store the mask that the policy saw, and draw random actions under it (ActionMask)."
+        yield Finding("action", name, f"Forbidden by its mask in {values.name_rows(bad)}.", effect, fix)
+    if not (bad := keep(scored, ~is_open.all(-1))).any():
+        return
+    entry, rows = label(mask_key or head.key), values.name_rows(bad)
+    group = subject.batch[parts(head.key)[:-1]] if parts(head.key)[:-1] else subject.batch
+    is_alone = len(subject.probe.heads) == 1 and not _has_siblings(head.key, known)
+    # An additive mask that forbids nothing is all zeros.
+    if is_alone and (index.numel() == group.numel() or not mask.any()):
+        effect = "These rows teach nothing, yet count in every mean. Plain TorchRL gives NaN or raises."
+        fix = "Allow a no-op action, or exclude the rows with a loss mask."
+        yield Finding("mask", entry, f"No legal action in {rows}.", effect, fix)
+    else:
+        found = f"A head has no legal value in {rows}, as for idle cells or an unused argument."
+        effect = "Such a head plays 0, and adds nothing to the log-prob."
+        yield Finding("mask", entry, found, effect, "None needed, if that is meant.", failure=False)
+
+
+def _has_siblings(key: NestedKey, known: Actions) -> bool:
+    return any(other != key and parts(other)[:-1] == parts(key)[:-1] for other in known.spaces)
+
+
+def _spread(subject: Subject, rows: torch.Size) -> Tensor | None:
+    """The rows that count, as `[*rows]`, which may have more or fewer axes after the batch dims."""
+    scored, steps = subject.probe.scored, subject.batch.numel()
+    if scored is None:
+        return None
+    if prod(rows) % scored.numel():
+        scored = scored.reshape(steps, -1).any(-1)
+    return scored.reshape(-1, 1).expand(-1, prod(rows) // scored.numel()).reshape(rows)
