@@ -9,7 +9,7 @@ import torch
 
 from torchrl_shapes.kernels.bits import Bits, private_copy
 
-from . import board_games, contenders, measure
+from . import board_games, contenders, environments, measure
 from .contenders import FLOOR, Calls, make_batch
 from .measure import Timing
 
@@ -65,7 +65,9 @@ class Suite:
             self.whole_rows,
             self.scaling,
         ]
-        for step in steps + ([self.threads, self.sequences, self.start_up] if self.device == "cpu" else []):
+        for step in steps + (
+            [self.stepping, self.threads, self.sequences, self.start_up] if self.device == "cpu" else []
+        ):
             print(f"Measuring {step.__name__}", flush=True)
             step()
 
@@ -231,6 +233,14 @@ class Suite:
             ).values()
             self.targets.append(
                 Target("two threads, over one", str(list(shape)), one.median / two.median, 1.6, True)
+            )
+
+    def stepping(self) -> None:
+        for game in environments.GAMES:
+            times = self.time(environments.stepping(game, 3 if self.quick else 100), 4)
+            cost = times["ours"].median / times["StepCounter"].median
+            self.targets.append(
+                Target("a step with `ReadActionMask`, over `StepCounter`", game, cost, 1.15, False)
             )
 
     def sequences(self) -> None:

@@ -9,6 +9,8 @@ import pytest
 
 import torchrl_shapes
 
+from .checked import checking
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "notebooks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -20,8 +22,11 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem
 )
-def test_the_code_runs(page):
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
+def test_the_code_runs_and_passes_check(page):
+    with checking() as reports:
+        exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
+    assert [report for report in reports if not report.ok] == []
+    assert reports or not re.search(r"(?m)\bloss\(", "".join(blocks(page, "python")))
 
 
 @pytest.mark.parametrize(

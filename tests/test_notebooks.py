@@ -30,11 +30,24 @@ torchrl_shapes.demo.train = checked_train
 """
 
 
+# Run after the notebooks that have no loss module.
+LAST_CHECKS = {
+    "04_vtrace": "torchrl_shapes.check(vtrace(batch), env=vector_env(Corridor, 1, 0)).raise_if_failed()",
+    "06_learning_from_search": """
+batch = dict(zip(("board", "mask", "target"), map(torch.stack, zip(*positions))))
+torchrl_shapes.check(
+    batch, lambda x: masked_cross_entropy(policy(x["board"], x["mask"]), x["mask"], x["target"]).mean()
+).raise_if_failed()
+""",
+}
+
+
 @each_notebook
 def test_it_runs(path, monkeypatch):
     monkeypatch.setenv("SHORT_NOTEBOOKS", "1")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(WITH_CHECKS))
+    notebook.cells.append(nbformat.v4.new_code_cell(LAST_CHECKS.get(path.stem, "")))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": FOLDER}}).execute()
 
 

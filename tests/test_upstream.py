@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchrl.envs
 import torchrl.modules
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -137,3 +138,9 @@ def test_facts_about_tensors_and_distributions():
     with torch.autograd.forward_ad.dual_level():
         assert _upstream.in_forward_mode()
     assert not _upstream.in_forward_mode()
+
+
+def test_the_hooks_of_environments():
+    masks = inspect.signature(getattr(torchrl.envs.PettingZooWrapper, _upstream.PETTINGZOO_MASKS))
+    assert list(masks.parameters) == ["self", "td", "observation_dict", "info_dict"]
+    assert all(callable(getattr(torchrl.envs.Transform, name)) for name in _upstream.TRANSFORM_HOOKS)

@@ -123,7 +123,7 @@ def dropout(setup):
     pass
 
 
-@fault("spec", spec_is_one_hot=True)
+@fault("spec", ["PPO", "DQN"], spec_is_one_hot=True)  # TorchRL's PettingZoo wrapper raises by itself
 def index_actions_for_a_one_hot_environment(setup):
     pass
 
@@ -160,6 +160,8 @@ def plain_mean_over_padding(setup):
 
 
 PLANTED = [(name, family, size) for name, x in FAULTS.items() for family in x[1] for size in SIZES]
+# The network runs with no other number of agents, and other axes have their size. The report names the line.
+UNDECIDED = [("outer_product_over_the_last_axis_of_rows", "multi-agent", "equal")]
 SOUND = list(product(FAMILIES, SIZES, [False, True], ["plain", "wrapped", "padded", "own"]))
 SOUND = [case for case in SOUND if not (case[2] and case[3] == "own")]
 
@@ -169,7 +171,10 @@ def test_a_planted_fault_is_found(name, family, size):
     kind, _, options, plant = FAULTS[name]
     plant(setup := Setup(family, **SIZES[size], **options))
     report = setup.check()
-    assert kind in [finding.kind for finding in report.findings if finding.failure], report
+    if (name, family, size) in UNDECIDED:
+        assert report.ok and any(f"in pairs at {__file__}" in text for text in report.unexamined), report
+    else:
+        assert kind in [finding.kind for finding in report.findings if finding.failure], report
 
 
 @pytest.mark.parametrize(("family", "size", "one_hot", "loss"), SOUND)
@@ -188,5 +193,6 @@ def test_the_docs_give_these_counts():
     page = (Path(__file__).parents[2] / "docs/check.md").read_text()
     for family in FAMILIES:
         planted, sound = sum(x[1] == family for x in PLANTED), sum(x[0] == family for x in SOUND)
-        assert f"| {family} | {planted} of {planted} | 0 of {sound} |" in page
+        found = planted - sum(x[1] == family for x in UNDECIDED)
+        assert f"| {family} | {found} of {planted} | 0 of {sound} |" in page
     assert set(re.findall(r'(?m)^\| `"(.*?)"`', page)) == {x[0] for x in FAULTS.values()}

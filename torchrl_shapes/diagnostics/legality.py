@@ -83,7 +83,7 @@ def _faults(
         yield Finding("action", name, f"Not {allowed} in {values.name_rows(bad)}.", effect, fix)
     if (bad := keep(scored, (is_open & ~is_legal).any(-1) & ~outside.any(-1))).any():
         effect = "Its log-prob is -inf: plain TorchRL drops the gradient and logs an infinite kl_approx."
-        fix = "Store the mask that the policy saw, and draw random actions under it (ActionMask)."
+        fix = "Store the mask that the policy saw, and draw random actions under it (ReadActionMask)."
         yield Finding("action", name, f"Forbidden by its mask in {values.name_rows(bad)}.", effect, fix)
     if not (bad := keep(scored, ~is_open.all(-1))).any():
         return

@@ -95,7 +95,7 @@ def is_index_list(batch: TensorDictBase, key: NestedKey) -> bool:
 
 
 def _kind(action: Tensor, mask: Tensor | None, log_prob: Any, space: Space | None) -> str:
-    if mask is None or (space is not None and (len(space.nvec) > 1 or space.is_binary)):
+    if mask is None or (space is not None and (space.heads or space.is_binary)):
         return "other"
     if mask.shape[-1] > 1 and squeezed(action.shape) == squeezed(mask.shape):
         return "one-hot"

@@ -18,6 +18,10 @@ from .spaces import Space
 
 def to_mask(value: Any, space: Space, name: str) -> Tensor:
     """Bool in `space.mask_shape`, which shares no memory with `value`. Errors call it `name`."""
+    if isinstance(value, np.ndarray) and value.shape == space.mask_shape and value.dtype.kind in "biuf":
+        flags = value.astype(bool, order="C")  # the usual form, read without a costly call of PyTorch
+        if flags.astype(value.dtype).tobytes() == value.tobytes():
+            return torch.from_numpy(flags)
     found = _as_tensor(value)
     if found is None:
         found = _join(value, space, name)

@@ -183,14 +183,15 @@ class SpecMasker:
 
     def __init__(self, spec: Any) -> None:
         self.spec, self.shape = spec, spec_mask_shape(spec)
-        self.widths = self.shape and _last_heads(spec)
+        widths = self.shape and _last_heads(spec)
+        self.firsts = np.cumsum([0, *widths[:-1]]) if widths else None
 
     def __call__(self, mask: Tensor) -> None:
-        if not self.shape or not self.widths or prod(self.shape) != mask.numel():
+        if not self.shape or self.firsts is None or prod(self.shape) != mask.numel():
             return
-        mask = mask.reshape(self.shape).to(self.spec.device, copy=True)
+        flags = mask.cpu().numpy().reshape(self.shape).copy()  # NumPy is quicker on so few numbers
         # A spec cannot draw from a head with no legal value. Gymnasium and our distributions play 0 there.
-        for head in mask.split(self.widths, -1) if len(self.widths) > 1 else [mask]:
-            if not (is_open := head.any(-1)).all():
-                head[..., 0] |= ~is_open
-        self.spec.update_mask(mask)
+        is_open = np.logical_or.reduceat(flags, self.firsts, -1)
+        if b"\0" in is_open.tobytes():
+            flags[..., self.firsts] |= ~is_open
+        self.spec.update_mask(torch.from_numpy(flags).to(self.spec.device))

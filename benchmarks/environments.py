@@ -1,0 +1,35 @@
+"""Steps of real environments, with `ReadActionMask` and with TorchRL's simplest transform."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchrl.envs import EnvBase, GymEnv, OpenSpielEnv, StepCounter
+
+from torchrl_shapes import ReadActionMask
+
+from .contenders import Calls
+
+GAMES: dict[str, Callable[[], EnvBase]] = {
+    "Taxi": lambda: GymEnv("Taxi-v4", categorical_action_encoding=True),
+    "OpenSpiel's connect four": lambda: OpenSpielEnv("connect_four", categorical_actions=True),
+}
+
+
+def stepping(game: str, steps: int) -> Calls:
+    """Every contender replays the same actions, so that no policy's time is counted."""
+    recorder = GAMES[game]().append_transform(ReadActionMask())
+    key = recorder.action_key
+    actions = recorder.rollout(steps, break_when_any_done=False)[key].unbind()
+
+    def make_call(env: EnvBase) -> Callable[[], Any]:
+        def call() -> None:
+            data = env.reset()
+            for action in actions:
+                _, data = env.step_and_maybe_reset(data.set(key, action))
+
+        return call
+
+    return {
+        "ours": make_call(GAMES[game]().append_transform(ReadActionMask())),
+        "StepCounter": make_call(GAMES[game]().append_transform(StepCounter())),
+    }
