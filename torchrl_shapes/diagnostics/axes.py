@@ -35,6 +35,7 @@ def findings(subject: Subject, has_faults: bool) -> Iterator[Finding]:
     yield from refusals
     rows = [row for row in subject.probe.shapes() if row.found != row.expected]
     rows = [row for row in rows if all(label(row.key) != finding.entry for finding in refusals)]
+    rows = [row for row in rows if not (row.is_action and subject.is_as_declared)]
     right = None if subject.wrapped is None else attempt(subject.wrapped, subject.batch)
     if isinstance(right, Exception):
         if not has_faults and not refusals:

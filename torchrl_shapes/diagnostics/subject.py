@@ -59,6 +59,7 @@ class Subject(NamedTuple):
     Attributes:
         wrapped, plain: private copies of the loss, with and without `wrap`. None with no supported loss.
         is_wrapped: the user's loss is wrapped.
+        is_as_declared: no loss says what shape the action needs, and it has that of its spec.
     """
 
     batch: TensorDictBase
@@ -66,6 +67,7 @@ class Subject(NamedTuple):
     wrapped: Any = None
     plain: Any = None
     is_wrapped: bool = False
+    is_as_declared: bool = False
 
 
 def of_loss(batch: TensorDictBase, loss: Any) -> Subject:
@@ -84,7 +86,10 @@ def of_each_action(batch: TensorDictBase, env: Any, known: Actions) -> Iterator[
             is_list = mask_key is not None and is_index_list(batch, mask_key)
             mask = None if mask_key is None or is_list else batch[mask_key]
             kind = _kind(action, mask, batch.get(log_prob, None), known.spaces.get(key))
-            yield Subject(batch, Probe(batch, None, Head(key, log_prob, kind, None if is_list else mask_key)))
+            probe = Probe(batch, None, Head(key, log_prob, kind, None if is_list else mask_key))
+            spec = env.full_action_spec_unbatched[key] if key in named else None
+            fits = spec is not None and action.shape[batch.ndim :] == spec.shape
+            yield Subject(batch, probe, is_as_declared=fits)
 
 
 def is_index_list(batch: TensorDictBase, key: NestedKey) -> bool:
