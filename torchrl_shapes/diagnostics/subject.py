@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
+from torchrl.data import OneHot
 
 from ..errors import ShapeError
 from ..keys import join, parts
@@ -102,7 +103,8 @@ def is_index_list(batch: TensorDictBase, key: NestedKey) -> bool:
 def _kind(action: Tensor, mask: Tensor | None, log_prob: Any, space: Space | None) -> str:
     if mask is None or (space is not None and (space.heads or space.is_binary)):
         return "other"
-    if mask.shape[-1] > 1 and squeezed(action.shape) == squeezed(mask.shape):
+    may_be_one_hot = mask.shape[-1] > 1 or (space is not None and isinstance(space.spec, OneHot))
+    if may_be_one_hot and squeezed(action.shape) == squeezed(mask.shape):
         return "one-hot"
     is_summed = isinstance(log_prob, Tensor) and log_prob.numel() < action.numel()  # over a grid's cells
     return "index" if squeezed(action.shape) == squeezed(mask.shape[:-1]) and not is_summed else "other"
