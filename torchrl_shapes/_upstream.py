@@ -3,9 +3,16 @@
 import torch
 import torchrl
 from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.compiler import is_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 # TorchRL 0.14 averages QMIX's loss with no hook, and standardises masked advantages without Bessel's factor.
 IS_TORCHRL_0_14 = str(torchrl.__version__).startswith("0.14.")
+
+
+# Whether `torch.jit.trace` runs, which makes sizes tensors. The public function is several times slower.
+is_tracing = torch._C._is_tracing
 
 
 def in_transform() -> bool:
@@ -33,9 +40,26 @@ def given_probs(dist: torch.distributions.Categorical) -> Tensor | None:
     return dist._param if dist._param is vars(dist).get("probs") else None
 
 
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python may branch on the values of `tensor`: they exist, and no trace would freeze them."""
+    if is_compiling() or in_transform() or isinstance(tensor, FakeTensor):
+        return False
+    if torch._C._len_torch_dispatch_stack() and (get_proxy_mode() or _in_fake_mode()):
+        return False
+    return not is_tracing() and not _in_pre_dispatch()
+
+
+def _in_pre_dispatch() -> bool:
+    return torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
+
+
+def _in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read these through `data_ptr()`: nothing traces, transforms or fakes them."""
-    if in_transform() or torch._C._is_tracing() or torch._ops._len_torch_dispatch_stack_pre_dispatch():
+    if in_transform() or is_tracing() or _in_pre_dispatch():
         return False
     for x in tensors:
         if x is not None and (torch._C._dispatch_isTensorSubclassLike(x) or x._is_zerotensor() or x.is_neg()):

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import kernels, values
 from .errors import ShapeError
 from .rows import Rows
-from .shapes import Shape, squeezed
+from .shapes import Shape, cached, squeezed
 
 _LIST_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -78,7 +78,7 @@ def masked_cross_entropy(
     weights = _weights(rows, target, indices)
     result = kernels.cross_entropy(rows.operands(), weights.reshape(-1, rows.n))
     result = result.reshape(rows.batch)
-    if not values.may_check("target", result):
+    if not values.may_check(result):
         result = torch.where(result == inf, nan, result)
     elif not result.isfinite().all():
         values.refuse(
@@ -148,17 +148,30 @@ def _score(rows: Rows, action: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def align_index(rows: Rows, action: Tensor, n: int, sampled: bool = False) -> Tensor:
     """Return index `action` as `[*sample, *batch]`, and refuse a one-hot one."""
-    if isinstance(action, Tensor) and action.ndim and action.shape[-1] == n > 1 and not sampled:
-        one_hot = squeezed(action.shape[:-1]) == squeezed(rows.batch)
-        if one_hot and action.shape[action.ndim - len(rows.batch) :] == rows.batch:
-            # As many rows as classes, so these may also be n samples. From n = 4 those rarely look one-hot.
-            one_hot = n >= 4 and action.numel() > n and values.may_check("one-hot", action, rows.validate)
-            one_hot = one_hot and bool((values.read_one_hot(action) >= 0).all())
-        if one_hot:
-            raise ShapeError(
-                f"action {list(action.shape)} looks one-hot, but indices {list(rows.batch)} were expected.",
-                fix="Use MaskedOneHotCategorical, or pass action.argmax(-1). For one index in each of "
-                "several heads, use MaskedMultiCategorical. " + values.SOFT_TARGETS,
-                entry="action",
-            )
+    if isinstance(action, Tensor) and not sampled and _is_shaped_one_hot(action.shape, rows.batch, n):
+        if action.shape[action.ndim - len(rows.batch) :] != rows.batch:
+            raise _looks_one_hot(action, rows)
+        # As many rows as classes, so these may also be n samples. From n = 4 those rarely look one-hot.
+        if n >= 4 and action.numel() > n:
+            is_one_hot = (values.read_one_hot(action) >= 0).all()
+            if not values.may_check(action, rows.validate):
+                action = torch.where(is_one_hot, -1, values.read_index(action))
+            elif is_one_hot:
+                raise _looks_one_hot(action, rows)
     return rows.align(action, ())
+
+
+@cached
+def _is_shaped_one_hot(action: Shape, batch: Shape, n: int) -> bool:
+    # The width comes last, or an export would assume that the batch size is never n.
+    own, rows = squeezed(action[:-1]), squeezed(batch)
+    return len(action) > 0 and len(own) == len(rows) and own == rows and action[-1] == n > 1
+
+
+def _looks_one_hot(action: Tensor, rows: Rows) -> ShapeError:
+    return ShapeError(
+        f"action {list(action.shape)} looks one-hot, but indices {list(rows.batch)} were expected.",
+        fix="Use MaskedOneHotCategorical, or pass action.argmax(-1). For one index in each of "
+        "several heads, use MaskedMultiCategorical. " + values.SOFT_TARGETS,
+        entry="action",
+    )

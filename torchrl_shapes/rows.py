@@ -128,9 +128,12 @@ class Rows:
     def cast(self, result: Tensor) -> Tensor:
         """Give a result the dtype that `log_softmax` would: the logits', or float32 under autocast."""
         dtype = self.source.dtype
+        if result.dtype == dtype:
+            return result
+        kind = result.device.type
         return (
             result
-            if result.dtype == dtype or torch.is_autocast_enabled(result.device.type)
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
             else result.to(dtype)
         )
 
@@ -180,7 +183,7 @@ class Rows:
 
     def suspect(self, log_prob: Tensor) -> bool:
         """Whether the actions behind `log_prob` need a closer look. One reduction clears them all."""
-        if not values.may_check("action", log_prob, self.validate) or not log_prob.numel():
+        if not values.may_check(log_prob, self.validate) or not log_prob.numel():
             return False
         return not isfinite(log_prob.detach().min().item())
 

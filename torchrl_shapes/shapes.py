@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from torch.compiler import is_compiling
 
+from ._upstream import is_tracing
 from .errors import ShapeError
 
 Shape = tuple[int, ...]
@@ -24,7 +25,12 @@ def cached(function: _Function) -> _Function:
     @wraps(function)
     def call(*args: Any) -> Any:
         # Hashing a symbolic size would pin it, and recompile for each batch size.
-        return function(*args) if is_compiling() else remembered(*args)
+        if is_compiling() or is_tracing():
+            return function(*args)
+        try:
+            return remembered(*args)
+        except TypeError:  # a symbolic size of `make_fx`
+            return function(*args)
 
     return cast(_Function, call)
 

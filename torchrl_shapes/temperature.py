@@ -27,11 +27,11 @@ def apply_temperature(rows: Rows, temperature: float | Tensor) -> None:
         temperature = rows.source.new_full(
             (), temperature, dtype=torch.promote_types(rows.source.dtype, torch.float32)
         )
-    elif values.may_check("temperature", temperature, rows.validate) and not (temperature >= 0).all():
+    elif values.may_check(temperature, rows.validate) and not (temperature >= 0).all():
         raise _negative(temperature[~(temperature >= 0)][0].item())
     per_row = temperature.reshape(*_view(tuple(temperature.shape), rows), 1)
     heads = zip(rows.logits.split(rows.nvec, -1), rows.mask.split(rows.nvec, -1), strict=True)
-    rows.replace_logits(torch.cat([_scaled(logits, mask, per_row) for logits, mask in heads], -1))
+    rows.replace_logits(rows.cast(torch.cat([_scaled(logits, mask, per_row) for logits, mask in heads], -1)))
 
 
 def _negative(found: object) -> ShapeError:
@@ -67,5 +67,4 @@ def _scaled(logits: Tensor, mask: Tensor, temperature: Tensor) -> Tensor:
     is_near = ~((shifted / divisor.square()).detach() == -inf) | (shifted == 0)
     is_best = torch.arange(logits.shape[-1], device=logits.device) == best
     is_kept = live & is_near & (is_best | ~is_greedy)
-    scaled = torch.where(is_kept, torch.where(is_kept, shifted, 0) / divisor, -inf)
-    return scaled if torch.is_autocast_enabled(logits.device.type) else scaled.to(logits.dtype)
+    return torch.where(is_kept, torch.where(is_kept, shifted, 0) / divisor, -inf)

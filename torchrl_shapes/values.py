@@ -1,36 +1,43 @@
 """The value contract: which masks and actions are accepted, and when it is affordable to look."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from ._upstream import in_transform
+from ._upstream import has_values
 from .errors import ShapeError
 
 SOFT_TARGETS = "For a probability or weight on each action, use masked_cross_entropy."
 
-_checked_once: set[tuple[str, torch.device]] = set()
+
+class _Insisting(threading.local):
+    is_on = False
+
+
+_insisting = _Insisting()
+
+
+@contextmanager
+def always_checking() -> Iterator[None]:
+    """Check values on every device in this thread, whatever the host has to wait for."""
+    before, _insisting.is_on = _insisting.is_on, True
+    try:
+        yield
+    finally:
+        _insisting.is_on = before
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether a shortcut may branch on the values of `tensor`."""
-    return tensor.is_cpu and not is_compiling() and not in_transform()
+    return tensor.is_cpu and has_values(tensor)
 
 
-def may_check(what: str, tensor: Tensor, asked: bool | None = None) -> bool:
+def may_check(tensor: Tensor, asked: bool | None = None) -> bool:
     """Whether to read `tensor` on the host now. If not, the caller lets a bad value surface as NaN."""
-    if asked:
-        return True
-    if is_compiling() or in_transform():
-        return False
-    if tensor.is_cpu:
-        return True
-    if tensor.is_meta or (what, tensor.device) in _checked_once:
-        return False
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
-    _checked_once.add((what, tensor.device))
-    return True
+    return bool(asked) or (has_values(tensor) and (tensor.is_cpu or _insisting.is_on))
 
 
 def name_rows(bad: Tensor) -> str:
@@ -52,7 +59,7 @@ def read_mask(mask: Tensor, name: str = "mask", asked: bool | None = None) -> tu
     """
     if mask.dtype == torch.bool:
         return mask, None
-    check = may_check("mask", mask, asked)
+    check = may_check(mask, asked)
     if (
         check
         and mask.dtype in (torch.int8, torch.uint8)
@@ -99,7 +106,7 @@ def read_padded(indices: Tensor, n: int) -> tuple[Tensor, Tensor | None]:
     index = read_index(indices)
     is_bad = (index < -1) | (index >= n)
     is_bad = is_bad | (index != indices) if indices.is_floating_point() else is_bad
-    if not may_check("indices", index):
+    if not may_check(index):
         return torch.where(is_bad, -1, index), is_bad.any(-1, keepdim=True)
     found = f"indices {list(indices.shape)} is not a whole number from 0 to {n - 1}"
     refuse(is_bad.any(-1), "indices", found, "Pad with -1.")

@@ -10,6 +10,7 @@ from .._upstream import uncompiled
 from ..nested import dense
 from ..objectives import probe
 from ..shapes import Shape
+from ..values import always_checking
 from . import axes, broadcast, contents, legality, n_step, padding, ratios, results, specs, turns
 from .report import Finding, Report, Unexamined
 from .sandbox import attempt, isolated
@@ -33,7 +34,7 @@ def check(
         raise TypeError(f"loss must be a module or a function of the batch, but is a {type(loss).__name__}.")
     loss = uncompiled(loss)
     is_supported = probe.is_supported(loss)
-    with isolated(), torch.compiler.set_stance("force_eager"):
+    with isolated(), always_checking(), torch.compiler.set_stance("force_eager"):
         table: Any = batch
         if not isinstance(batch, TensorDictBase) or not batch.ndim:
             uneven = tuple(contents.leading_dims(batch))

@@ -57,7 +57,7 @@ class MaskedDistribution(Distribution):
             raise ValueError(f'on_empty must be "zero" or "raise", but is {on_empty!r}.')
         if on_empty == "raise":
             empty = rows.empty().any(-1)
-            if values.may_check("empty", empty, rows.validate):
+            if values.may_check(empty, rows.validate):
                 values.refuse(
                     empty, "mask", "mask allows no action", 'Mend the mask, or pass on_empty="zero".'
                 )
@@ -107,7 +107,7 @@ class MaskedDistribution(Distribution):
             and value is drawn[0]
             and not torch.is_grad_enabled()
             and not in_forward_mode()
-            and value.is_cpu
+            and values.is_free_to_read(value)
             and value.equal(drawn[1])
         ):
             self._rows.require_unchanged()

@@ -174,7 +174,7 @@ def _gather(
     shape: Sequence[int] = (*plan.mask, index.shape[-1])
     index, listed = index.reshape(shape), listed.reshape(shape)
     bad = listed & ((index < 0) | (index >= n))
-    checked = values.may_check("indices", index, validate)
+    checked = values.may_check(index, validate)
     if checked:
         values.refuse(
             bad.any(-1), "indices", f"{found} is not a whole number from 0 to {n - 1}", "Set padding_value."

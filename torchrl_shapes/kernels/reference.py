@@ -30,11 +30,13 @@ def pick(log_probs: Tensor, live: Tensor, action: Tensor) -> Tensor:
     index = action.clamp(0, n - 1).reshape(
         action.shape[: action.ndim - live.ndim + 1].numel(), *live.shape[:-1]
     )
-    index = index.movedim(0, -1)
+    index = index.movedim(0, index.ndim - 1)  # ONNX takes no negative axis here
     found = torch.where(live.gather(-1, index), log_probs.gather(-1, index), -inf)
     found = torch.where(live.any(-1, keepdim=True), found, 0)
     found = torch.where(log_probs.isnan().any(-1, keepdim=True), found + nan, found)
-    return torch.where((action >= 0) & (action < n), found.movedim(-1, 0).reshape(action.shape), nan)
+    return torch.where(
+        (action >= 0) & (action < n), found.movedim(found.ndim - 1, 0).reshape(action.shape), nan
+    )
 
 
 def entropy(log_probs: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What the entries of a batch say about each of its steps.
 
-Facts with one number a step are NumPy arrays `[rows]`, in row-major order. Observations stay where they are.
+Facts with one number a step are NumPy arrays `[rows]`, in row-major order. From another
+device, they come in one copy, with a digest in place of each observation.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from torch import Tensor
 from ..keys import PADDING
 from ..nested import as_tensor, lookup
 from ..shapes import Shape, squeezed
+from ..transfers import to_device, to_host
 
 TRAJ_IDS = ("collector", "traj_ids")
 MASK = PADDING
@@ -64,6 +66,21 @@ class Carried(NamedTuple):
             equal[pairs] = _rows_with(known) & ~unequal[pairs]
         return equal, unequal
 
+    def digests(self) -> tuple[Tensor, ...]:
+        """`now` and `after` as three numbers an agent, `ended`, and whether any is only partly NaN."""
+        weights = to_device(_weights(np.random.default_rng(0), _bits(self.now[0, 0])), self.now.device)
+
+        def digest(table: Tensor) -> Tensor:
+            total = torch.cat([(_bits(table[part]) * weights).sum(-1) for part in _chunks(len(table), table)])
+            # In three pieces that float32 holds exactly, so that NaN can be kept.
+            return torch.stack([total >> shift & 0x1FFFFF for shift in (1, 22, 43)], -1).float()
+
+        now, after = digest(self.now), digest(self.after)
+        is_nan = self.after.isnan()
+        some, every = is_nan.any(-1, keepdim=True), is_nan.all(-1, keepdim=True)
+        ended = torch.zeros_like(some[..., 0]) if self.ended is None else self.ended
+        return now, after.masked_fill(every, math.nan), ended, (some & ~every).any()
+
 
 class Evidence:
     """The facts about each step of `data`: a TensorDict or plain dicts with leading dims `size`.
@@ -73,18 +90,26 @@ class Evidence:
         done: the episode ends here, for every agent.
         flagged: some flag is set, for some agent. TorchRL's collector then issues a new id.
         ids, count, is_init: the entries, or None.
+        also: any other tensor that the caller gave, which came to the CPU in the same copy.
     """
 
     def __init__(
-        self, data: Any, size: Shape, traj_key: NestedKey = TRAJ_IDS, done_key: NestedKey = DONE
+        self,
+        data: Any,
+        size: Shape,
+        traj_key: NestedKey = TRAJ_IDS,
+        done_key: NestedKey = DONE,
+        also: Tensor | None = None,
     ) -> None:
         self._data, self._ndim, self.rows = data, len(size), math.prod(size)
-        after = lookup(data, "next")
-        flags = {
-            key: columns
-            for key in _keys(after)
-            if key[-1] in _FLAG_NAMES and (columns := self._columns(("next", *key))) is not None
-        }
+        # MultiStep's next entries lie several steps ahead.
+        is_one_step = lookup(data, "steps_to_next_obs") is None
+        named = [("next", *key) for key in _keys(lookup(data, "next")) if key[-1] in _FLAG_NAMES]
+        keys = [*named, done_key, traj_key, MASK, "is_init", "step_count", ("next", "step_count")]
+        facts = {key: self._tensor(key) for key in keys} | {None: also}
+        self._facts, self.observations = _fetched(facts, list(self._observations()) if is_one_step else [])
+        self.also = self._facts.get(None)
+        flags = {key[1:]: columns for key in named if (columns := self._columns(key)) is not None}
         never = np.zeros(self.rows, bool)
         self.flagged = np.logical_or.reduce([never, *(_some(flag) for flag in flags.values())])
         ends = {key: _every(flag) for key, flag in flags.items()}
@@ -101,13 +126,10 @@ class Evidence:
         self.valid = ~never if mask is None else _some(mask)
         self.is_init = None if is_init is None else _every(is_init)
         self.ids = self._first_column(traj_key)
-        # MultiStep's next entries lie several steps ahead.
-        is_one_step = lookup(data, "steps_to_next_obs") is None
         counts = self._columns("step_count")
         self.count = None if counts is None else counts[:, 0]
         self.counts_agents = counts is not None and counts.shape[1] > 1
         self.next_count = self._first_column(("next", "step_count")) if is_one_step else None
-        self.observations = list(self._observations()) if is_one_step else []
 
     @cached_property
     def count_runs(self) -> bool:
@@ -138,11 +160,10 @@ class Evidence:
         """A hash of each step's observations, and of its next ones."""
         totals, generator = np.zeros((2, self.rows), np.int64), np.random.default_rng(0)
         for entry in self.observations:
-            weights = torch.from_numpy(generator.integers(1 << 62, size=entry.now[0].numel()) | 1)
+            weights = _weights(generator, _bits(entry.now[0].flatten()))
             for total, table in zip(totals, entry[:2], strict=True):
                 for part in _chunks(self.rows, table):
-                    bits = table[part].flatten(1).float().view(torch.int32)
-                    total[part] += (bits.long() @ weights if bits.is_cpu else _dot(bits, weights)).numpy()
+                    total[part] += (_bits(table[part].flatten(1)) @ weights).numpy()
         return totals[0], totals[1]
 
     def _observations(self) -> Iterator[Carried]:
@@ -172,14 +193,30 @@ class Evidence:
         return entry.detach() if is_usable else None
 
     def _columns(self, key: NestedKey) -> Array | None:
-        if (entry := self._tensor(key)) is None:
+        if (entry := self._facts.get(key)) is None:
             return None
         entry = entry.float() if entry.dtype == torch.bfloat16 else entry
-        return entry.cpu().numpy().reshape(self.rows, -1)
+        return entry.numpy().reshape(self.rows, -1)
 
     def _first_column(self, key: NestedKey) -> Array | None:
         columns = self._columns(key)
         return None if columns is None else columns[:, 0]
+
+
+def _fetched(
+    entries: dict[Any, Tensor | None], observations: list[Carried]
+) -> tuple[dict[Any, Tensor], list[Carried]]:
+    """Both on the CPU."""
+    facts = {key: tensor for key, tensor in entries.items() if tensor is not None}
+    digests = {at: x.digests() for at, x in enumerate(observations) if not x.now.is_cpu}
+    found = iter(to_host([*facts.values(), *(x for group in digests.values() for x in group)]))
+    facts = {key: next(found) for key in facts}
+    for at in digests:
+        now, after, ended, is_partly_nan = (next(found) for _ in range(4))
+        if is_partly_nan:  # only the numbers themselves can be compared around NaN
+            now, after = to_host(observations[at][:2])
+        observations[at] = Carried(now, after, ended)
+    return facts, observations
 
 
 def is_among(values: Array, others: Array) -> Array:
@@ -216,7 +253,7 @@ def _chunks(rows: int, table: Tensor) -> Iterator[slice]:
 
 
 def _rows_differ(first: Tensor, second: Tensor) -> Array:
-    if first.is_cpu and first.dtype != torch.bfloat16:  # NumPy compares several times as fast
+    if first.dtype != torch.bfloat16:  # NumPy compares several times as fast
         return _rows_with(torch.from_numpy(first.numpy() != second.numpy()))
     return _rows_with(first != second)
 
@@ -224,8 +261,6 @@ def _rows_differ(first: Tensor, second: Tensor) -> Array:
 def _rows_with(found: Tensor) -> Array:
     """Whether each row of bool `found` has a True. Reductions are slow along a short axis."""
     found = found.flatten(1).contiguous().view(torch.uint8)
-    if not found.is_cpu:
-        return found.amax(1).cpu().numpy().astype(bool)
     # Eight flags at a time, where they divide evenly.
     words = found.numpy().view(f"u{math.gcd(found.shape[1], 8)}")
     if words.shape[1] > _FEW_COLUMNS:
@@ -233,6 +268,13 @@ def _rows_with(found: Tensor) -> Array:
     return reduce(np.bitwise_or, words.T).astype(bool)
 
 
-def _dot(bits: Tensor, weights: Tensor) -> Tensor:
-    """Other devices have no integer matrix product."""
-    return (bits * weights.to(bits.device)).sum(-1).cpu()
+def _bits(table: Tensor) -> Tensor:
+    """Integers that are equal where the numbers are. A float64 gives two."""
+    if not table.is_floating_point():
+        return table.long()
+    wide = table.to(torch.promote_types(table.dtype, torch.float32))
+    return (wide + 0.0).contiguous().view(torch.int32).long()  # -0.0 becomes 0.0
+
+
+def _weights(generator: np.random.Generator, like: Tensor) -> Tensor:
+    return torch.from_numpy(generator.integers(1 << 62, size=len(like)) | 1)

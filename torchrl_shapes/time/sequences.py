@@ -14,12 +14,11 @@ from torch import Tensor
 from ..errors import ShapeError
 from ..nested import as_tensor, leading_dims, leaves, lookup, take_rows
 from .evidence import DONE, MASK, TRAJ_IDS
+from .rows_of_sequences import SOURCE
 from .timeline import find_timeline
 
 Batch = TypeVar("Batch")
 
-# Where each step came from. It is stored in every step, so that it survives shuffling and replay buffers.
-_SOURCE = ("collector", "source")
 _EPISODE_KEYS = (("next", "terminated"), ("next", "truncated"), "is_init", "step_count")
 
 
@@ -71,9 +70,9 @@ def to_sequences(
     mask = lookup(sequences, MASK)
     if mask is None or math.prod(mask.shape[2:]) == 1:  # One for each agent stays: its padding is 0 already.
         _put(sequences, MASK, index >= 0)
-    _put(sequences, (*_SOURCE, "index"), index)
-    _put(sequences, (*_SOURCE, "size"), index.new_tensor(size).repeat(*index.shape, 1))
-    _put(sequences, (*_SOURCE, "time_dim"), torch.full_like(index, named))
+    _put(sequences, (*SOURCE, "index"), index)
+    _put(sequences, (*SOURCE, "size"), index.new_tensor(size).repeat(*index.shape, 1))
+    _put(sequences, (*SOURCE, "time_dim"), torch.full_like(index, named))
     if isinstance(sequences, TensorDictBase):
         sequences.names = [None, "time"]
     return sequences
@@ -89,11 +88,9 @@ def from_sequences(sequences: Batch) -> Batch:
         The same kind of container, with the leading dims of the original batch. If some of its steps are
         absent, they hold zeros and are False in ``("collector", "mask")``.
     """
-    found = [lookup(sequences, (*_SOURCE, name)) for name in ("index", "size", "time_dim")]
+    found = [lookup(sequences, (*SOURCE, name)) for name in ("index", "size", "time_dim")]
     if any(entry is None for entry in found):
-        raise ShapeError(
-            f"{_SOURCE} is missing.", fix="Pass the result of to_sequences with that entry kept."
-        )
+        raise ShapeError(f"{SOURCE} is missing.", fix="Pass the result of to_sequences with that entry kept.")
     index, sizes, time_dims = (as_tensor(entry) for entry in found)
     leading_dims(sequences, index.ndim)
     if not index.numel():
@@ -108,7 +105,7 @@ def from_sequences(sequences: Batch) -> Batch:
         source[index.flatten()[slots]] = slots
     if (source >= 0).sum() != len(slots):
         raise ShapeError(
-            f"Sequences {list(index.shape)} hold a step twice, or come from several batches, by {_SOURCE}.",
+            f"Sequences {list(index.shape)} hold a step twice, or come from several batches, by {SOURCE}.",
             fix="Pass each sequence of one to_sequences call once.",
         )
 

@@ -20,7 +20,7 @@ def stored_action(call: Call, key: NestedKey) -> Entry:
     return entry
 
 
-def check_stored(call: Call, head: Head, n: int) -> None:
+def check_stored(call: Call, head: Head, n: int, validate: bool | None = None) -> None:
     """Check the stored action of `head` against `n` classes and its mask, once a call."""
     call = call.whole or call
     entry, batch, record = call.layout.action(head.key), call.batch, call.record
@@ -40,7 +40,7 @@ def check_stored(call: Call, head: Head, n: int) -> None:
     mask = None if head.mask is None else batch.inputs.get(head.mask, None)
     if mask is not None:
         mask = call.action_mask(head.mask, mask, call.layout.batch, entry.agents, n)
-    slot, check = index.clamp(0, n - 1), values.may_check("stored action", action)
+    slot, check = index.clamp(0, n - 1), values.may_check(action, validate)
     if check and slot.equal(index) and (mask is None or mask.gather(-1, slot).all()):
         return
     fine = slot == index

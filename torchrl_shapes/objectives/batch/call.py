@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ... import values
-from ..._upstream import in_transform
 from ...excluded import any_agent, spread
 from ...keys import label
 from ...rows import quiet
@@ -91,7 +90,7 @@ class Call:
         batch = self.batch
         if batch.valid is None or batch.cleaning.replace or data.batch_size != self.layout.batch:
             return network(data)
-        if is_compiling() or in_transform():
+        if not values.is_free_to_read(batch.valid):  # a failure then surfaces as it is
             return network(data)
 
         def attempt(inputs: TensorDictBase) -> tuple[Any, bool]:
@@ -104,9 +103,8 @@ class Call:
             if is_done:
                 return first
         masks = {key: batch.entries[key] for key in batch.masks}
-        clean = given.update(
-            without_junk(given, masks, batch.valid, batch.cleaning._replace(replace=True))[0]
-        )
+        everything = batch.cleaning._replace(replace=True, reads=None)
+        clean = given.update(without_junk(given, masks, batch.valid, everything)[0])
         before = clean.copy()
         second, is_done = attempt(clean)
         if first is not None and not is_done:

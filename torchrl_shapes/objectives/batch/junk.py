@@ -12,7 +12,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from ...excluded import any_agent, keep
-from ...keys import PADDING
+from ...keys import PADDING, parts
 from ...nested import stacked
 from ...shapes import squeezed
 from ...values import is_free_to_read
@@ -30,6 +30,12 @@ class Cleaning(NamedTuple):
     needs_steps: bool = True
     # The loss is TorchRL's own, which reads no entry in an excluded row. A user's may.
     blank: bool = True
+    # The entries and groups that the loss and its networks read, or None if that is unknown.
+    reads: frozenset[tuple[str, ...]] | None = None
+
+    def covers(self, key: NestedKey) -> bool:
+        path = parts(key)
+        return self.reads is None or any([path[: end + 1] in self.reads for end in range(len(path))])  # noqa: C419
 
 
 def without_junk(
@@ -55,7 +61,9 @@ def without_junk(
         any_kept = None if free and kept.any() else kept.any()
         all_replaced = free and any_kept is None and (kept is valid or not keep(kept, ~valid).any())
     for key, tensor in stacked(data):
-        if key in masks or not tensor.numel():
+        if not cleaning.covers(key) or tensor.device != valid.device or not tensor.numel():
+            continue
+        if key in masks or key == "is_init":  # a copied start would make a recurrent module split the row
             continue
         if not all_replaced and tensor.is_floating_point():
             per_agent = squeezed(tensor.shape)[: len(squeezed(valid.shape))] == squeezed(valid.shape)
@@ -105,6 +113,8 @@ def without_padding_junk(data: TensorDictBase, valid: Tensor, is_known: bool) ->
     """A shallow copy of `data` whose padding has no NaN, and for a known network no other junk."""
     clean = data.copy()
     for key, tensor in stacked(data):
+        if tensor.device != valid.device:
+            continue
         if not tensor.is_floating_point():
             if is_known and tensor.dtype != torch.bool:
                 clean.set(key, keep(valid, tensor))

@@ -108,10 +108,12 @@ def standardize(valid: Tensor, advantage: Tensor, exclude_dims: Sequence[int]) -
 
 def standardize_groups(valid: Tensor | None, tensor: Tensor, groups: Tensor | None) -> Tensor:
     """What TorchRL's estimators give when they standardise the valid rows alone, within any `groups`."""
-    groups = tensor.new_zeros((), dtype=torch.int64) if groups is None else groups
-    ids, group = spread(groups, tensor).expand(tensor.shape).unique(return_inverse=True)
+    if groups is not None:
+        ids, group = spread(groups, tensor).expand(tensor.shape).unique(return_inverse=True)
 
     def total(terms: Tensor) -> Tensor:
+        if groups is None:
+            return keep(valid, terms).sum()
         return terms.new_zeros(len(ids)).index_add(0, group.flatten(), keep(valid, terms).flatten())[group]
 
     wide = tensor.double() if tensor.is_cpu else widened(tensor)  # `index_add` sums one term at a time

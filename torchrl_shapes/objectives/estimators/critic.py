@@ -14,7 +14,9 @@ from torchrl.objectives import hold_out_net
 from ... import _upstream
 from ...excluded import any_agent
 from ...keys import join
+from ...time.rows_of_sequences import SequenceTimeline
 from ...time.timeline import Timeline
+from ...transfers import to_device
 from ..batch.junk import without_padding_junk
 from ..networks import known
 from ..networks.recurrent import require_restartable
@@ -41,13 +43,21 @@ def input_keys(estimator: Any, data: TensorDictBase) -> list[Any]:
 
 
 def values(
-    estimator: Any, data: TensorDictBase, timeline: Timeline | None, valid: Tensor | None, **options: Any
+    estimator: Any,
+    data: TensorDictBase,
+    timeline: Timeline | None,
+    valid: Tensor | None,
+    only_next: bool = False,
+    **options: Any,
 ) -> _Values:
-    """The value of each observation and next observation. `options` are those of TorchRL's method."""
+    """The value of each observation and next observation. `options` are those of TorchRL's method.
+
+    With `only_next`, the first result may be anything.
+    """
 
     def evaluate(inputs: TensorDictBase) -> _Values:
         if timeline is not None and needs_order(estimator.value_network):
-            return _recurrent(estimator, inputs, timeline, options)
+            return _recurrent(estimator, inputs, timeline, only_next, options)
         if timeline is not None and estimator.shifted:
             return _shifted(estimator, inputs, timeline, options)
         if known.has_torch_rnn(estimator.value_network):
@@ -68,7 +78,7 @@ def next_values(
         if needs_order(network):
             inputs = data.select(*input_keys(estimator, data), strict=False)
             options = {"params": None, "next_params": None, "value_key": key, "detach_next": False}
-            return values(estimator, inputs, timeline, valid, **options)[1]
+            return values(estimator, inputs, timeline, valid, only_next=True, **options)[1]
         return _despite_padding(
             lambda x: _called(network, x)[key], network, step_mdp(data, keep_other=False), valid
         )
@@ -110,13 +120,13 @@ def _goes_on(estimator: Any, data: TensorDictBase, ends: Tensor) -> Tensor:
     alive, stops = (any_agent(x, tuple(data.batch_size)) for x in (~terminated, done))
     if done.numel() == terminated.numel():
         stops = any_agent(done & ~terminated.reshape(done.shape), tuple(data.batch_size))
-    return (stops | ends.to(alive.device)) & alive
+    return (stops | to_device(ends, alive.device)) & alive
 
 
 def _shifted(estimator: Any, data: TensorDictBase, timeline: Timeline, options: dict[str, Any]) -> _Values:
     batch, slots = tuple(data.batch_size), _goes_on(estimator, data, estimator._running_estimate.cuts)
     if timeline.valid is not None:
-        slots = slots & timeline.valid.to(slots.device)
+        slots = slots & to_device(timeline.valid, slots.device)
     if timeline.time_dim is not None:
         return _one_pass(estimator, data, slots, timeline.axis, options)
     steps = Steps.in_order(batch, timeline)
@@ -155,10 +165,10 @@ def in_rows(network: Any, data: TensorDictBase, timeline: Timeline) -> tuple[Ste
     steps = Steps.in_order(tuple(data.batch_size), timeline)
     starts = steps.arrange(~timeline.follows) if steps.index is None else timeline.last.roll(1)
     rows = steps.arrange(data).copy()
-    starts = starts.to(next(iter(rows.values(True, True))).device)
+    starts = to_device(starts, next(iter(rows.values(True, True))).device)
     real = steps.real(timeline.valid)
     require_restartable(
-        known.memories(network), rows, starts if real is None else starts & real.to(starts.device)
+        known.memories(network), rows, starts if real is None else starts & to_device(real, starts.device)
     )
     return steps, rows, starts
 
@@ -169,16 +179,19 @@ def with_is_init(rows: TensorDictBase, starts: Tensor) -> TensorDictBase:
     return rows.set("is_init", is_init.unsqueeze(-1))
 
 
-def _recurrent(estimator: Any, data: TensorDictBase, timeline: Timeline, options: dict[str, Any]) -> _Values:
+def _recurrent(
+    estimator: Any, data: TensorDictBase, timeline: Timeline, only_next: bool, options: dict[str, Any]
+) -> _Values:
     """Run a critic with `memories` from the stored state of each fragment."""
     network, params, next_params = estimator.value_network, options["params"], options["next_params"]
     steps, rows, starts = in_rows(network, data, timeline)
     rows, memories = with_is_init(rows, starts), known.memories(network)
     observed = [key for key in network.in_keys if key not in ("is_init", *known.state_keys(memories))]
     # One pass is cheaper, but its extra slots would show in a module that mixes along time on its own.
+    # Counting those slots is a host sync too.
     in_one_pass = (
         estimator.shifted
-        or known.is_known(network)
+        or (known.is_known(network) and not isinstance(timeline, SequenceTimeline))
         or known.stateless(memories)
         or any(key in rows and join("next", key) not in rows for key in observed)
     )
@@ -192,7 +205,7 @@ def _recurrent(estimator: Any, data: TensorDictBase, timeline: Timeline, options
                     )
                 )
             else:
-                found.append(_two_passes(network, rows, options["value_key"]))
+                found.append(_two_passes(network, rows, options["value_key"], only_next))
     return steps.restore(found[0][0]), steps.restore(found[-1][1])
 
 
@@ -211,9 +224,9 @@ def _restarting_pass(
     estimator: Any, rows: TensorDictBase, ends: Tensor, real: Tensor | None, options: dict[str, Any]
 ) -> _Values:
     if real is not None:  # a state may run on into trailing padding, but a next value must not come from it
-        ends = ends | (real.flip(-1).cumsum(-1).flip(-1) == 1).to(ends.device)
+        ends = ends | to_device(real.flip(-1).cumsum(-1).flip(-1) == 1, ends.device)
     slots = ends & _goes_on(estimator, rows, ends) if estimator.shifted else ends
-    slots = slots if real is None else slots & real.to(slots.device)
+    slots = slots if real is None else slots & to_device(real, slots.device)
     rows = rows.copy().set(_FOLLOWS, ~rows["is_init"])
     rows["next", _FOLLOWS] = torch.ones_like(rows[_FOLLOWS])
     options = options | {
@@ -225,7 +238,7 @@ def _restarting_pass(
     return _one_pass(whole, rows, slots, rows.ndim - 1, options)
 
 
-def _two_passes(network: Any, rows: TensorDictBase, key: Any) -> _Values:
+def _two_passes(network: Any, rows: TensorDictBase, key: Any, only_next: bool) -> _Values:
     """One pass over the observations and one over the next ones, as TorchRL makes them."""
     root = rows.select(*network.in_keys, key, strict=False)
     after = rows["next"].select(*network.in_keys, key, strict=False)
@@ -238,4 +251,6 @@ def _two_passes(network: Any, rows: TensorDictBase, key: Any) -> _Values:
     for state, written in known.state_keys(known.memories(network)).items():
         after[state] = stepped[written] if written in stepped else rows[written]
     after["is_init"] = root["is_init"]
+    if only_next:
+        return (value := network(after)[key]), value
     return network(root)[key], network(after)[key]

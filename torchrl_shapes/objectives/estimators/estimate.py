@@ -1,5 +1,6 @@
 """One call of a wrapped value estimator: its batch in time order, with the fragments marked."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from ...keys import PADDING, join, label
 from ...nested import stacked
 from ...shapes import Shape, squeezed
 from ...time.evidence import DONE
-from ...time.timeline import Timeline, find_timeline
+from ...time.timeline import Timeline, timeline_of
+from ...transfers import to_device
 from ..batch.layout import conform, declared_agents
 from ..batch.statistics import standardize_groups
 from ..swap import is_torchrls
@@ -23,9 +25,8 @@ from .steps import Steps
 _TERMINATED = "_terminated"
 
 
-def has_no_decay(estimator: Any) -> bool:
-    """Whether each result depends on its own step alone, since `gamma * lmbda` is 0."""
-    return isinstance(estimator, GAE | TDLambdaEstimator) and not (estimator.gamma * estimator.lmbda).any()
+def _decay(estimator: Any) -> Tensor | None:
+    return estimator.gamma * estimator.lmbda if isinstance(estimator, GAE | TDLambdaEstimator) else None
 
 
 class Estimate:
@@ -50,25 +51,28 @@ class Estimate:
         self.device, self._names = source["next", keys.reward].device, source.names
         self.timeline: Timeline | None = None
         self.steps = Steps(batch, len(batch) - 1)
+        self._decay = _decay(estimator)
         if (
-            (isinstance(estimator, TD0Estimator) or has_no_decay(estimator))
-            and not shifted
+            not shifted
             and not critic.needs_order(estimator.value_network)
+            and (isinstance(estimator, TD0Estimator) or self.has_no_decay)
         ):
             mask = source.get(PADDING, None)
             valid = None if mask is None else any_agent(mask.bool(), batch)
         else:
             time_dim = getattr(estimator, "time_dim", None) if time_dim is None else time_dim
-            self.timeline = timeline = find_timeline(
-                source, time_dim, done_key=_episode_ends(keys.done, source)
+            self.timeline = timeline = timeline_of(
+                source, time_dim, _episode_ends(keys.done, source), self._decay
             )
+            self._decay = timeline.also
             self.steps = (
                 Steps.packed(batch, timeline) if timeline.time_dim is None else Steps(batch, timeline.axis)
             )
             valid = timeline.valid
         real = self.steps.real(valid)
-        self.valid, self.real = (None if x is None else x.to(self.device) for x in (valid, real))
-        self.cuts = None if self.timeline is None else self._cuts(self.timeline, source).to(self.device)
+        self.valid, self.real = (None if x is None else to_device(x, self.device) for x in (valid, real))
+        self.host_cuts = None if self.timeline is None else self._cuts(self.timeline, source)
+        self.cuts = None if self.host_cuts is None else to_device(self.host_cuts, self.device)
 
         data = self.steps.arrange(source)
         self.data = data.copy() if self.timeline is None else critic.named(data, data.ndim - 1)
@@ -81,6 +85,11 @@ class Estimate:
         self._ours = dict(stacked(self.data))
         self._users: dict[NestedKey, Tensor] = {}
         self._given = set(self.data.keys(True, True))
+
+    @cached_property
+    def has_no_decay(self) -> bool:
+        """Whether each result depends on its own step alone, since `gamma * lmbda` is 0."""
+        return self._decay is not None and not self._decay.any()
 
     def _cuts(self, timeline: Timeline, source: TensorDictBase) -> Tensor:
         """Bool `[*batch]`: the return stops here, whatever the estimator's own flag says."""
@@ -106,7 +115,7 @@ class Estimate:
             settings["agent_dim"] = estimator.agent_dim + self.data.ndim - len(self.steps.batch)
         if self._averages_rewards:
             settings["average_rewards"] = False
-        if has_no_decay(estimator):
+        if self.has_no_decay:
             settings["vectorized"] = False  # that form would give zeros
         return settings
 

@@ -8,8 +8,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ...excluded import keep
+from ...nested import stacked
 from ...shapes import Shape
 from ...time.timeline import Timeline
+from ...transfers import to_device
 
 _Data = TypeVar("_Data", Tensor, TensorDictBase)
 
@@ -44,7 +46,9 @@ class Steps:
     def arrange(self, data: _Data) -> _Data:
         """From `[*batch, ...]` to this layout. A place that has no step repeats another."""
         if self.index is not None:
-            return data.reshape(prod(self.batch), *data.shape[len(self.batch) :])[self.index.clamp(min=0)]
+            return _take(
+                data.reshape(prod(self.batch), *data.shape[len(self.batch) :]), self.index.clamp(min=0)
+            )
         return self._permute(data, self._axes())
 
     def restore(self, data: _Data) -> _Data:
@@ -55,11 +59,11 @@ class Steps:
         slots = (index >= 0).nonzero()[:, 0]
         place = index.new_full((prod(self.batch),), -1).index_put_((index[slots],), slots)
         rest: Shape = tuple(data.shape)[self.index.ndim :]
-        data = data.reshape(len(index), *rest)[place].reshape((*self.batch, *rest))
+        data = _take(data.reshape(len(index), *rest), place).reshape((*self.batch, *rest))
         found = (place >= 0).reshape(self.batch)
         if isinstance(data, Tensor):
-            return keep(found.to(data.device), data)
-        return data.apply(lambda x: keep(found.to(x.device), x))
+            return keep(to_device(found, data.device), data)
+        return data.apply(lambda x: keep(to_device(found, x.device), x))
 
     def real(self, valid: Tensor | None) -> Tensor | None:
         """Which places hold a step that is True in `valid [*batch]`. None if all do."""
@@ -72,3 +76,9 @@ class Steps:
 
     def _permute(self, data: _Data, axes: list[int]) -> _Data:
         return data if self.axis == len(self.batch) - 1 else data.permute(*axes, *range(len(axes), data.ndim))
+
+
+def _take(data: _Data, index: Tensor) -> _Data:
+    """`data[index]`. An index on the CPU would make the host wait once for each entry on another device."""
+    devices = {data.device} if isinstance(data, Tensor) else {x.device for _, x in stacked(data)}
+    return data[to_device(index, devices.pop()) if len(devices) == 1 else index]

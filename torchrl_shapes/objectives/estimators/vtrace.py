@@ -91,12 +91,10 @@ class StoredActionVTrace(VTrace):
         inputs = [log_ratio, torch.zeros_like(log_ratio), *inputs]
         inputs += [data["next", key] for key in (keys.reward, keys.done, keys.terminated)]
         gamma, steps = self.gamma.to(log_ratio.device), Steps(tuple(data.batch_size), data.ndim - 1)
-        assert timeline is not None and estimate.cuts is not None
+        assert timeline is not None and estimate.host_cuts is not None
         if keys.steps_to_next_obs in data:
             gamma = gamma ** data[keys.steps_to_next_obs]
-        elif (
-            data.ndim == 1 and len(timeline.order) and estimate.cuts.equal(timeline.ends.to(estimate.device))
-        ):
+        elif data.ndim == 1 and len(timeline.order) and estimate.host_cuts.equal(timeline.ends):
             steps = Steps.packed(steps.batch, timeline)
         advantage, target = vtrace_advantage_estimate(
             gamma,

@@ -28,7 +28,7 @@ from ..networks.recurrent import explain
 from ..subclass import Wrapped, builder
 from ..swap import Hook, is_torchrls, subclass, twin
 from . import critic
-from .estimate import Estimate, has_no_decay
+from .estimate import Estimate
 from .vtrace import StoredActionVTrace
 
 SUPPORTED = (GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace)
@@ -62,7 +62,9 @@ class AlignedEstimator(Wrapped):
         estimate = Estimate(self, source, kwargs.pop("time_dim", None), is_gae and self.shifted)
         if 0 in tensordict.batch_size:
             return estimate.zeros()
-        if is_gae and has_no_decay(self):  # its `value_estimate` is always vectorised, and would give zeros
+        if (
+            is_gae and estimate.has_no_decay
+        ):  # its `value_estimate` is always vectorised, and would give zeros
             given = {name: kwargs[name] for name in names[:2] if name in kwargs}
             return self.forward(source.copy(), **given)[self.tensor_keys.value_target]
         with _running(estimate) as running:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import CompositeDistribution, set_composite_lp_aggregate
 from torch import Tensor
 from torchrl.modules.distributions.utils import composite_entropy
@@ -22,7 +22,7 @@ from ..batch.plan import Request, Wanted
 from ..batch.statistics import mean, standardize
 from ..spec import LossSpec
 from ..swap import Hook, twin
-from . import metrics
+from . import metrics, normalisers
 from .actor_critic_metrics import critic_metrics, policy_metrics
 from .adapter import Adapter, missing
 
@@ -61,16 +61,13 @@ def _critic_inputs(loss: Any, method: Any, *inputs: Any) -> Any:
     if call is None or call.batch.valid is None:
         return method(loss, *inputs)
     batch = call.batch
-    if getattr(loss, "value_norm", None) is None:
-        inputs = method(loss, *inputs)
-    elif batch.valid.any():
-        # Its running statistics must see the valid rows alone.
-        team = all(key in batch.team_wide for key in batch.masks)
-        rows = any_agent(batch.valid, call.layout.batch) if team else batch.valid
-        kept = method(loss, *(None if x is None else x[rows] for x in inputs))
-        inputs = tuple(
-            None if x is None else x.index_put((rows,), y) for x, y in zip(inputs, kept, strict=True)
+    if (norm := getattr(loss, "value_norm", None)) is not None:
+        team = all([key in batch.team_wide for key in batch.masks])  # noqa: C419
+        normalisers.update(
+            norm, inputs[0], any_agent(batch.valid, call.layout.batch) if team else batch.valid
         )
+        loss = twin(loss, value_norm=normalisers.frozen(norm))
+    inputs = method(loss, *inputs)
     call.record.critic_inputs = inputs
     return inputs
 
@@ -94,11 +91,11 @@ def _standardize(loss: Any, method: Any, advantage: Tensor, data: TensorDictBase
 
 def _scale(loss: Any, method: Any, advantage: Tensor, data: TensorDictBase, *, update: bool) -> Tensor:
     call = _with_exclusions(loss)
-    update = update and (call is None or bool(call.batch.scored.any()))
-    if update and call is not None and call.batch.on_turn is not None:
-        key = loss.tensor_keys.value_target
-        data = TensorDict({key: data[key][call.batch.on_turn]})
-    return method(loss, advantage, data, update=update)
+    target = data.get(loss.tensor_keys.value_target, None)
+    if call is None or not update or not loss.training or target is None:
+        return method(loss, advantage, data, update=update)
+    normalisers.update(loss.advantage_norm, target, call.batch.scored)
+    return method(loss, advantage, data, update=False)
 
 
 def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -145,7 +142,9 @@ class ActorCritic(Adapter):
         return out
 
     def needs_steps(self, loss: Any, batch: TensorDictBase) -> bool:
-        return batch.get(loss.tensor_keys.advantage, None) is None
+        keys = loss.tensor_keys
+        needed = [keys.advantage] + [keys.value_target] * (loss.critic_network is not None)
+        return any([batch.get(key, None) is None for key in needed])  # noqa: C419
 
     def mend(self, loss: Any, call: Call, data: TensorDictBase, out: TensorDictBase) -> None:
         if (scored := call.batch.scored) is not None:
@@ -189,6 +188,10 @@ class MultiAgentPPO(PPO):
 
 
 class KLPenaltyPPO(PPO):
+    def inputs(self, loss: Any) -> list[NestedKey]:
+        """It also reads the parameters of the distribution that collected the batch."""
+        return [*super().inputs(loss), *getattr(loss.actor_network, "out_keys", ())]
+
     def run(self, loss: Any, call: Call, method: Callable[..., Any], data: TensorDictBase) -> Any:
         """TorchRL adapts `beta` to the KL of all rows, so adapt it again."""
         valid = call.batch.scored

@@ -81,6 +81,12 @@ class Adapter:
             if isinstance(x := getattr(loss, network.name), nn.Module)
         ]
 
+    def inputs(self, loss: Any) -> list[NestedKey]:
+        """The entries that TorchRL's method and the networks may read, each without "next"."""
+        named = [*vars(loss.tensor_keys).values(), *_FLAGS, "steps_to_next_obs"]
+        named += [getattr(network, "in_keys", None) for network in self.modules(loss)]
+        return [key for some in named if some for key in (some if isinstance(some, list) else [some])]
+
     def keys(self, loss: Any, field: str) -> list[Any]:
         """The entries that a field of the specs names."""
         return [resolve(loss, key) for spec in self.specs(loss) for key in getattr(spec, field)]

@@ -12,7 +12,7 @@ from ..._upstream import IS_TORCHRL_0_14, REDUCE
 from ...errors import ShapeError, ShapeWarning
 from ...excluded import any_agent
 from ...keys import PADDING, label
-from ...values import is_free_to_read, read_mask
+from ...values import may_check, read_mask
 from ..batch.call import Call
 from ..batch.plan import Wanted
 from ..networks.q_values import QView
@@ -36,12 +36,18 @@ def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) ->
     return method(loss, terms, *args, **kwargs)
 
 
-def _is_placeholder(loss: Any, batch: TensorDictBase) -> bool:
+def _without_placeholder(loss: Any, batch: TensorDictBase) -> TensorDictBase:
     """TorchRL's QMIX reads no mask, so an unfilled one does no harm there. Real padding has no reward."""
     mask, reward = batch.get(PADDING, None), batch.get(("next", loss.tensor_keys.reward), None)
-    if loss.loss_mask_key != "auto" or mask is None or reward is None or not is_free_to_read(mask):
-        return False
-    return not mask.any() and bool(reward.any() and reward.isfinite().all())
+    if loss.loss_mask_key != "auto" or mask is None or reward is None:
+        return batch
+    is_unfilled = ~mask.bool().any() & reward.bool().any() & reward.isfinite().all()
+    if not may_check(mask):
+        return batch.copy().set(PADDING, mask.masked_fill(is_unfilled, 1))
+    if is_unfilled:
+        warnings.warn(_PLACEHOLDER, ShapeWarning, stacklevel=2)
+        return batch.exclude(PADDING)
+    return batch
 
 
 class QMix(QLearning):
@@ -63,10 +69,7 @@ class QMix(QLearning):
 
     def prepare(self, loss: Any, batch: TensorDictBase) -> TensorDictBase:
         """A step counts if it does for any agent. The mixer reads the others' Q-values all the same."""
-        valid = None
-        if _is_placeholder(loss, batch):
-            warnings.warn(_PLACEHOLDER, ShapeWarning, stacklevel=2)
-            batch = batch.exclude(PADDING)
+        batch, valid = _without_placeholder(loss, batch), None
         for key in super().mask_keys(loss, batch):
             if (mask := batch.get(key, None)) is not None:
                 mask = any_agent(read_mask(mask, label(key))[0], tuple(batch.batch_size))

@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
 from ...errors import ShapeError, ShapeWarning
+from ...keys import parts
 from ...nested import dense
 from .. import estimators
 from ..batch.aligned import align
@@ -93,7 +94,12 @@ def cleaning(loss: Any, batch: TensorDictBase, layout: Layout, is_stock: bool) -
         return Cleaning(False, blank=is_stock)
     adapter = loss._shapes_adapter
     known = is_stock and all([is_known(network) for network in adapter.modules(loss)])  # noqa: C419
-    return Cleaning(known, adapter.needs_steps(loss, batch), is_stock)
+    needs_steps, reads = adapter.needs_steps(loss, batch), None
+    if is_stock:
+        paths = [parts(key) for key in adapter.inputs(loss)]
+        paths += [("next", *path) for path in paths if needs_steps]
+        reads = frozenset(paths + [parts(entry.key) for entry in layout.entries])
+    return Cleaning(known, needs_steps, is_stock, reads)
 
 
 def _handed_over(loss: Any, call: Call) -> TensorDictBase:

@@ -1,6 +1,7 @@
 """Builds a policy's distribution from aligned parameters, with one log-prob for each row of `S`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from copy import copy
 from functools import partial
 from math import prod
@@ -116,11 +117,20 @@ def _build_many(call: Call, module: Any, data: TensorDictBase) -> dict[NestedKey
     for key, name, cls, kwargs in components(module):
         at = join(module.in_keys[0], name)
         keys = {param: join(at, param) for param, _ in data[at].items()}
+        params = _parameters(call, data, keys, key, cls, kwargs)
+        built[key] = _adapt_one(call, _OURS.get(cls, cls)(**params, **kwargs), key, batch)
+    return built
+
+
+def _parameters(
+    call: Call, data: TensorDictBase, keys: dict[str, NestedKey], key: NestedKey, cls: Any, kwargs: Any
+) -> dict[str, Any]:
+    """The aligned parameters of `cls`. Their values are checked here, before the distribution sees them."""
+    with values.always_checking() if kwargs.get("validate_args") else nullcontext():
         params = aligned_parameters(call, data, keys, key, cls)
         if isinstance(cls, type) and issubclass(cls, MaskedDistribution):
             _refuse_greedy(call, params.get("temperature", kwargs.get("temperature", 1)))
-        built[key] = _adapt_one(call, _OURS.get(cls, cls)(**params, **kwargs), key, batch)
-    return built
+    return params
 
 
 def _refuse_greedy(call: Call, temperature: float | Tensor) -> None:
@@ -128,7 +138,7 @@ def _refuse_greedy(call: Call, temperature: float | Tensor) -> None:
     if not call.is_stock or not call.checks_actions:
         return
     is_greedy = temperature == 0
-    if isinstance(is_greedy, Tensor) and not values.may_check("greedy", is_greedy):
+    if isinstance(is_greedy, Tensor) and not values.may_check(is_greedy):
         call.record.doubts.append(is_greedy)
     elif is_greedy.any() if isinstance(is_greedy, Tensor) else is_greedy:
         raise ShapeError(
@@ -146,9 +156,7 @@ def _build_one(call: Call, module: Any, data: TensorDictBase, key: NestedKey) ->
     cls, kwargs = constructor(module)
     names = [name if isinstance(name, str) else name[-1] for name in module.dist_keys]
     keys = dict(zip(names, module.in_keys, strict=True))
-    params = aligned_parameters(call, data, keys, key, cls)
-    if isinstance(cls, type) and issubclass(cls, MaskedDistribution):
-        _refuse_greedy(call, params.get("temperature", kwargs.get("temperature", 1)))
+    params = _parameters(call, data, keys, key, cls, kwargs)
     if _is_stock(module):
         dist = _OURS.get(cls, cls)(**kwargs | params)
     else:
@@ -192,7 +200,8 @@ def _with_rows(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
             dist = dist._rebatch(lambda tensor: tensor.reshape(*rows, tensor.shape[-1]))
         if call.finite_logits and isinstance(dist, MaskedCategorical):
             dense = dist._dense()
-            dist = MaskedCategorical(dense.logits, mask=dense.mask, neg_inf=_FINITE_NEG_INF)
+            options: dict[str, Any] = {"neg_inf": _FINITE_NEG_INF, "validate_args": dist._rows.validate}
+            dist = MaskedCategorical(dense.logits, mask=dense.mask, **options)
     if (masked := masked_part(dist)) is not None:
         # A user's method may score other actions, and those of excluded rows.
         masked._stored_as = label(key) if call.checks_actions and call.is_stock else None
@@ -201,7 +210,10 @@ def _with_rows(call: Call, dist: Any, key: NestedKey, batch: Shape) -> Distribut
             if not isinstance(dist, MaskedDistribution) or (
                 not call.is_stock and isinstance(dist, MaskedCategorical)
             ):
-                check_stored(call, call.layout.head(key), getattr(dist, "num_samples", dist.param_shape[-1]))
+                n = getattr(dist, "num_samples", None) or dist.param_shape[-1]
+                check_stored(
+                    call, call.layout.head(key), n, None if masked is None else masked._rows.validate
+                )
             return dist
     elif dist.batch_shape[: len(rows)] == rows:
         shape = dist.batch_shape + dist.event_shape

@@ -13,7 +13,9 @@ from torch.compiler import is_compiling
 from ...errors import ShapeError, ShapeWarning
 from ...excluded import any_agent, spread
 from ...keys import label
-from ...time.timeline import find_timeline
+from ...time.rows_of_sequences import are_sequences
+from ...time.timeline import timeline_of
+from ...transfers import to_device
 from ...values import name_rows
 from ..batch.junk import written
 from . import known
@@ -22,9 +24,12 @@ from . import known
 def with_starts(networks: list[Any], data: TensorDictBase) -> TensorDictBase:
     """`data`, or a shallow copy on which no state of `networks` runs on from one fragment into another."""
     memories, is_init = known.memories(*networks), data["is_init"]
-    if not memories or not data.ndim or data.shape[-1] < 2 or is_compiling():
+    if not memories or not data.ndim or data.shape[-1] < 2:
         return data
-    return data.copy().set("is_init", is_init.bool() | spread(_breaks(data, memories), is_init))
+    if is_compiling() and (known.stateless(memories) or not are_sequences(data)):
+        return data
+    breaks = _breaks(data, memories)
+    return data.copy().set("is_init", is_init.bool() | spread(breaks, is_init))
 
 
 def restarting(network: Any, data: TensorDictBase, run: Callable[[TensorDictBase], Any]) -> Any:
@@ -82,17 +87,16 @@ def explain(error: Exception) -> None:
 
 def _breaks(data: TensorDictBase, memories: list[Any]) -> Tensor:
     """Bool `[*batch]`: the step is real, and does not continue the one before it in its row."""
-    timeline, device = find_timeline(data), data.get("is_init").device
+    timeline, device = timeline_of(data), data.get("is_init").device
     if timeline.is_interleaved or (timeline.axis != data.ndim - 1 and data.shape[timeline.axis] > 1):
         raise ShapeError(
             "A recurrent module reads time along the last axis, but the steps of batch size "
             f"{list(data.shape)} do not follow each other there.",
             fix="Cut the batch as collected with to_sequences, and shuffle whole sequences.",
         )
-    breaks = (~timeline.follows if timeline.valid is None else ~timeline.follows & timeline.valid).to(device)
-    require_restartable(memories, data, breaks)
-    breaks[..., 0] = False
-    return breaks
+    breaks = ~timeline.follows if timeline.valid is None else ~timeline.follows & timeline.valid
+    require_restartable(memories, data, breaks := to_device(breaks, device))
+    return breaks & (torch.arange(data.shape[-1], device=device) > 0)
 
 
 def require_restartable(memories: list[Any], data: TensorDictBase, starts: Tensor) -> None:
