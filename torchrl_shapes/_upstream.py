@@ -1,4 +1,4 @@
-"""Every private name of PyTorch and TorchRL that the library depends on. Each one has a test."""
+"""Every private name of PyTorch, TorchRL and Numba that the library depends on. Each one has a test."""
 
 import torch
 import torchrl
@@ -88,6 +88,9 @@ PETTINGZOO_MASKS = "_update_action_mask"  # (batch, observations, infos) -> obse
 
 # The hooks of a `Transform`, which TorchRL documents for subclasses.
 TRANSFORM_HOOKS = ("_inv_call", "_reset", "_reset_env_preprocess", "_step")
+
+# Where a function that Numba compiles keeps its cache.
+NUMBA_CACHE = "_cache"
 
 # What `MaskedCategorical` sets or overrides, since the members that it inherits read them.
 CATEGORICAL_STATE = ("_mask", "_num_events", "_padding_side", "_padding_value", "_param", "_sparse_mask")

@@ -7,13 +7,13 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 from torch.distributions import Independent
-from torchrl.envs import GymEnv, GymWrapper
+from torchrl.envs import GymEnv, GymWrapper, RenameTransform, SerialEnv
 from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 
 from torchrl_shapes import MaskedMultiCategorical, ReadActionMask, ShapeError, check, wrap
 
-from .setups import FEATURES, Game, Setup
+from .setups import FEATURES, Game, MaskInObservation, Setup
 from .test_check import faults, module, roll
 
 
@@ -111,3 +111,59 @@ def test_a_report_ends_with_what_was_not_examined():
     ending = str(report).split("Not examined:")[1]
     assert "Pass loss" in ending and "Pass env" in ending and "Not examined" in report._repr_html_()
     assert "on_policy" in check(setup.batch, setup.loss, setup.env, on_policy=False).unexamined[0]
+
+
+def test_heads_in_the_wrong_order():
+    game = Heads(gym.spaces.MultiDiscrete([3, 4]), lambda rng: np.array([1, 0, 1, 1, 0, 1, 1], bool))
+
+    def found(nvec):
+        return faults(
+            check(
+                *with_heads(
+                    game, 7, lambda logits, mask: MaskedMultiCategorical(logits, mask=mask, nvec=nvec)
+                )
+            )
+        )
+
+    assert found([4, 3]).keys() == {("spec", "action"), ("action", "action")}
+    assert not found([3, 4])
+
+
+def test_a_policy_that_rearranges_the_mask():
+    def transposed(logits, mask):
+        return Independent(each_cell(logits, mask.unflatten(-1, (5, 6)).mT.flatten(-2)), 1)
+
+    assert "in their order" in faults(check(*grid(transposed)))["action", "action"].fix
+
+
+def test_a_mask_with_its_own_name_inside_a_serial_env():
+    def make():
+        game = MaskInObservation(Game(5))
+        env = GymWrapper(game, categorical_action_encoding=True)
+        return env.append_transform(RenameTransform(["action_mask"], ["legal"]))
+
+    batch = (env := SerialEnv(2, make)).rollout(7)
+    assert any("ReadActionMask('legal')" in text for text in check(batch, env=env).unexamined)
+    assert ("action", "action") in faults(check(batch, env=env.append_transform(ReadActionMask("legal"))))
+
+
+def test_a_loss_that_keeps_its_last_distribution():
+    class Keeps(nn.Linear):
+        def forward(self, batch):
+            self.dist = torch.distributions.Categorical(logits=super().forward(batch["x"]))
+            return self.dist.entropy().mean()
+
+    (loss := Keeps(3, 2))(batch := {"x": torch.randn(4, 3)})
+    assert check(batch, loss).ok
+
+
+@pytest.mark.parametrize("reads_it", [False, True])
+def test_an_unread_mask_in_a_plain_dict(reads_it):
+    net, batch = nn.Linear(FEATURES, 5), Setup("DQN").batch.select("observation", "action", "action_mask")
+
+    def loss(data):
+        logits = net(torch.from_numpy(data["observation"]))
+        logits = logits.masked_fill(~torch.from_numpy(data["action_mask"]), -9) if reads_it else logits
+        return nn.functional.cross_entropy(logits, torch.from_numpy(data["action"]))
+
+    assert list(faults(check(batch.numpy(), loss))) == [("mask", "action_mask")] * (not reads_it)

@@ -26,7 +26,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 class Compiler:
-    """Stands in for a kernel, and compiles it for the arguments of a launch."""
+    """Stands in for a kernel, and compiles the variant that Triton itself would choose for a launch."""
 
     def __init__(self, kernel, capability):
         self.kernel, self.capability, self.cubins = kernel, capability, []
@@ -34,19 +34,20 @@ class Compiler:
     def __getitem__(self, grid):
         return self.compile
 
-    def compile(self, *args, **tile):
+    def compile(self, *args, **named):
         import triton
         from triton.backends.compiler import GPUTarget
-        from triton.runtime.jit import mangle_type
+        from triton.runtime.jit import create_function_from_signature
 
-        given = dict(zip(self.kernel.arg_names, args, strict=False))
-        assert {name for name, x in given.items() if isinstance(x, int)} <= set(self.kernel.do_not_specialize)
-        signature = {name: mangle_type(x) for name, x in given.items()} | dict.fromkeys(tile, "constexpr")
-        source = triton.compiler.ASTSource(self.kernel, signature, tile)
-        self.cubins.append(triton.compile(source, GPUTarget("cuda", self.capability, 32)).asm["cubin"])
+        kernel, target = self.kernel, GPUTarget("cuda", self.capability, 32)
+        backend = triton.compiler.make_backend(target)
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, *source = kernel._pack_args(backend, named, *bind(*args, **named))
+        compiled = triton.compile(triton.compiler.ASTSource(kernel, *source), target, vars(options))
+        self.cubins.append(compiled.asm["cubin"])
 
 
-@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+@pytest.mark.filterwarnings("error:TRITON")
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_variant_compiles(monkeypatch, capability, dtype):
@@ -64,6 +65,11 @@ def test_every_variant_compiles(monkeypatch, capability, dtype):
         case = simple(2, (4 * cols,), dtype=dtype)
         q = case.operands()
         log_prob, entropy, stats = cuda.forward(q, case.action)
+        sliced = simple(18, (4 * cols - 1,), dtype=dtype)  # no pointer of this one is aligned
+        cuda.forward(
+            q._replace(logits=sliced.logits[1:-1], mask=sliced.mask[1:-1], nvec=sliced.nvec),
+            sliced.action[1:-1],
+        )
         cuda.backward(q, case.action, stats, log_prob, entropy)
         cuda.sample(q, torch.rand(1, 2, 1, dtype=torch.float64))
         if cols != cuda.TILES[DTYPES.index(dtype)][1]:  # the rest have many variants, so one tile a dtype

@@ -16,7 +16,9 @@ from torchrl.envs import (
     EnvBase,
     FrameSkipTransform,
     PettingZooWrapper,
+    RenameTransform,
     StepCounter,
+    TicTacToeEnv,
     TransformedEnv,
     check_env_specs,
 )
@@ -275,3 +277,25 @@ def test_pettingzoo_survives_a_copy():
     twin = copy.deepcopy(masked(host("pettingzoo", judges)))
     assert twin.rollout(4)["agent", "action_mask"].shape == (4, 2, 2, 3)
     assert judges[0].judged == 0 and twin.judges["agent_0"].observation_space["seen"] == STATE
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_action_that_is_renamed(order):
+    judge = Judge(Discrete(5, start=1))
+    transforms = [RenameTransform([], [], ["action"], ["move"]), ReadActionMask()][::order]
+    env = TransformedEnv(host("single", [judge]), Compose(*transforms))
+    batch = env.rollout(30, break_when_any_done=False)
+    assert judge.judged == 30
+    assert all("No legal action" in finding.found for finding in check(batch, env=env).findings)
+
+
+def test_an_environment_that_draws_its_own_actions():
+    batch = TicTacToeEnv().append_transform(ReadActionMask("mask")).rollout(5)
+    assert batch["mask"].gather(-1, batch["action"].unsqueeze(-1)).all()
+
+
+def test_an_attribute_called_action_masks_is_no_method():
+    judge = Judge(Discrete(3), name="other")
+    judge.action_masks = np.ones(3)
+    with pytest.raises(ShapeError, match="Found no mask"):
+        masked(host("single", [judge])).reset()

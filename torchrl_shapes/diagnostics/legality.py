@@ -1,6 +1,7 @@
 """Stored actions that are out of range or forbidden, and masks that allow nothing."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 import torch
@@ -16,6 +17,7 @@ from ..objectives.probe import Choices, Head
 from ..shapes import squeezed
 from ..transforms import Space, to_mask
 from .report import Finding, Unexamined
+from .sandbox import tensors
 from .subject import Actions, Subject, is_index_list
 
 
@@ -25,14 +27,48 @@ def findings(subject: Subject, known: Actions) -> Iterator[Finding | Unexamined]
         space, mask_key = known.spaces.get(head.key), known.mask_key(batch, head.key)
         n = space.nvec[0] if space is not None and len(set(space.nvec)) == 1 else None
         # A policy knows its own mask best. Without one, or if it takes none, the batch's mask is used.
-        choices = probe.choices(head, n) if head.mask is not None or mask_key is None else None
-        if choices is None:
-            choices = _stored(batch, head.key, mask_key, space) or probe.choices(head, n)
-        if choices is not None:
-            yield from _faults(subject, head, choices, head.mask or mask_key, known)
+        own = probe.choices(head, n) if head.mask is not None or mask_key is None else None
+        stored = _stored(batch, head.key, mask_key, space)
+        if choices := own or stored or probe.choices(head, n):
+            found = list(_faults(subject, head, choices, head.mask or mask_key, known))
+            yield from found
+            if own and stored and not any(x.kind == "action" for x in found):
+                yield from _against_the_environment(subject, head, own, stored, known)
         elif mask_key is not None:
             fix = " Pass env." * (space is None)
             yield Unexamined(f"Whether {label(mask_key)} allows each {label(head.key)}.{fix}")
+        if mask_key is None and head.mask is None and space is not None:
+            yield from _possible_masks(batch, head.key, space)
+
+
+def _against_the_environment(
+    subject: Subject, head: Head, own: Choices, stored: Choices, known: Actions
+) -> Iterator[Finding]:
+    """A policy may cut or rearrange the mask wrongly, and agree with itself."""
+    if own.chosen.numel() != stored.chosen.numel():
+        return
+    if own.nvec * (len(stored.nvec) // len(own.nvec)) != stored.nvec and len(own.nvec) > 1:
+        found = f"The policy's heads are {list(own.nvec)}, but the spec's are {list(stored.nvec[:16])}."
+        effect = "Each head is scored and masked with another's slots."
+        yield Finding("spec", label(head.key), found, effect, "Give the distribution the spec's nvec.")
+    # A head that the policy left empty is an unused argument, and may play anything.
+    is_unused = ~_open_heads(own).reshape(stored.chosen.shape)
+    free = is_unused.repeat_interleave(is_unused.new_tensor(stored.nvec, dtype=torch.int64), -1)
+    faults = _faults(subject, head, stored._replace(mask=stored.mask | free), None, known)
+    fix = "The policy's own mask allows it. Give the policy the stored mask, with its slots in their order."
+    yield from (replace(x, fix=fix) for x in faults if x.kind == "action")
+
+
+def _open_heads(choices: Choices) -> Tensor:
+    return torch.stack([part.any(-1) for part in choices.mask.split(choices.nvec, -1)], -1)
+
+
+def _possible_masks(batch: TensorDictBase, action: NestedKey, space: Space) -> Iterator[Unexamined]:
+    shape = (*batch.batch_size, *space.mask_shape)
+    for key, tensor in tensors(batch):
+        if tensor.dtype == torch.bool and tensor.shape == shape and shape[-1] > 1 and parts(key)[0] != "next":
+            fix = f"If so, append ReadActionMask({parts(key)[-1]!r}) to the environment that you pass."
+            yield Unexamined(f"Whether {label(key)} masks {label(action)}. {fix}")
 
 
 def _stored(
@@ -71,7 +107,7 @@ def _faults(
     index, mask, nvec = choices
     sizes, name = index.new_tensor(nvec), label(head.key)
     outside = (index < 0) | (index >= sizes)
-    is_open = torch.stack([part.any(-1) for part in mask.split(nvec, -1)], -1)
+    is_open = _open_heads(choices)
     is_legal = mask.gather(-1, index * ~outside + sizes.cumsum(0) - sizes)
     scored = _spread(subject, index.shape[:-1])
 

@@ -1,8 +1,9 @@
 """Findings about what a loss returns: an error, numbers that are not finite, or no sign of the mask."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
@@ -54,6 +55,19 @@ def unread_masks(subject: Subject, loss: Any, known: Actions) -> Iterator[Findin
                 f'"mask": {key!r} among its in_keys.',
                 failure=is_index_list(batch, key) or not all(mask.all() for mask in masks),
             )
+
+
+def like(given: Any, table: TensorDictBase, path: tuple[str, ...] = ()) -> Any:
+    """The nested dicts `given`, with the entries of `table` in their own types, less those that it lacks."""
+    if isinstance(given, Mapping):
+        found = {key: like(value, table, (*path, str(key))) for key, value in given.items()}
+        return {key: value for key, value in found.items() if value is not None or given[key] is None}
+    if not isinstance(given, Tensor | np.ndarray) or not given.ndim:
+        return given
+    entry = table.get(path, None)
+    if entry is None or isinstance(given, Tensor):
+        return entry
+    return entry.numpy().astype(given.dtype) if given.dtype.kind in "bif" else given
 
 
 def _is_same(first: Tensor | Exception, second: Tensor | Exception) -> bool:

@@ -10,6 +10,7 @@ from .._upstream import uncompiled
 from ..nested import dense
 from ..objectives import probe
 from ..shapes import Shape
+from ..transforms import base_env, holds_others
 from ..values import always_checking
 from . import axes, broadcast, contents, legality, n_step, padding, ratios, results, specs, turns
 from .report import Finding, Report, Unexamined
@@ -71,8 +72,9 @@ def check(
                 found.append(
                     Unexamined("Whether the loss and its gradients are finite. Mend the faults first.")
                 )
-            if is_torchrl and not _fails(found, "shape", "broadcast", "loss", "non-finite"):
-                found += [x for subject in subjects for x in results.unread_masks(subject, loss, known)]
+            if not _fails(found, "shape", "broadcast", "loss", "non-finite"):
+                of_table = loss if is_torchrl else lambda data: loss(results.like(batch, data))
+                found += [x for subject in subjects for x in results.unread_masks(subject, of_table, known)]
     found += _not_given(loss, env, is_supported)
     return _report(found, [row for subject in subjects for row in axes.table(subject) if is_torchrl])
 
@@ -105,6 +107,11 @@ def _not_given(loss: Any, env: Any, is_supported: bool) -> Iterator[Unexamined]:
         )
     if env is None:
         yield Unexamined("Whether actions, masks and heads fit the environment's specs. Pass env.")
+    elif holds_others(base_env(env)):
+        name = type(base_env(env)).__name__
+        yield Unexamined(
+            f"Whether the action spaces inside the {name} have a start. A ReadActionMask in each adds it."
+        )
 
 
 def _report(found: Iterable[Finding | Unexamined], shapes: list[tuple[str, Shape, Shape]]) -> Report:

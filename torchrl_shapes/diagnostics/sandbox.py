@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from ..keys import label
 from ..nested import as_tensor, stacked
@@ -49,11 +50,19 @@ def tensors(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[Any, Tensor
         yield path[0] if len(path) == 1 else path, as_tensor(data)
 
 
+class _Detaching(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def copied(thing: Any) -> Any:
     """A deep copy, also of modules and batches that hold tensors with a graph."""
-    held = [vars(module) for module in thing.modules()] if isinstance(thing, nn.Module) else thing
-    memo = {id(x): x.detach().clone() for _, x in tensors(held) if not x.is_leaf}
-    return thing.detach().clone() if isinstance(thing, TensorDictBase) else deepcopy(thing, memo)
+    if isinstance(thing, TensorDictBase):
+        return thing.detach().clone()
+    with _Detaching():
+        return deepcopy(thing)
 
 
 @contextmanager

@@ -87,9 +87,12 @@ def of_each_action(batch: TensorDictBase, env: Any, known: Actions) -> Iterator[
             is_list = mask_key is not None and is_index_list(batch, mask_key)
             mask = None if mask_key is None or is_list else batch[mask_key]
             kind = _kind(action, mask, batch.get(log_prob, None), known.spaces.get(key))
-            probe = Probe(batch, None, Head(key, log_prob, kind, None if is_list else mask_key))
             spec = env.full_action_spec_unbatched[key] if key in named else None
-            fits = spec is not None and action.shape[batch.ndim :] == spec.shape
+            fits, data = spec is not None and action.shape[batch.ndim :] == spec.shape, batch
+            if fits and key in known.spaces and len(known.spaces[key].heads) > 1 and log_prob not in batch:
+                # The cells of a grid are not agents.
+                data = batch.copy().set(key, action.flatten(batch.ndim + len(known.spaces[key].rows)))
+            probe = Probe(data, None, Head(key, log_prob, kind, None if is_list else mask_key))
             yield Subject(batch, probe, is_as_declared=fits)
 
 

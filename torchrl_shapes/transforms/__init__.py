@@ -1,6 +1,7 @@
 """`ReadActionMask`, and how a mask fits an action space."""
 
 from .actions import own_inverses
+from .environments import base_env, holds_others
 from .forms import to_mask
 from .read_action_mask import ReadActionMask, stored_masks
 
@@ -10,4 +11,13 @@ from .sources import _call_directly, _call_each, _call_through_wrappers  # noqa:
 from .spaces import Space, find_space
 from .targets import Target as _Target  # noqa: F401
 
-__all__ = ["ReadActionMask", "Space", "find_space", "own_inverses", "stored_masks", "to_mask"]
+__all__ = [
+    "ReadActionMask",
+    "Space",
+    "base_env",
+    "find_space",
+    "holds_others",
+    "own_inverses",
+    "stored_masks",
+    "to_mask",
+]

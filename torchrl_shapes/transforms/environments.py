@@ -1,6 +1,15 @@
 """What kind of environment lies under the transforms."""
 
-from torchrl.envs import AsyncEnvPool, EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
+from tensordict import NestedKey
+from torchrl.envs import (
+    AsyncEnvPool,
+    EnvBase,
+    GymWrapper,
+    ParallelEnv,
+    RenameTransform,
+    SerialEnv,
+    TransformedEnv,
+)
 
 USE_DISABLED = "Pass GymWrapper a vector environment built with autoreset_mode=AutoresetMode.DISABLED."
 
@@ -9,6 +18,22 @@ def base_env(env: EnvBase) -> EnvBase:
     while isinstance(env, TransformedEnv):
         env = env.base_env
     return env
+
+
+def base_key(env: EnvBase, key: NestedKey) -> NestedKey:
+    """What the environment under the transforms of `env` calls the action at `key`."""
+    for rename in reversed([x for x in env.modules() if isinstance(x, RenameTransform)]):
+        key = dict(zip(rename.out_keys_inv, rename.in_keys_inv, strict=True)).get(key, key)
+    return key
+
+
+def outer_key(env: EnvBase, inner: EnvBase, key: NestedKey) -> NestedKey:
+    """What `env`, which has more transforms than `inner`, calls the action at `key` of `inner`."""
+    return next((x for x in env.action_keys if base_key(env, x) == base_key(inner, key)), key)
+
+
+def draws_its_own_actions(base: EnvBase) -> bool:
+    return type(base).rand_action is not EnvBase.rand_action
 
 
 def resets_itself(base: EnvBase) -> bool:

@@ -15,7 +15,7 @@ from ..errors import ShapeError
 from ..excluded import spread
 from ..keys import join
 from .actions import is_sent_as_it_is, may_add_start, send
-from .environments import base_env, resets_itself
+from .environments import base_env, draws_its_own_actions, outer_key, resets_itself
 from .forms import to_mask
 from .gym_spaces import refuse_unrunnable
 from .indices import index_dtype, to_indices
@@ -33,7 +33,7 @@ class _Plan(NamedTuple):
     targets: list[Target]
     sent: list[Space]  # the actions that are checked or changed on their way in
     rewards: list[tuple[NestedKey, torch.Size]]  # OpenSpiel's, which lack the last axis of their spec
-    maskers: dict[NestedKey, SpecMasker]
+    maskers: dict[NestedKey, list[SpecMasker]]
 
 
 class ReadActionMask(Transform):
@@ -196,9 +196,16 @@ class ReadActionMask(Transform):
                 key = target.beside(self.turn_key)
                 data.set(key, read_turn(now.base, data, key))
             if space.key not in plan.maskers:
-                plan.maskers[space.key] = SpecMasker(self.container.full_action_spec.get(space.key, None))
-            plan.maskers[space.key](mask)
+                plan.maskers[space.key] = self._maskers(plan.base, space.key)
+            for masker in plan.maskers[space.key]:
+                masker(mask)
         return data
+
+    def _maskers(self, base: EnvBase, key: NestedKey) -> list[SpecMasker]:
+        specs = [self.container.full_action_spec.get(outer_key(self.container, self.parent, key), None)]
+        if draws_its_own_actions(base):  # TorchRL lets it do so only while the two specs are equal
+            specs.append(base.full_action_spec.get(key, None))
+        return [SpecMasker(spec) for spec in specs]
 
     def _indices_key(self, target: Target) -> Path:
         return (*target.beside(self.indices_key), *target.nesting)
@@ -227,7 +234,9 @@ class ReadActionMask(Transform):
 def stored_masks(env: EnvBase) -> dict[NestedKey, NestedKey]:
     """For each action that a `ReadActionMask` of `env` serves, the key of its mask or legal actions."""
     return {
-        target.space.key: join(target.mask_key if reader.max_legal is None else reader._indices_key(target))
+        outer_key(env, reader.parent, target.space.key): join(
+            target.mask_key if reader.max_legal is None else reader._indices_key(target)
+        )
         for reader in env.modules()
         if isinstance(reader, ReadActionMask)
         for target in reader._planned().targets

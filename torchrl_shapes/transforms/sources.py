@@ -187,7 +187,8 @@ def _find_method(base: EnvBase) -> Callable[[EnvBase], Any] | None:
     if not isinstance(base, GymWrapper):
         return _call_directly if callable(getattr(base, "action_masks", None)) else None
     if not base.batch_size:
-        return _call_through_wrappers if base.has_wrapper_attr("action_masks") else None
+        is_there = base.has_wrapper_attr("action_masks") and callable(base.get_wrapper_attr("action_masks"))
+        return _call_through_wrappers if is_there else None
     vector = base.unwrapped
     if not hasattr(vector, "call") or not all(vector.call("has_wrapper_attr", "action_masks")):
         return None

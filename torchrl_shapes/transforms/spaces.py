@@ -19,7 +19,7 @@ from torchrl.envs import EnvBase, GymWrapper
 from ..errors import ShapeError
 from ..keys import label, parts
 from ..shapes import Shape, squeezed
-from .environments import base_env, holds_others
+from .environments import base_env, base_key, holds_others
 from .gym_spaces import Heads, heads_of, kind_of, spaces_of, whole_space
 
 
@@ -99,7 +99,7 @@ def find_space(env: EnvBase, key: NestedKey) -> Space | None:
     group = parts(key)[:-1]
     rows = tuple((actions[group] if group else actions).shape)
     space = _of_spec(key, rows, spec)
-    declared = _declared_heads(base, key, spec)
+    declared = _declared_heads(base, base_key(env, key), spec)
     if declared is None:
         return space
     start = torch.from_numpy(declared.start) if declared.start.any() else None

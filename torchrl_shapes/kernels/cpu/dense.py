@@ -6,7 +6,8 @@ from typing import Any
 from numba import float32, int64
 
 from . import simd
-from .load import RUN, fill, floored, helper, loop, reduce_row, row_of, scan, take
+from .compiling import helper, loop
+from .load import RUN, fill, floored, reduce_row, row_of, scan, take
 from .simd import LANES, exp, get, load_legal, maximum, pointer, splat, where_equal
 
 

@@ -8,33 +8,16 @@ A wide row is read in runs of 64 vectors. One bit for each says whether it has a
 that do are read.
 """
 
-import zlib
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 
 from . import simd
+from .compiling import helper
 from .simd import EXP_FLOOR, LANES, exp, fma, load_legal, maximum, pointer, splat
 
 LOWEST = float(np.finfo(np.float32).min)
 RUN = 64 * LANES  # also the slots summed before a carry, so that rounding error does not grow with the row
-
-helper = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-_SHARED_CODE = zlib.crc32(Path(simd.__file__).read_bytes() + Path(__file__).read_bytes())
-
-
-def loop(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls, and cache it."""
-    # Numba's cache watches only the function's own file, but names its entries after the function.
-    function.__qualname__ += f"_{_SHARED_CODE:x}"
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # neither the package's folder nor the user's cache is writable
-        return numba.njit(**options)(function)
 
 
 @helper

@@ -10,7 +10,8 @@ from typing import Any
 from numba import float32, float64, int64
 
 from . import simd
-from .load import LOWEST, RUN, fill, floored, helper, loop, reduce_row, row_of, scan, take
+from .compiling import helper, loop
+from .load import LOWEST, RUN, fill, floored, reduce_row, row_of, scan, take
 from .simd import LANES, add_at, exp, fma, get, load_legal, load_one, maximum, pointer, splat
 
 _AHEAD = 1024  # slots; the hardware's own prefetching stops at each page

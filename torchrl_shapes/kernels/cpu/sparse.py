@@ -9,7 +9,8 @@ from typing import Any
 from numba import float32, int32, int64
 
 from . import simd
-from .load import RUN, helper, loop, row_of, scan, take
+from .compiling import helper, loop
+from .load import RUN, row_of, scan, take
 from .simd import LANES, fma, load, load_legal_or_zero, load_until, pointer, splat
 
 

@@ -43,7 +43,7 @@ def _launch(kernel: Any, size: int, given: Operands, *rest: Any, **variant: bool
     rows, cols = next((tile for tile in TILES if 4 * tile[1] * heads >= logits.shape[1]), TILES[-1])
     shared = *_addresses(given), bounds, heads, *logits.shape
     with torch.cuda.device_of(logits):
-        kernel[(-(-size // rows),)](*shared, *rest, **variant, ROWS=rows, COLS=cols)
+        kernel[(-(-size // rows),)](*shared, *rest, **variant, ROWS=rows, COLS=cols, enable_fp_fusion=True)
 
 
 def _actions(action: Tensor | None, logits: Tensor) -> tuple[int, Tensor]:

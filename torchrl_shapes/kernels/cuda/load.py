@@ -7,30 +7,23 @@ the heads, and is not read for a single head.
 
 # mypy: disable-error-code="no-untyped-def"
 
+import inspect
+
 import triton
 import triton.language as tl
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 _EXP_FLOOR = tl.constexpr(-88.0)
 
-# Triton would compile a variant for each of these being 1 or a multiple of 16.
-kernel = triton.jit(
-    do_not_specialize=[
-        "logits_stride",
-        "mask_stride",
-        "masks",
-        "repeat",
-        "heads",
-        "rows",
-        "n",
-        "scored",
-        "draws",
-        "p_stride",
-        "p_mask_stride",
-        "p_masks",
-        "p_repeat",
-    ]
-)
+
+def kernel(function):
+    """A kernel with one variant for each tile size and dtype.
+
+    Triton would compile another for each integer that is 1 or a multiple of 16, and for each pointer that is
+    aligned, as only some minibatches of one buffer are.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    return triton.jit(do_not_specialize=[x.name for x in parameters if not x.name.isupper()])(function)
 
 
 @triton.jit
