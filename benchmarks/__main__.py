@@ -31,6 +31,8 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = 64  # the compiled peers get a static kernel for each shape
     suite = Suite(args.device, args.quick)
     suite.run()
+    if args.device == "cpu":
+        print(report.targets(suite), end="\n\n")
     print(report.markdown(suite))
     if page:
         report.write(suite, page)

@@ -120,9 +120,8 @@ def sampling(batch: Batch, compiled: bool = False) -> Calls:
         return action, dist.log_prob(action)
 
     calls: Calls = {name: functools.partial(draw, build) for name, build in CLASSES.items()}
-    calls["PyTorch eager"] = lambda: _sample(logits, batch.mask)
-    if compiled:
-        calls["torch.compile"] = lambda: _compiled_sample(logits, batch.mask)
+    for name, sample in [("PyTorch eager", _sample)] + [("torch.compile", _compiled_sample)] * compiled:
+        calls[name] = functools.partial(torch.no_grad()(sample), logits, batch.mask)
     return calls | {FLOOR: functools.partial(torch.empty_like(logits).copy_, logits)}
 
 
@@ -148,7 +147,7 @@ def _network(width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, width))
 
 
-def ppo_steps(batch: Batch, padded: bool = False) -> Calls:
+def ppo_steps(batch: Batch, padded: bool = False, compiled: bool = False) -> Calls:
     """A ClipPPO loss, its backward pass and an Adam step, from equal networks on 32 features."""
     (rows, n), device = batch.mask.shape, batch.mask.device
     networks = [_network(width).to(device) for width in (n, 1)]
@@ -160,7 +159,7 @@ def ppo_steps(batch: Batch, padded: bool = False) -> Calls:
     if padded:
         data["collector", "mask"] = torch.arange(rows, device=device) < 0.9 * rows
 
-    def make_step(library: Any, wrap: Callable[[Any], Any]) -> Callable[[], Any]:
+    def make_step(library: Any, wrap: Callable[[Any], Any], compiles: bool = False) -> Callable[[], Any]:
         policy, value = copy.deepcopy(networks)
         actor = torchrl.modules.ProbabilisticActor(
             TensorDictModule(policy, ["observation"], ["logits"]),
@@ -170,6 +169,7 @@ def ppo_steps(batch: Batch, padded: bool = False) -> Calls:
         )
         loss = wrap(torchrl.objectives.ClipPPOLoss(actor, torchrl.modules.ValueOperator(value)))
         optimiser = torch.optim.Adam(loss.parameters(), 1e-5)
+        loss = torch.compile(loss, dynamic=False) if compiles else loss
 
         def step() -> Any:
             out = loss(data)
@@ -181,11 +181,14 @@ def ppo_steps(batch: Batch, padded: bool = False) -> Calls:
 
         return step
 
-    return {
+    calls = {
         "ours": make_step(torchrl_shapes, torchrl_shapes.wrap),
         "ours, unwrapped": make_step(torchrl_shapes, lambda loss: loss),
         "TorchRL": make_step(torchrl.modules, lambda loss: loss),
     }
+    if compiled:
+        calls["ours, compiled"] = make_step(torchrl_shapes, torchrl_shapes.wrap, True)
+    return calls
 
 
 def dqn_steps(batch: Batch) -> Calls:

@@ -35,6 +35,8 @@ def _machine(device: str) -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     name = found[1] if found else platform.processor()
+    family = re.search(r"cpu family\s*: (\d+)", info.read_text()) if found else None
+    name += f" (family {family[1]})" if family else ""
     hardware = f"{name}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
     packages = ["torch", "torchrl", "sb3-contrib", "numba"]
     if device == "cuda":
@@ -43,8 +45,13 @@ def _machine(device: str) -> str:
     return f"Measured on {hardware}; {platform.system()}, Python {platform.python_version()}, {versions}."
 
 
-def _targets(targets: list[Target]) -> str:
-    order = [target.what for target in targets]
+def _by_measure(suite: Suite) -> list[Target]:
+    order = [target.what for target in suite.targets]
+    return sorted(suite.targets, key=lambda target: order.index(target.what))
+
+
+def targets(suite: Suite) -> str:
+    """What the project aims for on a CPU, beside what was measured. It is printed, and not put in the docs."""
     rows = [
         [
             target.what,
@@ -53,10 +60,9 @@ def _targets(targets: list[Target]) -> str:
             f"{_number(target.found)}{target.unit}",
             "met" if target.met else "**missed**",
         ]
-        for target in sorted(targets, key=lambda target: order.index(target.what))
+        for target in _by_measure(suite)
     ]
-    summary = f"{sum(target.met for target in targets)} of {len(targets)} are met."
-    return f"{summary}\n\n{_table(['measure', 'case', 'target', 'measured', 'result'], rows)}"
+    return _table(["measure", "case", "target", "measured", "result"], rows)
 
 
 def _cell(name: str, times: dict[str, Timing]) -> str:
@@ -87,9 +93,8 @@ def _losses(suite: Suite) -> str:
 
 
 def markdown(suite: Suite) -> str:
-    """Every table. The targets are set for the CPU."""
-    sections = {"Targets": _targets(suite.targets)} if suite.device == "cpu" else {}
-    sections["Where we lose"] = _losses(suite)
+    """Every table of measurements."""
+    sections = {"Where we lose": _losses(suite)}
     for work, cases in suite.times.items():
         names = list(next(iter(cases.values())))
         rows = [[*case, *(_cell(name, times) for name in names)] for case, times in cases.items()]
@@ -99,6 +104,8 @@ def markdown(suite: Suite) -> str:
     sections["Peak extra memory of forward and backward, in multiples of the logits"] = _table(
         ["logits", *names], rows
     )
+    rows = [[x.what, x.case, f"{_number(x.found)}{x.unit}"] for x in _by_measure(suite) if x.is_alone]
+    sections["Other measurements"] = _table(["measure", "case", "result"], rows)
     head = f"{_machine(suite.device)}\n\n![Time a call, for us and each peer](performance-{suite.device}.png)"
     return "\n\n".join([head, *(f"### {title}\n\n{body}" for title, body in sections.items())])
 

@@ -14,6 +14,7 @@ from .contenders import FLOOR, Calls, make_batch
 from .measure import Timing
 
 SHAPES = [(256, 6), (4096, 18), (2048, 362), (1024, 4672), (256, 50257)]
+GPU_SHAPES = [(8192, 4672), (2048, 50257)]  # large enough to be bound by its memory
 LEGAL = 0.3  # the share of legal actions that the targets are set at
 TRAINING = "constructor + log_prob + entropy + backward"
 SAMPLING = "constructor + sample + log_prob"
@@ -22,7 +23,7 @@ ESTIMATING = "GAE on 32 features"
 MULTI = "multi-discrete, forward and backward"
 LAYER = "last layer from 256 features + log_prob + entropy + backward"
 # Speed-ups over TorchRL, in the order of SHAPES.
-SPEED_UPS = {TRAINING: [2.5, 20, 50, 30, 30], SAMPLING: [1.5, 8, 15, 15, 15], PPO: [1, 1.3, 4, 7]}
+SPEED_UPS = {TRAINING: [3.5, 20, 70, 70, 30], SAMPLING: [1.5, 8, 15, 15, 15], PPO: [1.05, 1.3, 5, 10]}
 LINEAR = 15  # ten times the rows may cost this much more, as the data moves out of a cache level
 
 
@@ -34,6 +35,7 @@ class Target:
     bound: float
     at_least: bool
     unit: str = "x"
+    is_alone: bool = True  # no table of times or memory shows it
 
     @property
     def met(self) -> bool:
@@ -75,7 +77,10 @@ class Suite:
         return make_batch(max(2, rows // 128) if self.quick else rows, nvec, legal, self.device, **options)
 
     def time(self, calls: Calls, seconds: float = 1.5) -> dict[str, Timing]:
-        return measure.interleave(calls, 0 if self.quick else seconds)
+        # A GPU's times vary less, and its whole run is to fit in a short loan of one.
+        return measure.interleave(
+            calls, 0 if self.quick else seconds if self.device == "cpu" else seconds / 4
+        )
 
     def record(
         self, work: str, shape: Any, detail: str, calls: Calls, seconds: float = 1.5
@@ -85,11 +90,15 @@ class Suite:
         return {name: timing.median / times["ours"].median for name, timing in times.items()}
 
     def expect_speed_up(self, work: str, shape: tuple[int, int], found: float) -> None:
-        bound = SPEED_UPS[work][SHAPES.index(shape)]
-        self.targets.append(Target(f"{work}, over TorchRL", str(list(shape)), found, bound, True))
+        bound = SPEED_UPS[work][SHAPES.index(shape)] if shape in SHAPES else 5
+        self.targets.append(
+            Target(f"{work}, over TorchRL", str(list(shape)), found, bound, True, is_alone=False)
+        )
 
     def distributions(self) -> None:
-        for shape in SHAPES[:2] if self.quick else SHAPES:
+        for shape in (
+            SHAPES[:2] if self.quick else SHAPES if self.device == "cpu" else SHAPES[:3] + GPU_SHAPES
+        ):
             for legal in [LEGAL] if self.quick else [0.01, LEGAL, 0.9]:
                 batch, detail, case = self.batch(*shape, legal=legal), f"{legal:.0%} legal", str(list(shape))
                 training = contenders.training(batch, compiled=not self.quick)
@@ -104,7 +113,7 @@ class Suite:
                 self.expect_speed_up(SAMPLING, shape, sampled["TorchRL"])
                 if shape != SHAPES[0] and not self.quick:
                     what = f"{TRAINING}, over `torch.compile`"
-                    self.targets.append(Target(what, case, trained["torch.compile"], 3, True))
+                    self.targets.append(Target(what, case, trained["torch.compile"], 3, True, is_alone=False))
                 peaks = self.memory[case] = {}
                 packed_bytes = copy.data.nbytes if isinstance(copy := private_copy(batch.mask), Bits) else 0
                 for variant in [name for name in training if name != FLOOR]:
@@ -114,7 +123,9 @@ class Suite:
                     peak = (measure.peak_bytes(training[variant], self.device) + unseen) / batch.logits.nbytes
                     peaks[name] = min(peak, peaks.get(name, peak))
                 self.targets.append(
-                    Target("peak extra memory, over the logits", case, peaks["ours"], 1.1, False)
+                    Target(
+                        "peak extra memory, over the logits", case, peaks["ours"], 1.1, False, is_alone=False
+                    )
                 )
 
     def single_row(self) -> None:
@@ -124,7 +135,10 @@ class Suite:
         contenders.require_agreement(training)
         contenders.require_right_samples(sampling, batch)
         for work, calls in (TRAINING, training), (SAMPLING, sampling):
-            self.record(work, (1, 18), f"{LEGAL:.0%} legal, one row", calls, 1)
+            found = self.record(work, (1, 18), f"{LEGAL:.0%} legal, one row", calls, 3)["PyTorch eager"]
+            self.targets.append(
+                Target(f"{work}, over PyTorch eager", "[1, 18]", found, 1, True, is_alone=False)
+            )
 
     def bfloat16(self) -> None:
         """Only timed: in bfloat16, TorchRL's own rounding is too coarse to compare results with."""
@@ -137,7 +151,8 @@ class Suite:
 
     def ppo(self) -> None:
         for shape in SHAPES[:1] if self.quick else SHAPES[:4]:
-            calls = contenders.ppo_steps(self.batch(*shape))
+            compiled = not self.quick and (self.device == "cpu" or shape == SHAPES[0])
+            calls = contenders.ppo_steps(self.batch(*shape), compiled=compiled)
             contenders.require_agreement(calls)
             found = self.record(PPO, shape, f"{LEGAL:.0%} legal", calls, 4)
             self.expect_speed_up(PPO, shape, found["TorchRL"])
@@ -166,14 +181,16 @@ class Suite:
                         1 / self.record(ESTIMATING, shape, f"{source}, {episodes}", calls)["TorchRL"]
                     )
                 what, case = "wrapped GAE, over plain", f"{list(shape)}, {source}, the worst mix of episodes"
-                self.targets.append(Target(what, case, max(ratios), 2, False))
+                self.targets.append(Target(what, case, max(ratios), 2, False, is_alone=False))
 
     def multi_discrete(self) -> None:
         rows, nvec = 65536, (6, 4, 4, 4, 4, 7, 49)
         calls = contenders.multi_discrete(self.batch(rows, *nvec), nvec)
         contenders.require_agreement(calls)
         found = self.record(MULTI, (rows, sum(nvec)), f"nvec {list(nvec)}", calls, 3)["sb3-contrib"]
-        self.targets.append(Target(f"{MULTI}, over sb3-contrib", str([rows, sum(nvec)]), found, 10, True))
+        self.targets.append(
+            Target(f"{MULTI}, over sb3-contrib", str([rows, sum(nvec)]), found, 10, True, is_alone=False)
+        )
 
     def last_layer(self) -> None:
         # Rows, actions, legal ones, and the speed-ups wanted over TorchRL and the dense layer.
@@ -191,7 +208,9 @@ class Suite:
             for peer, bound in zip(("TorchRL", board_games.DENSE), bounds, strict=True):
                 if bound is not None:
                     case = f"{[rows, n]}, {legal} legal"
-                    self.targets.append(Target(f"last layer, over {peer}", case, found[peer], bound, True))
+                    self.targets.append(
+                        Target(f"last layer, over {peer}", case, found[peer], bound, True, is_alone=False)
+                    )
 
     def whole_rows(self) -> None:
         for work, make, rows, peer, bound in (
@@ -205,7 +224,14 @@ class Suite:
                 contenders.require_agreement(calls)
                 found = self.record(work, (rows, 4672), f"{legal} legal", calls)[peer]
                 self.targets.append(
-                    Target(f"{work}, over {peer}", f"{[rows, 4672]}, {legal} legal", found, bound, True)
+                    Target(
+                        f"{work}, over {peer}",
+                        f"{[rows, 4672]}, {legal} legal",
+                        found,
+                        bound,
+                        True,
+                        is_alone=False,
+                    )
                 )
 
     def scaling(self) -> None:

@@ -11,6 +11,7 @@ import torchrl.envs
 import torchrl.modules
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import _upstream, wrap
@@ -42,6 +43,25 @@ def test_are_plain():
     look(torch._efficientzerotensor(2))
     look(torch.complex(x, x).conj().imag)  # its memory holds the other sign
     assert seen == [False] * 8
+
+
+def test_has_values():
+    x, seen = torch.ones(2), []
+
+    def look(tensor):
+        seen.append(_upstream.has_values(tensor))
+        return tensor + 1
+
+    torch.jit.trace(look, x, check_trace=False)
+    make_fx(look)(x)
+    make_fx(look, pre_dispatch=True)(x)
+    look(FakeTensorMode().from_tensor(x))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        look(x)
+    with FlopCounterMode(display=False):
+        look(x)
+    look(x)
+    assert seen == [False] * 5 + [True] * 2
 
 
 def test_version():

@@ -27,6 +27,8 @@ def version(tensor: Tensor) -> int:
 
 def is_parameter(tensor: Tensor) -> bool:
     """Whether `tensor` is an `nn.Parameter` or a view of one."""
+    if type(tensor) is Tensor and tensor._base is None:  # `isinstance` is slow for this class
+        return False
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
 
 
@@ -42,7 +44,7 @@ def given_probs(dist: torch.distributions.Categorical) -> Tensor | None:
 
 def has_values(tensor: Tensor) -> bool:
     """Whether Python may branch on the values of `tensor`: they exist, and no trace would freeze them."""
-    if is_compiling() or in_transform() or isinstance(tensor, FakeTensor):
+    if is_compiling() or in_transform() or type(tensor) is FakeTensor:
         return False
     if torch._C._len_torch_dispatch_stack() and (get_proxy_mode() or _in_fake_mode()):
         return False

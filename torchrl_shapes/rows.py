@@ -92,7 +92,7 @@ class Rows:
         return 0 if is_compiling() else version(self.source)
 
     def require_unchanged(self) -> None:
-        if not is_compiling() and self.version != self._version():
+        if not is_compiling() and self.version != version(self.source):
             raise ShapeError(
                 "The logits were changed in place after this distribution was built, and it keeps no copy "
                 "of them.",
@@ -140,8 +140,10 @@ class Rows:
     def operands(self) -> kernels.Operands:
         self.require_unchanged()
         logits, mask, repeat = self.source, self.source_mask, self.plan.repeat
-        if logits.ndim != 2 or len(self.batch) != 1 or self.plan.logits != self.batch:
-            logits = self.logits.reshape(-1, self.n)
+        if self.plan.logits != self.batch:
+            logits = self.logits
+        if logits.ndim != 2 or len(self.batch) != 1:
+            logits = logits.reshape(-1, self.n)
         if not repeat:
             mask, repeat = self.mask, 1
         return kernels.Operands(logits, bits.as_table(mask), repeat, self.nvec)
@@ -189,9 +191,7 @@ class Rows:
 
     def sample(self, sample_shape: Shape) -> tuple[Tensor, Tensor]:
         """Draw an index `[*sample, *batch, heads]`, with its log-prob `[*sample, *batch]`. No gradient."""
-        index, log_prob = kernels.sample(self.operands(), prod(sample_shape))
-        shape = (*sample_shape, *self.batch)
-        return index.reshape(*shape, len(self.nvec)), log_prob.reshape(shape)
+        return kernels.sample(self.operands(), prod(sample_shape), (*sample_shape, *self.batch))
 
     def mode(self) -> Tensor:
         """The most likely index, `[*batch, heads]`."""

@@ -1,5 +1,7 @@
 """On another device, results are the CPU's, and the host waits no more often than the docs say."""
 
+from functools import partial
+
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
@@ -181,3 +183,28 @@ def test_an_estimator_adds_two_at_most(collected, device, name, layout):
         return dict(estimator(data.copy()).select("advantage", "value_target"))
 
     assert added_syncs(device, build, batch, run) <= 2
+
+
+def scanning_ppo(device):
+    """A recurrent loss, whose own parts never wait for the device, and two minibatches of sequences."""
+    loss, batch = make("PPO", partial(LSTMModule, python_based=True, recurrent_backend="scan"))
+    return wrap(loss).to(device), to_sequences(batch.clone(), 5)[:8].to(device).chunk(2)
+
+
+def test_a_recurrent_loss_can_run_with_no_sync_at_all(device):
+    loss, (batch, _) = scanning_ppo(device)
+    results(loss, batch)
+    assert host_syncs(device, lambda: results(loss, batch)) == []
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_of_a_recurrent_loss():
+    loss, (batch, other) = scanning_ppo("cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        results(loss, batch)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = results(loss, batch)
+    batch.update_(other)
+    graph.replay()
+    assert_same(captured, results(loss, other))

@@ -8,4 +8,4 @@ def score(logits, mask, action, repeat, nvec):
 
 
 def sample(logits, mask, repeat, nvec, draws):
-    return kernels.sample(kernels.Operands(logits, mask, repeat, nvec), draws)
+    return kernels.sample(kernels.Operands(logits, mask, repeat, nvec), draws, (draws, logits.shape[0]))

@@ -34,8 +34,10 @@ def test_misses_and_losses_are_reported():
         Target("size", "c", 4, 3, False),
     ]
     times = {"ours": Timing(2, 2, 2), "quick": Timing(1, 1, 1), "slow": Timing(3, 3, 3)}
-    text = report.markdown(Suite("cpu", True, targets, {"work": {("[1]", ""): times}}, {"[1]": {"ours": 1}}))
-    assert [line.split()[-2] for line in text.splitlines() if "| at " in line] == [
+    suite = Suite("cpu", True, targets, {"work": {("[1]", ""): times}}, {"[1]": {"ours": 1}})
+    text = report.markdown(suite)
+    assert "| size | c | 4.00x |" in text and "missed" not in text
+    assert [line.split()[-2] for line in report.targets(suite).splitlines() if "| at " in line] == [
         "**missed**",
         "met",
         "**missed**",

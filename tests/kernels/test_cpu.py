@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import shutil
 import sys
 import threading
@@ -180,10 +181,50 @@ def install(tmp_path):
 def test_compiled_code_is_cached_until_the_vector_code_changes(install, tmp_path):
     hits = []
     for edit in "", "", "# edited\n":
-        with (install / "cpu" / "simd.py").open("a") as file:
+        with (install / "cpu" / "simd" / "access.py").open("a") as file:
             file.write(edit)
         hits.append(run_python("-c", ENTROPY + CACHE_HITS, cwd=tmp_path, NUMBA_CACHE_DIR="").split())
     assert hits == [["4.0", "numba", count] for count in "010"]
+
+
+@pytest.mark.parametrize(("suffix", "kept"), [("nbi", 0), ("nbc", 0.5)])
+def test_a_damaged_cache_is_written_anew(install, tmp_path, suffix, kept):
+    def run():
+        return run_python("-c", ENTROPY + CACHE_HITS, cwd=tmp_path, NUMBA_CACHE_DIR="").split()
+
+    run()
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    assert [run(), run()] == [["4.0", "numba", count] for count in "01"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+def test_a_cache_that_cannot_be_written(install, tmp_path):
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))"
+    assert run_python("-B", "-c", full + ENTROPY, cwd=tmp_path, NUMBA_CACHE_DIR="").split() == [
+        "4.0",
+        "numba",
+    ]
+    assert not list(tmp_path.rglob("*.nbc"))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@pytest.mark.parametrize("n", [1, 7, 19, 100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_operands_that_end_at_an_unreadable_page(n, dtype):
+    def guarded(tensor):
+        memory = torch.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), dtype=torch.uint8)
+        end = ctypes.c_void_p(memory.data_ptr() + mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(end, mmap.PAGESIZE, 0) == 0
+        return (
+            memory[mmap.PAGESIZE - tensor.nbytes : mmap.PAGESIZE]
+            .view(tensor.dtype)
+            .view_as(tensor)
+            .copy_(tensor)
+        )
+
+    case = simple(3, (n,), dtype=dtype)
+    assert_matches_oracle(case._replace(logits=guarded(case.logits), mask=guarded(case.mask)))
 
 
 def test_a_read_only_install_with_no_home(install, tmp_path):
@@ -198,9 +239,11 @@ def test_without_numba_the_reference_serves(install, tmp_path):
     assert run_python("-c", ENTROPY, cwd=tmp_path, NUMBA_DISABLE_JIT="1").split() == ["4.0", "reference"]
 
 
-def test_a_processor_without_vector_extensions(tmp_path):
+# The second asks for the loops that are written for AVX-512, and then denies LLVM its instructions.
+@pytest.mark.parametrize("features", ["", "+avx512bw,-sse3"])
+def test_a_processor_without_vector_extensions(tmp_path, features):
     tests = [f"tests/kernels/test_{name}.py" for name in ("score", "sample", "dense", "linear")]
-    env = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    env = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", "numba", *tests, **env)
 
 

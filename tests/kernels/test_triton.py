@@ -107,7 +107,7 @@ def test_a_cuda_graph_replays_on_new_logits(nvec):
 
 
 @needs_gpu
-def test_offsets_past_two_to_the_31():
+def test_cuda_offsets_past_two_to_the_31():
     case = simple(3, (50,), "cuda", torch.bfloat16)
     spread = torch.empty_strided((3, 50), (2**30 + 16, 1), dtype=torch.bfloat16, device="cuda").copy_(
         case.logits

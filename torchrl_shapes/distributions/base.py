@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 from .. import values
 from .._upstream import in_forward_mode, in_transform
 from ..errors import ShapeError
-from ..kernels import backends
+from ..kernels import backends, backward_passes
 from ..rows import Rows
 
 OnEmpty = Literal["zero", "raise"]
@@ -45,8 +45,8 @@ class MaskedDistribution(Distribution):
     _stored_as: str | None = None
     # The action of each slot, `[*batch, slots]`, if only listed actions have one.
     _indices: Tensor | None = None
-    # The last sample, as given out and as drawn, with its log-prob.
-    _drawn: tuple[Tensor, Tensor, Tensor] | None = None
+    # The last sample, as given out and as drawn, with its log-prob until that is asked for.
+    _drawn: tuple[Tensor, Tensor, Any] | None = None
     _spare: _Spare | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -100,18 +100,14 @@ class MaskedDistribution(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """`[*sample, *batch]`: `neg_inf` for a forbidden action, 0 in a row with no legal action."""
-        drawn = self._drawn
-        # The comparison catches a sample that was edited in place. It would cost a sync on a GPU.
-        if (
-            drawn
-            and value is drawn[0]
-            and not torch.is_grad_enabled()
-            and not in_forward_mode()
-            and values.is_free_to_read(value)
-            and value.equal(drawn[1])
-        ):
-            self._rows.require_unchanged()
-            return self._rows.cast(drawn[2].clone())
+        if self._drawn is not None and value is self._drawn[0] and not torch.is_grad_enabled():
+            _, as_drawn, known = self._drawn
+            # The comparison catches a sample that was edited in place. It would cost a sync on a GPU.
+            is_usable = known is not None and not in_forward_mode() and values.is_free_to_read(value)
+            if is_usable and value.equal(as_drawn):
+                self._rows.require_unchanged()
+                self._drawn = value, as_drawn, None  # the caller may now write to it
+                return self._rows.cast(known)
 
         index = self._decode(value)
         log_prob, entropy = self._score(index)
@@ -120,9 +116,9 @@ class MaskedDistribution(Distribution):
         elif self._stored_as and not values.is_free_to_read(log_prob):
             log_prob = torch.where(log_prob == -inf, nan, log_prob)
         if entropy is not None:
-            self._spare = _Spare(entropy, _mode(self._rows), [])
-            if not is_compiling() and log_prob.grad_fn is not None:
-                _note_backward(log_prob.grad_fn, self._spare.backward_passes)
+            self._spare = _Spare(
+                entropy, _mode(self._rows), [] if is_compiling() else backward_passes(log_prob)
+            )
         if self.neg_inf == -inf:
             return log_prob
         return torch.where(log_prob == -inf, self._floor(log_prob), log_prob)
@@ -182,8 +178,3 @@ class MaskedDistribution(Distribution):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(logits: {[*self._rows.batch, self._rows.n]})"
-
-
-def _note_backward(node: Any, passes: list[None]) -> None:
-    """The hook must hold no tensor: Python cannot collect a cycle that runs through autograd."""
-    node.register_prehook(lambda _: passes.append(None))

@@ -62,7 +62,8 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
             raise ShapeError(
                 f"probs have dtype {probs.dtype}.", fix="Convert counts with `.float()`.", entry="probs"
             )
-        require_tensors(scores, legal)
+        if probs is not None or indices is not None:  # else `Rows` is the first to read them
+            require_tensors(scores, legal)
         if indices is None:
             rows = Rows(scores if probs is None else _log(scores), legal, None, validate_args)
         else:

@@ -5,10 +5,11 @@ from .backends import last_backend, use_backend
 from .dense_ops import cross_entropy, kl_divergence, softmax
 from .linear_ops import linear
 from .operands import Operands
-from .score_ops import sample, score, score_samples
+from .score_ops import backward_passes, sample, score, score_samples
 
 __all__ = [
     "Operands",
+    "backward_passes",
     "cross_entropy",
     "kl_divergence",
     "last_backend",

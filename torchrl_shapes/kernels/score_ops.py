@@ -34,9 +34,7 @@ def score(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor]:
         return score_op(*given.flat(), action, name)[:2]
     if given.logits.requires_grad and torch.is_grad_enabled():
         logits, mask, sizes = given.flat()
-        return _EagerScore.apply(
-            logits, (given, mask, sizes, None if action is None else savable(action), name)
-        )
+        return _apply_score(logits, (given, mask, sizes, None if action is None else savable(action), name))
     return backends.load(name).forward(given, action)[:2]
 
 
@@ -51,17 +49,20 @@ def score_samples(given: Operands, actions: Tensor) -> Tensor:
     return torch.stack([score(given, action)[0] for action in actions])
 
 
-def sample(given: Operands, draws: int) -> tuple[Tensor, Tensor]:
-    """Draw int64 actions `[draws, rows, heads]` from torch's generator, with their log-probs `[draws, rows]`.
+def sample(given: Operands, draws: int, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Draw int64 actions `[*shape, heads]` from torch's generator, with their log-probs `[*shape]`.
+
+    `shape` is any view of `[draws, rows]`.
 
     There is no gradient. An action is never illegal or of probability 0. An empty head gives action 0; a
     head with a legal NaN gives a legal action and NaN.
     """
     name, logits = backends.serving(given), given.logits
     if name == "reference":
-        return reference.sample(given, draws)
+        action, log_prob = reference.sample(given, draws)
+        return action.reshape(*shape, len(given.nvec)), log_prob.reshape(shape)
     # float64, since 24 random bits cannot reach the tail of a large vocabulary
-    noise = torch.rand(draws, logits.shape[0], len(given.nvec), dtype=torch.float64, device=logits.device)
+    noise = torch.rand(*shape, len(given.nvec), dtype=torch.float64, device=logits.device)
     if torch.compiler.is_compiling():
         return sample_op(logits.detach(), *given.flat()[1:], noise, name)
     return backends.load(name).sample(given, noise)
@@ -73,14 +74,29 @@ class _EagerScore(torch.autograd.Function):
         given, mask, sizes, action, name = rest
         log_prob, entropy, stats = backends.load(name).forward(given, action)
         ctx.save_for_backward(logits, mask, action, stats)
-        ctx.options = sizes, name
+        ctx.options, ctx.passes = (sizes, name), []
         return log_prob, entropy
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.passes.append(None)
         if torch.compiler.is_compiling():
             return _gradient(ctx, score_backward_op, *d_results), None
         return _gradient(ctx, _backward if are_plain(*d_results) else None, *d_results), None
+
+
+# Past the Python part of `apply`, which serves only `torch.func` and costs a tenth of a small call.
+_apply_score = super(torch.autograd.Function, _EagerScore).apply
+
+
+def backward_passes(result: Tensor) -> list[None]:
+    """A list that gets an item when a backward pass frees the graph of `result`."""
+    node = result.grad_fn
+    if (passes := getattr(node, "passes", None)) is None:
+        passes = []
+        if node is not None:  # The hook must hold no tensor: Python cannot collect a cycle through autograd.
+            node.register_prehook(lambda _: passes.append(None))
+    return passes
 
 
 def _gradient(ctx: Any, fused: Any, *d_results: Tensor) -> Tensor:
@@ -122,7 +138,7 @@ score_backward_op = torch.library.custom_op("torchrl_shapes::score_backward", _b
 def sample_op(
     logits: Tensor, mask: Tensor, sizes: Sequence[int], noise: Tensor, backend: str
 ) -> tuple[Tensor, Tensor]:
-    """`sample` on a fused back end, from float64 uniform `noise [draws, rows, heads]`."""
+    """`sample` on a fused back end, from float64 uniform `noise [*shape, heads]`."""
     backends.state.last = backend
     return backends.load(backend).sample(unflat(logits, mask, sizes), noise.contiguous())
 
@@ -141,7 +157,7 @@ def _fake_score_backward(logits: Tensor, *_: Any) -> Tensor:
 @sample_op.register_fake
 def _fake_sample(logits: Tensor, mask: Tensor, sizes: Sequence[int], noise: Tensor, backend: str) -> Any:
     action = noise.new_empty(noise.shape, dtype=torch.int64)
-    return action, noise.new_empty(noise.shape[:2], dtype=torch.float32)
+    return action, noise.new_empty(noise.shape[:-1], dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -10,7 +10,7 @@ from ..operands import Operands
 from ..threads import share
 from . import dense, score
 from .layer import legal_slots, linear, linear_backward
-from .memory import ELEMENT, Addresses, table
+from .memory import ELEMENT, Addresses, scratch, table
 from .simd import LANES
 
 __all__ = [
@@ -28,14 +28,14 @@ __all__ = [
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set, and the loops cannot run uncompiled")
 
+_CPU = torch.device("cpu")
 _NARROW = 96  # the widest head for which transposing pays
 
 
-def _scratch(given: Operands) -> Tensor:
-    """Room for one thread: 16 padded rows and their numbers for narrow heads, else weights and their CDFs."""
-    n = given.logits.shape[1]
-    size = LANES * (n + LANES + 2) if max(given.nvec) <= _NARROW else n + n // 8 + 5 * LANES
-    return given.logits.new_empty(size, dtype=torch.float32)
+def _with_scratch(first: int, last: int, loop: Any, n: int, nvec: tuple[int, ...], *arguments: Any) -> None:
+    """Give `loop` room for 16 padded rows if the heads are narrow, and else for weights and their CDFs."""
+    floats = LANES * (n + LANES) if max(nvec) <= _NARROW else n + n // 8 + 5 * LANES
+    loop(first, last, *arguments, scratch(score.HEADER + floats))
 
 
 def _actions(action: Tensor | None) -> Any:
@@ -48,14 +48,9 @@ def forward(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor, Ten
     log_prob = given.logits.new_empty(rows, dtype=torch.float32)
     entropy, stats = torch.empty_like(log_prob), log_prob.new_empty(rows, len(given.nvec), 3)
 
-    def run(first: int, last: int) -> None:
-        outputs, scratch = (log_prob.data_ptr(), entropy.data_ptr(), stats.data_ptr()), _scratch(given)
-        is_narrow = max(given.nvec) <= _NARROW
-        score.forward(
-            first, last, at.inputs, at.heads, _actions(action), outputs, scratch.data_ptr(), is_narrow
-        )
-
-    share(rows, n, run)
+    outputs = log_prob.data_ptr(), entropy.data_ptr(), stats.data_ptr()
+    arguments = at.inputs, at.heads, _actions(action), outputs, max(given.nvec) <= _NARROW
+    share(rows, n, _with_scratch, score.forward, n, given.nvec, *arguments)
     return log_prob, entropy, stats
 
 
@@ -77,20 +72,14 @@ def backward(
 
 
 def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn uniform `noise [draws, rows, heads]` into actions of that shape and log-probs `[draws, rows]`."""
-    at, (draws, rows, _) = Addresses(given), noise.shape
+    """Turn uniform `noise [*shape, heads]` into actions of that shape, and log-probs `[*shape]`."""
+    at, (rows, n) = Addresses(given), given.logits.shape
     action = torch.empty_like(noise, dtype=torch.int64)
-    log_prob = noise.new_empty(draws, rows, dtype=torch.float32)
-
-    def run(first: int, last: int) -> None:
-        loop, scratch = (
-            score.sample_narrow if max(given.nvec) <= _NARROW else score.sample_wide,
-            _scratch(given),
-        )
-        uniforms, outputs = (noise.data_ptr(), draws, rows), (action.data_ptr(), log_prob.data_ptr())
-        loop(first, last, at.inputs, at.heads, uniforms, outputs, scratch.data_ptr())
-
-    share(rows, given.logits.shape[1], run)
+    log_prob = torch.empty(noise.shape[:-1], dtype=torch.float32, device=_CPU)
+    uniforms = noise.data_ptr(), log_prob.numel() // max(rows, 1), rows
+    loop = score.sample_narrow if max(given.nvec) <= _NARROW else score.sample_wide
+    outputs = action.data_ptr(), log_prob.data_ptr()
+    share(rows, n, _with_scratch, loop, n, given.nvec, at.inputs, at.heads, uniforms, outputs)
     return action, log_prob
 
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import mmap
+import threading
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,22 @@ class Addresses:
 @functools.lru_cache(256)
 def _bounds(nvec: tuple[int, ...]) -> Any:
     return (ctypes.c_int64 * (len(nvec) + 1))(0, *itertools.accumulate(nvec))
+
+
+class _Scratch(threading.local):
+    floats = address = 0
+    owner: Tensor | None = None
+
+
+_scratch = _Scratch()
+
+
+def scratch(floats: int) -> int:
+    """The address of room for so many floats, which is this thread's until it asks again."""
+    if floats > _scratch.floats:
+        _scratch.owner = torch.zeros(floats, dtype=torch.float32, device="cpu")
+        _scratch.floats, _scratch.address = floats, _scratch.owner.data_ptr()
+    return _scratch.address
 
 
 @functools.cache

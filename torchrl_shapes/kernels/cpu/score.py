@@ -12,10 +12,28 @@ from numba import float32, float64, int64
 from . import simd
 from .compiling import helper, loop
 from .load import LOWEST, RUN, fill, floored, reduce_row, row_of, scan, take
-from .simd import LANES, add_at, exp, fma, get, load_legal, load_one, maximum, pointer, splat
+from .simd import LANES, PIECE, add_at, exp, fma, get, load_legal, load_one, maximum, pointer, splat
 
 _AHEAD = 1024  # slots; the hardware's own prefetching stops at each page
 _WORTH_A_LOOK = 2 * LANES  # in shorter rows, looking for an empty mask costs more than it can save
+_SHORT = 4 * LANES  # in longer heads, the action's own term is added afterwards
+HEADER = 6 * LANES  # floats of the scratch space, for a list of rows and four vectors
+
+
+@helper
+def _vectors(scratch: int) -> Any:
+    first = pointer(scratch, float32, 2 * LANES)
+    return (
+        first,
+        pointer(scratch, float32, 3 * LANES),
+        pointer(scratch, float32, 4 * LANES),
+        pointer(scratch, float32, 5 * LANES),
+    )
+
+
+@helper
+def _put(array: Any, value: Any) -> None:
+    simd.store(array, 0, LANES, value)
 
 
 @helper
@@ -25,10 +43,10 @@ def _transpose(inputs: Any, rows: Any, size: int, n: int, columns: Any) -> None:
         x, legal = row_of(inputs, rows[lane if lane < size else size - 1])
         j = 0
         while j < n:
-            at = (j + lane) * LANES
-            simd.store(columns, at, at + LANES, load_legal(x, legal, j, n))
-            j += LANES
-    for j in range(0, n, LANES):
+            at = j * LANES + lane * PIECE
+            simd.store_piece(columns, at, at + PIECE, simd.load_piece(x, legal, j, n))
+            j += PIECE
+    for j in range(0, n, PIECE):
         simd.transpose(columns, j * LANES)
 
 
@@ -75,11 +93,13 @@ def _next_block(row: int, last: int, inputs: Any, heads: Any, actions: Any, outp
 
 @loop
 def forward(
-    first: int, last: int, inputs: Any, heads: Any, actions: Any, outputs: Any, scratch: int, is_narrow: bool
+    first: int, last: int, inputs: Any, heads: Any, actions: Any, outputs: Any, is_narrow: bool, scratch: int
 ) -> None:
     """Write each row's log-prob and entropy, and each head's three numbers."""
     bounds, count = pointer(heads[0], int64, 0), heads[1]
-    rows, columns = pointer(scratch, int64, 0), pointer(scratch, float32, 2 * LANES)
+    rows, columns = pointer(scratch, int64, 0), pointer(scratch, float32, HEADER)
+    # Lanes are read and written one by one in memory, where that is cheaper than in a register.
+    tops, totals, means, picks = _vectors(scratch)
     while first < last:
         size, first = _next_block(first, last, inputs, heads, actions, outputs, rows)
         if not size:
@@ -89,7 +109,7 @@ def forward(
         log_prob = entropy = splat(0)
         for head in range(count):
             start, stop = bounds[head], bounds[head + 1]
-            top = total = moment = picked = splat(0)
+            _put(picks, splat(0))
             if actions[0]:
                 for lane in range(size):
                     action = pointer(actions[0], int64, rows[lane] * actions[1])[head * actions[2]]
@@ -100,37 +120,37 @@ def forward(
                         else:
                             x, legal = row_of(inputs, rows[lane])
                             logit = load_one(x, legal, start + action)
-                    picked = add_at(picked, lane, splat(logit))
+                    picks[lane] = logit
             if is_narrow:
                 top, total, moment = _reduce_columns(columns, start, stop)
             else:
                 for lane in range(size):
                     x, legal = row_of(inputs, rows[lane])
-                    row_top, totals, moments = reduce_row(x, legal, start, stop, inputs, None)
-                    top = add_at(top, lane, splat(row_top))
-                    total = add_at(total, lane, splat(simd.lane_sum(totals)))
-                    moment = add_at(moment, lane, splat(simd.lane_sum(moments)))
+                    tops[lane], total, moment = reduce_row(x, legal, start, stop, inputs, None)
+                    totals[lane], means[lane] = simd.lane_sum(total), simd.lane_sum(moment)
+                top, total, moment = simd.load(tops, 0), simd.load(totals, 0), simd.load(means, 0)
             divisor = maximum(splat(1), total)
             mean, log_total = moment / divisor, simd.log(divisor)
             # In an empty head, the floor of 0 lifts -inf and lets the NaN of a bad action through.
             floor = simd.where_equal(total, splat(0), splat(0), splat(-inf))
-            log_prob = log_prob + maximum(floor, picked - top - log_total)
+            log_prob = log_prob + maximum(floor, simd.load(picks, 0) - top - log_total)
             entropy = entropy + (log_total - mean)
+            _put(tops, top), _put(totals, total), _put(means, mean)
             for lane in range(size):
                 stats = pointer(outputs[2], float32, 3 * (rows[lane] * count + head))
-                stats[0], stats[1], stats[2] = get(top, lane), get(total, lane), get(mean, lane)
+                stats[0], stats[1], stats[2] = tops[lane], totals[lane], means[lane]
+        _put(picks, log_prob), _put(means, entropy)
         for lane in range(size):
-            pointer(outputs[0], float32, rows[lane])[0] = get(log_prob, lane)
-            pointer(outputs[1], float32, rows[lane])[0] = get(entropy, lane)
+            pointer(outputs[0], float32, rows[lane])[0] = picks[lane]
+            pointer(outputs[1], float32, rows[lane])[0] = means[lane]
 
 
 @helper
-def _write_vector(x: Any, legal: Any, grad: Any, j: int, stop: int, terms: Any) -> None:
-    top, slope, offset, picked, d_picked = terms
-    logits = load_legal(x, legal, j, stop)
+def _slope(logits: Any, terms: Any) -> Any:
+    """The gradient, but for the action's own term."""
+    top, slope, offset = terms
     shifted = floored(logits, top)
-    value = add_at(exp(shifted) * fma(slope, shifted, offset), picked - j, splat(d_picked))
-    simd.store(grad, j, stop, simd.where_equal(logits, splat(-inf), splat(0), value))
+    return simd.where_equal(logits, splat(-inf), splat(0), exp(shifted) * fma(slope, shifted, offset))
 
 
 @helper
@@ -139,7 +159,7 @@ def _write_whole(x: Any, legal: Any, grad: Any, j: int, end: int, terms: Any) ->
         simd.prefetch(x, j + _AHEAD)
         simd.prefetch(legal, j + _AHEAD)
         simd.prefetch(grad, j + _AHEAD)
-        _write_vector(x, legal, grad, j, j + LANES, terms)
+        simd.store(grad, j, j + LANES, _slope(load_legal(x, legal, j, j + LANES), terms))
         j += LANES
 
 
@@ -150,6 +170,7 @@ def backward(first: int, last: int, inputs: Any, heads: Any, actions: Any, saved
     for row in range(first, last):
         x, legal = row_of(inputs, row)
         grad = pointer(output, inputs[0], row * bounds[count])
+        room = (last - row) * bounds[count]  # what is written past a head's end is overwritten in its turn
         d_log_prob = pointer(saved[1], float32, row * saved[2])[0]
         d_entropy = pointer(saved[3], float32, row * saved[4])[0]
         for head in range(count):
@@ -157,7 +178,7 @@ def backward(first: int, last: int, inputs: Any, heads: Any, actions: Any, saved
             stats = pointer(saved[0], float32, 3 * (row * count + head))
             if stats[1] == 0:
                 for j in range(start, stop, LANES):
-                    simd.store(grad, j, stop, splat(0))
+                    simd.store(grad, j, stop if simd.HAS_LANE_MASKS else room, splat(0))
                 continue
             action, d_picked = 0, float32(0)
             if actions[0]:
@@ -166,19 +187,27 @@ def backward(first: int, last: int, inputs: Any, heads: Any, actions: Any, saved
                     d_picked = d_log_prob
             top, scale = splat(stats[0]), float32(1) / stats[1]
             slope, offset = splat(-d_entropy * scale), splat((d_entropy * stats[2] - d_picked) * scale)
-            terms = top, slope, offset, start + action, d_picked
-            tail = stop - ((stop - start) & (LANES - 1))
-            if tail - start < LANES * LANES:  # too short to scan
-                _write_whole(x, legal, grad, start, tail, terms)
-            else:
-                for run in range(start, tail, RUN):
-                    busy, idle = scan(legal, run, tail)
+            terms, j = (top, slope, offset), start
+            if stop - start > _SHORT:
+                j = stop - ((stop - start) & (LANES - 1))
+                for run in range(start, j, RUN):
+                    busy, idle = scan(legal, run, j)
                     fill(grad, run, idle, splat(0))
                     while busy:
-                        j, end, busy = take(run, busy)
-                        _write_whole(x, legal, grad, j, end, terms)
-            if tail < stop:
-                _write_vector(x, legal, grad, tail, stop, terms)
+                        at, end, busy = take(run, busy)
+                        _write_whole(x, legal, grad, at, end, terms)
+                if d_picked != 0 and start + action < j:
+                    value = _slope(splat(load_one(x, legal, start + action)), terms) + splat(d_picked)
+                    simd.store_one(grad, start + action, value)
+            while j < stop:
+                value = _slope(simd.load_piece(x, legal, j, stop), terms)
+                simd.store_piece(
+                    grad,
+                    j,
+                    stop if simd.HAS_LANE_MASKS else room,
+                    add_at(value, start + action - j, splat(d_picked)),
+                )
+                j += PIECE
 
 
 @helper
@@ -199,7 +228,8 @@ def sample_narrow(
 ) -> None:
     """Write actions and their log-probs. An action is the number of running totals that the noise reaches."""
     bounds, count = pointer(heads[0], int64, 0), heads[1]
-    listed, columns = pointer(scratch, int64, 0), pointer(scratch, float32, 2 * LANES)
+    listed, columns = pointer(scratch, int64, 0), pointer(scratch, float32, HEADER)
+    tops, totals, founds, logs = _vectors(scratch)
     uniforms, draws, rows = pointer(noise[0], float64, 0), noise[1], noise[2]
     actions, log_probs = pointer(outputs[0], int64, 0), pointer(outputs[1], float32, 0)
     for block in range(first, last, LANES):
@@ -210,23 +240,24 @@ def sample_narrow(
         for head in range(count):
             start, stop = bounds[head], bounds[head + 1]
             top, total, _ = _reduce_columns(columns, start, stop)
-            log_total = simd.log(maximum(splat(1), total))
+            _put(tops, top), _put(totals, total), _put(logs, simd.log(maximum(splat(1), total)))
             for draw in range(draws):
                 at = draw * rows + block
-                target = found = splat(0)
                 for lane in range(size):
                     uniform = uniforms[(at + lane) * count + head]
-                    target = add_at(target, lane, splat(uniform if uniform < 1 - 2**-24 else 1 - 2**-24))
-                target = target * total  # below total, so the step that holds it is not flat
+                    founds[lane] = uniform if uniform < 1 - 2**-24 else 1 - 2**-24
+                # The target is below the total, so the step that holds it is not flat.
+                target, found = simd.load(founds, 0) * total, splat(0)
                 for j in range(start, stop):
                     found = found + simd.at_most(simd.load(columns, j * LANES), target)
+                _put(founds, found)
                 for lane in range(size):
-                    drawn = int(get(found, lane)), get(top, lane), get(total, lane)
+                    drawn = int(founds[lane]), tops[lane], totals[lane]
                     actions[(at + lane) * count + head], shifted = _record(
                         inputs, block + lane, start, stop, *drawn
                     )
                     before = log_probs[at + lane] if head else float32(0)
-                    log_probs[at + lane] = before + (shifted - get(log_total, lane))
+                    log_probs[at + lane] = before + (shifted - logs[lane])
 
 
 @helper

@@ -72,7 +72,7 @@ def backward(
 
 def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
     action = torch.empty_like(noise, dtype=torch.int64)
-    log_prob = noise.new_empty(noise.shape[:2], dtype=torch.float32)
+    log_prob = noise.new_empty(noise.shape[:-1], dtype=torch.float32)
     draws = log_prob.numel()
     _launch(score.sample, draws, given, draws, noise, action, log_prob)
     return action, log_prob

@@ -1,0 +1,72 @@
+"""A vector of 16 floats for Numba, which LLVM maps to one AVX-512, two AVX2 or four NEON registers.
+
+Numba's auto-vectoriser gives up on masked reductions and on short rows.
+"""
+
+from .access import (
+    idle_vectors,
+    legal_bits,
+    load,
+    load_legal,
+    load_legal_or_zero,
+    load_one,
+    load_piece,
+    load_until,
+    lowest_bit,
+    mask_at,
+    pointer,
+    prefetch,
+    store,
+    store_one,
+    store_piece,
+    transpose,
+)
+from .arithmetic import (
+    EXP_FLOOR,
+    add_at,
+    at_most,
+    exp,
+    fma,
+    get,
+    lane_max,
+    lane_sum,
+    log,
+    maximum,
+    splat,
+    where_equal,
+)
+from .vector import HAS_LANE_MASKS, LANES, PIECE
+
+__all__ = [
+    "EXP_FLOOR",
+    "HAS_LANE_MASKS",
+    "LANES",
+    "PIECE",
+    "add_at",
+    "at_most",
+    "exp",
+    "fma",
+    "get",
+    "idle_vectors",
+    "lane_max",
+    "lane_sum",
+    "legal_bits",
+    "load",
+    "load_legal",
+    "load_legal_or_zero",
+    "load_one",
+    "load_piece",
+    "load_until",
+    "log",
+    "lowest_bit",
+    "mask_at",
+    "maximum",
+    "pointer",
+    "prefetch",
+    "splat",
+    "store",
+    "store_one",
+    "store_piece",
+    "transpose",
+    "where_equal",
+]
