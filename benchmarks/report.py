@@ -51,7 +51,7 @@ def _by_measure(suite: Suite) -> list[Target]:
 
 
 def targets(suite: Suite) -> str:
-    """What the project aims for on a CPU, beside what was measured. It is printed, and not put in the docs."""
+    """What the project aims for on a CPU, beside what was measured. It is only printed."""
     rows = [
         [
             target.what,

@@ -1,6 +1,7 @@
 """On another device, results are the CPU's, and the host waits no more often than the docs say."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -185,21 +186,23 @@ def test_an_estimator_adds_two_at_most(collected, device, name, layout):
     assert added_syncs(device, build, batch, run) <= 2
 
 
-def scanning_ppo(device):
-    """A recurrent loss, whose own parts never wait for the device, and two minibatches of sequences."""
-    loss, batch = make("PPO", partial(LSTMModule, python_based=True, recurrent_backend="scan"))
+def recurrent_ppo(device, **options):
+    """A loss without the entropy bonus, in which TorchRL syncs, and two minibatches of sequences."""
+    loss, batch = make("PPO", partial(LSTMModule, **options))
+    loss.entropy_bonus = False
     return wrap(loss).to(device), to_sequences(batch.clone(), 5)[:8].to(device).chunk(2)
 
 
-def test_a_recurrent_loss_can_run_with_no_sync_at_all(device):
-    loss, (batch, _) = scanning_ppo(device)
+def test_only_torchrls_module_syncs_in_a_recurrent_loss(device):
+    loss, (batch, _) = recurrent_ppo(device)
     results(loss, batch)
-    assert host_syncs(device, lambda: results(loss, batch)) == []
+    (place,) = host_syncs(device, lambda: results(loss, batch))
+    assert Path(place.split(":")[0]).name == "rnn.py"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_cuda_graph_of_a_recurrent_loss():
-    loss, (batch, other) = scanning_ppo("cuda")
+    loss, (batch, other) = recurrent_ppo("cuda", recurrent_backend="scan")
     with torch.cuda.stream(torch.cuda.Stream()):
         results(loss, batch)
     torch.cuda.synchronize()
