@@ -2,10 +2,13 @@
 
 import doctest
 import inspect
+import pickletools
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import torchrl_shapes
 
@@ -19,6 +22,13 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.fixture(autouse=True)
+def same_threads_afterwards():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem
 )
@@ -29,14 +39,11 @@ def test_the_code_runs_and_passes_check(page):
     assert reports or not re.search(r"(?m)\bloss\(", "".join(blocks(page, "python")))
 
 
-@pytest.mark.parametrize(
-    "thing",
-    [x for x in map(vars(torchrl_shapes).get, torchrl_shapes.__all__) if ">>>" in (x.__doc__ or "")],
-    ids=lambda thing: thing.__name__,
-)
-def test_the_docstrings_example_runs(thing):
+@pytest.mark.parametrize("name", torchrl_shapes.__all__)
+def test_the_docstrings_example_runs(name):
+    thing = getattr(torchrl_shapes, name)
     names = vars(inspect.getmodule(inspect.unwrap(thing))).copy()
-    example = doctest.DocTestParser().get_doctest(thing.__doc__, names, thing.__name__, None, None)
+    example = doctest.DocTestParser().get_doctest(thing.__doc__, names, name, None, None)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
 
@@ -65,7 +72,22 @@ def test_links(page):
 def test_every_page_and_public_name_is_listed():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[2:])
     api = (ROOT / "docs/api.md").read_text()
-    assert [name for name in torchrl_shapes.__all__ if not re.search(rf"`{name}[(`]", api)] == []
+    # The site's API reference has one entry for each of these rows.
+    assert sorted(re.findall(r"(?m)^\| `(\w+)`", api)) == sorted(torchrl_shapes.__all__)
+
+
+def test_the_table_of_pickles_has_every_name_that_they_hold(tmp_path):
+    from .released import store
+
+    torch.save(store.make_things(store.make_batch()), tmp_path / "things.pt")
+    table = (ROOT / "docs/architecture.md").read_text().split("## What pickles name")[1].split("\n## ")[0]
+    rows = [re.findall("`(.*?)`", row) for row in table.splitlines() if row.startswith("| `")]
+    listed = {f"torchrl_shapes.{module} {name}" for module, *names in rows for name in names}
+    for path in [tmp_path / "things.pt", *ROOT.glob("tests/released/*/things.pt")]:
+        with zipfile.ZipFile(path) as archive:
+            operations = pickletools.genops(archive.read("things/data.pkl"))
+        named = {arg for op, arg, _ in operations if op.name == "GLOBAL" and arg.startswith("torchrl_shapes")}
+        assert named and named <= listed
 
 
 def test_the_table_of_errors_quotes_real_messages():
