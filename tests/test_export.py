@@ -161,3 +161,21 @@ def test_fake_tensors():
             torch.empty(5, N), torch.empty(5, N, dtype=torch.int8), torch.empty(5, dtype=torch.int64)
         )
     assert [x.shape for x in found] == [(5,), (5,), (5, N)]
+
+
+class Listed(MaskedLinear):
+    def forward(self, observation, legal):
+        dist = MaskedCategorical(super().forward(observation, indices=legal), indices=legal, padding_value=-1)
+        return dist.mode, dist.log_prob(dist.mode)
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+@torch.no_grad()
+def test_a_list_of_legal_actions_and_logits_of_nan(tmp_path, exporter):
+    policy, legal = Listed(FEATURES, N).eval(), torch.tensor([[-1, 4, 2, 4]]).repeat(N, 1)
+    run = EXPORTERS[exporter](policy, (torch.randn(5, FEATURES), legal[:5].clone()), tmp_path)
+    observation = torch.randn(N, FEATURES)
+    observation[0] = torch.nan
+    action, log_prob = run(observation, legal)
+    assert set(action.tolist()) <= {2, 4}
+    assert_close((action, log_prob), policy(observation, legal), equal_nan=True)

@@ -1,15 +1,14 @@
 """Every private name of PyTorch, TorchRL and Numba that the library depends on. Each one has a test."""
 
 import torch
-import torchrl
+import torchrl._utils
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.compiler import is_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-# TorchRL 0.14 averages QMIX's loss with no hook, and standardises masked advantages without Bessel's factor.
-IS_TORCHRL_0_14 = str(torchrl.__version__).startswith("0.14.")
-
+# Standardises an advantage, but for the given dims.
+standardize = torchrl._utils._standardize
 
 # Whether `torch.jit.trace` runs, which makes sizes tensors. The public function is several times slower.
 is_tracing = torch._C._is_tracing
@@ -82,6 +81,7 @@ NORMALIZE = "_normalize_advantage"  # of GAE: (advantage, valid, groups) -> adva
 # Attributes of TorchRL's losses and estimators.
 TENSOR_KEYS = "_tensor_keys"  # what `tensor_keys` returns
 CLIP_BOUNDS = "_clip_bounds"  # the bounds of the log-ratio
+DETACHED_CRITIC = "_cached_critic_network_params_detached"  # the parameters that PPO gives its estimator
 SAC_ENSEMBLE = "_vmap_qnetworkN0"  # (batch, params) -> the Q-networks' outputs, [networks, *batch]
 IQL_ENSEMBLE = "_vmap_qvalue_networkN0"  # the same
 

@@ -25,6 +25,8 @@ def masked_log_prob(logits: Tensor, mask: Tensor | None, action: Tensor) -> Tens
         `[*sample, *batch]`: `-inf` for a forbidden action, 0 in a row with no legal action.
 
     Example:
+        >>> import torch
+        >>> from torchrl_shapes import masked_log_prob
         >>> masked_log_prob(torch.zeros(3), torch.tensor([True, True, False]), torch.tensor(0)).exp()
         tensor(0.5000)
     """
@@ -32,12 +34,43 @@ def masked_log_prob(logits: Tensor, mask: Tensor | None, action: Tensor) -> Tens
 
 
 def masked_entropy(logits: Tensor, mask: Tensor | None) -> Tensor:
-    """The entropy `[*batch]` of the softmax of `logits [*L, n]` where `mask [*M, n]` allows."""
+    """The entropy of the softmax of the legal `logits`.
+
+    Args:
+        logits: `[*L, n]`.
+        mask: `[*M, n]`, True or 1 where legal. It pairs with the logits to give `batch`. None allows all.
+
+    Returns:
+        `[*batch]`, which is 0 in a row with no legal action.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import masked_entropy
+        >>> logits, mask = torch.zeros(2, 3), torch.tensor([[True, True, False], [True, False, False]])
+        >>> masked_entropy(logits, mask)
+        tensor([0.6931, 0.0000])
+    """
     return Rows(logits, mask).entropy()
 
 
 def masked_log_prob_and_entropy(logits: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
-    """`masked_log_prob` and `masked_entropy`, in one forward and one backward pass."""
+    """`masked_log_prob` and `masked_entropy`, in one forward and one backward pass.
+
+    Args:
+        logits: `[*L, n]`.
+        mask: `[*M, n]`, True or 1 where legal. It pairs with the logits to give `batch`. None allows all.
+        action: indices, `[*sample, *batch]`.
+
+    Returns:
+        The log-prob `[*sample, *batch]` and the entropy `[*batch]`.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import masked_log_prob_and_entropy
+        >>> logits, mask = torch.zeros(2, 3), torch.tensor([[True, True, False], [True, False, False]])
+        >>> masked_log_prob_and_entropy(logits, mask, torch.tensor([1, 0]))
+        (tensor([-0.6931,  0.0000]), tensor([0.6931, 0.0000]))
+    """
     rows = Rows(logits, mask)
     log_prob, entropy = _score(rows, action)
     return log_prob, rows.entropy() if entropy is None else entropy
@@ -63,6 +96,8 @@ def masked_cross_entropy(
         ShapeError: `target` has weight on a forbidden action, or on padding.
 
     Example:
+        >>> import torch
+        >>> from torchrl_shapes import masked_cross_entropy
         >>> mask = torch.tensor([True, True, False])
         >>> masked_cross_entropy(torch.zeros(3), mask, torch.tensor([0.25, 0.75, 0.0]))
         tensor(0.6931)

@@ -18,6 +18,8 @@ class MaskedLinear(nn.Linear):
     that: with many legal actions, a small layer, or anything but float32 on the CPU.
 
     Example:
+        >>> import torch
+        >>> from torchrl_shapes import MaskedLinear
         >>> layer = MaskedLinear(8, 4)
         >>> mask = torch.tensor([[True, False, False, True]])
         >>> layer(torch.ones(1, 8), mask) != 0

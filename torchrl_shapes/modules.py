@@ -52,7 +52,10 @@ class DistributionalQValueActor(torchrl.modules.DistributionalQValueActor):
     The action is the legal one with the highest mean return, or 0 if none is legal.
 
     Example:
+        >>> import torch
+        >>> import torchrl
         >>> from tensordict import TensorDict
+        >>> from torchrl_shapes import DistributionalQValueActor
         >>> net = torchrl.modules.MLP(3, (11, 4))
         >>> actor = DistributionalQValueActor(
         ...     net, torch.linspace(-1, 1, 11), action_space="categorical", action_mask_key="action_mask"

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 
 from . import kernels, values
 from ._upstream import is_parameter, version
+from ._versions import refuse_in_plain_loss
 from .errors import ShapeError, ShapeWarning
 from .kernels import bits, reference
 from .shapes import Shape, pair, read_action
@@ -80,9 +81,10 @@ class Rows:
             return
         if torch.is_grad_enabled() and self.source.requires_grad:
             self.warned = True
+            what = f"{found} was matched row by row with {against}, so results have the shape "
+            refuse_in_plain_loss(what := f"{what}{list(self.batch)}.")
             warnings.warn(
-                f"{found} was matched row by row with {against}, so results have the shape "
-                f"{list(self.batch)}. An unwrapped loss may broadcast them against other entries: use "
+                f"{what} An unwrapped loss may broadcast them against other entries: use "
                 "torchrl_shapes.wrap(loss).",
                 ShapeWarning,
                 stacklevel=2,
@@ -195,7 +197,8 @@ class Rows:
 
     def mode(self) -> Tensor:
         """The most likely index, `[*batch, heads]`."""
-        ranked = torch.where(self.mask, self.logits.detach(), -inf)
+        logits = self.logits.detach()
+        ranked = torch.where(self.mask, torch.where(logits.isnan(), inf, logits), -inf)  # ONNX skips NaN
         return torch.stack([part.argmax(-1) for part in ranked.split(self.nvec, -1)], -1)
 
 

@@ -94,7 +94,7 @@ def mask_of_indices(indices: Tensor, n: int) -> tuple[Tensor, Tensor | None]:
     """`read_mask` for the legal actions `[*batch, k]`, padded with -1."""
     index, bad = read_padded(indices, n)
     mask = index.new_zeros(*index.shape[:-1], n + 1, dtype=torch.bool)  # padding lands in the last slot
-    return mask.scatter(-1, torch.where(index < 0, n, index), True)[..., :n], bad
+    return mask.scatter(-1, torch.where(index < 0, n, index), index >= 0)[..., :n], bad
 
 
 def read_padded(indices: Tensor, n: int) -> tuple[Tensor, Tensor | None]:

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.testing import assert_close
 from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.modules import GRUModule, LSTMModule, value_norm
+from torchrl.modules import GRUModule, LSTMModule
 from torchrl.objectives import ValueEstimators, value
 
 from torchrl_shapes import (
@@ -17,6 +17,7 @@ from torchrl_shapes import (
     MaskedLinear,
     MaskedMultiCategorical,
     MaskedOneHotCategorical,
+    _versions,
     masked_cross_entropy,
     to_sequences,
     wrap,
@@ -24,6 +25,7 @@ from torchrl_shapes import (
 
 from ..objectives.cases import LOSSES, Case, assert_same, results
 from ..objectives.test_recurrent import make
+from ..versions import since
 from .simulated import host_syncs
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
@@ -107,10 +109,11 @@ def test_feed_forward_losses_add_none(device, name, is_padded, agents):
     assert added_syncs(device, case.reference, padded(case) if is_padded else case.batch) <= 0
 
 
+@since(0, 14, why="these classes")
 @pytest.mark.parametrize("setting", ["value_norm", "advantage_norm"])
 @pytest.mark.parametrize("kind", ["PopArt", "Running", "Percentile"])
 def test_running_statistics_add_none(device, setting, kind):
-    case, cls = Case("MAPPO", agents=(2,), nested=True), getattr(value_norm, f"{kind}ValueNorm")
+    case, cls = Case("MAPPO", agents=(2,), nested=True), getattr(_versions, f"{kind}ValueNorm")
 
     def build():
         return case.loss(**{setting: cls()}, normalize_advantage=False)

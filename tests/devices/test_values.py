@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torchrl.envs import GymWrapper
+from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 import torchrl_shapes
@@ -22,7 +23,8 @@ from torchrl_shapes import (
 )
 
 from ..diagnostics.setups import Game, MaskInObservation
-from ..objectives.cases import LOSSES, Case, results
+from ..objectives.cases import LOSSES, Case, assert_same, results
+from ..objectives.test_layouts import spoil
 
 MASK = torch.tensor([True, True, False, True, True, True]).repeat(6, 1)
 ZEROS = torch.zeros(6, dtype=torch.int64)
@@ -147,3 +149,28 @@ def test_observations_cut_a_batch_where_they_do_on_the_cpu(device, dtype, missin
     assert_close(found, gae(batch)["value_target"])
     is_cut = missing < 3 or not dtype.is_floating_point
     assert is_cut == found[3].allclose(1 + values["state_value"][3], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_nan_in_padding_reaches_no_gradient(device, name):
+    """There is no second run here that could hide an entry which was not cleaned."""
+    case, valid = Case(name, agents=(2,), nested=True), torch.arange(6) < 4
+    batch = spoil(case.batch, valid, torch.nan, -1).set(("collector", "mask"), valid)
+    found = results(wrap(case.loss()).to(device), batch.to(device))
+    wanted = results(case.reference(), case.batch[valid])
+    names = [name for name in wanted if name.startswith("loss") or "params" in name]
+    assert_same({name: found[name].cpu() for name in names}, {name: wanted[name] for name in names})
+
+
+def test_a_subclass_may_read_any_entry(device):
+    class Weighted(ClipPPOLoss):
+        def _log_weight(self, batch, adv_shape):
+            log_ratio, *rest = super()._log_weight(batch, adv_shape)
+            return log_ratio * batch["weight"], *rest
+
+    case, valid = Case("ClipPPO"), torch.arange(6) < 4
+    batch = case.batch.update(
+        {("collector", "mask"): valid, "weight": valid.float().log().sqrt()[:, None] + 1}
+    )
+    loss = wrap(Weighted(case.actor({}), case.net(1, "state_value", {}))).to(device)
+    assert all(x.isfinite().all() for x in results(loss, batch.to(device)).values())

@@ -2,7 +2,9 @@
 
 import torch
 from tensordict import TensorDict
-from torchrl.objectives.value import GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, VTrace
+from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, VTrace
+
+from torchrl_shapes._versions import MultiAgentGAE
 
 from .setups import MASK
 

@@ -10,9 +10,10 @@ from torchrl import envs
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor
-from torchrl.objectives.value import GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
+from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 from torchrl_shapes import MaskedCategorical, to_sequences
+from torchrl_shapes._versions import MultiAgentGAE, exists
 
 from .environments import KINDS, features
 
@@ -177,7 +178,8 @@ def draw(seed):
 
     collector = some(["set_truncated", "reset_at_each_iter", "split_trajs", "compact_obs"], 0.2)
     estimator = rng.choice(
-        [GAE, GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace] + [MultiAgentGAE] * has_agents
+        [GAE, GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace]
+        + [MultiAgentGAE] * (has_agents and exists(MultiAgentGAE))
     )
     options = {"gamma": rng.choice([0.9, 1.0]), "shifted": "compact_obs" in collector or rng.random() < 0.4}
     if issubclass(estimator, GAE | TDLambdaEstimator):

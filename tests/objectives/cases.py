@@ -9,7 +9,8 @@ from torch.nn.functional import one_hot
 from torch.testing import assert_close
 from torchrl import objectives
 from torchrl.modules import ProbabilisticActor, QValueModule
-from torchrl.objectives.multiagent import IPPOLoss, MAPPOLoss
+
+from torchrl_shapes._versions import IPPOLoss, MAPPOLoss, exists
 
 from ..strategies import legal_rows
 
@@ -22,6 +23,7 @@ POLICY_LOSSES = {
     "A2C": objectives.A2CLoss,
     "Reinforce": objectives.ReinforceLoss,
 }
+POLICY_LOSSES = {name: cls for name, cls in POLICY_LOSSES.items() if exists(cls)}
 VALUE_LOSSES = ["SAC", "IQL", "CQL", "DQN"]
 LOSSES = [*POLICY_LOSSES, *VALUE_LOSSES]
 FEATURES = 3

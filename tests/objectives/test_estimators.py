@@ -13,9 +13,10 @@ from torch import nn
 from torch.testing import assert_close
 from torchrl.modules import GRUModule, LSTMModule, MaskedCategorical, ProbabilisticActor
 from torchrl.objectives import A2CLoss, ValueEstimators
-from torchrl.objectives.value import GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
+from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 from torchrl_shapes import ShapeError, wrap
+from torchrl_shapes._versions import MultiAgentGAE, exists
 
 from .. import oracle
 from ..strategies import legal_rows, restrided, seeds
@@ -29,6 +30,7 @@ LAMBDAS = {
     TD1Estimator: 1.0,
     TDLambdaEstimator: LAMBDA,
 }
+LAMBDAS = {cls: x for cls, x in LAMBDAS.items() if exists(cls)}
 every_estimator = pytest.mark.parametrize("cls", [*LAMBDAS, VTrace])
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 

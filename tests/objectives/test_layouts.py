@@ -8,10 +8,10 @@ import torchrl.modules
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
-from torchrl.modules.value_norm import PopArtValueNorm
 
 import torchrl_shapes
 from torchrl_shapes import ShapeError, ShapeWarning, wrap
+from torchrl_shapes._versions import PopArtValueNorm
 
 from ..strategies import batches, restrided, seeds
 from .cases import LOSSES, POLICY_LOSSES, VALUE_LOSSES, Case, assert_same, results

@@ -18,7 +18,7 @@ from torchrl.modules import MLP, GRUModule, LSTMModule, ProbabilisticActor, QMix
 from torchrl.objectives.multiagent import QMixerLoss
 
 from torchrl_shapes import DistributionalQValueActor, ReadActionMask, ShapeError, ShapeWarning, check, wrap
-from torchrl_shapes._upstream import IS_TORCHRL_0_14
+from torchrl_shapes._versions import VERSION
 
 from ..strategies import restrided, seeds
 from .cases import Case, assert_same, results
@@ -27,7 +27,7 @@ from .test_layouts import spoil
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
 MASK = ("collector", "mask")
 SHAPES = st.sampled_from([(5,), (1,), (4,), (4, 4), (2, 3)])
-masked_qmix = pytest.mark.skipif(IS_TORCHRL_0_14, reason="QMIX refuses masks on TorchRL 0.14")
+masked_qmix = pytest.mark.skipif(VERSION < (0, 15), reason="QMIX refuses masks before TorchRL 0.15")
 some = settings(max_examples=settings().max_examples // 2)
 
 
@@ -86,7 +86,7 @@ def test_qmix(data, seed, shape, agents, is_one_hot):
     rests = {("next", "reward"): (), ("next", "done"): (), ("next", "terminated"): ()}
     stray(data, batch, rests)
     stray(data, batch["agents"], {"action_mask": (4,), "action": (4,) * is_one_hot})
-    if IS_TORCHRL_0_14 and not valid.all():
+    if VERSION < (0, 15) and not valid.all():
         with pytest.raises(ShapeError, match=r"TorchRL 0.15, or pass only the rows that count"):
             wrap(loss)(batch)
         assert_loss(loss, batch[valid], errors[valid].mean())

@@ -20,6 +20,13 @@ class Finding:
         found: what was found.
         effect: what it does to training.
         fix: how to mend it at its source.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import check
+        >>> (finding,) = check({"reward": torch.tensor([0.0, torch.nan])}).findings
+        >>> finding.kind, finding.entry, finding.found
+        ('non-finite', 'reward', 'NaN or infinity in 1 of 2 rows (first: [1]).')
     """
 
     kind: str
@@ -44,6 +51,14 @@ class Report:
         findings: the faults and notes.
         shapes: for each entry that was looked at, its name, its shape and the one expected.
         unexamined: one sentence for each thing that `ok` says nothing about.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import check
+        >>> report = check({"reward": torch.zeros(4)})
+        >>> report.ok, report.findings
+        (True, ())
+        >>> report.raise_if_failed()
     """
 
     findings: tuple[Finding, ...]

@@ -28,6 +28,17 @@ def check(
         loss: wrapped or not. Any other module or function of the batch is searched for broadcasts.
         env: its specs are compared with the actions, the masks and the policy's head.
         on_policy: the loss's policy collected the batch, and must reproduce the stored log-probs.
+
+    Returns:
+        The faults, with their effects and fixes, and what could not be examined.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import check
+        >>> batch = {"value": torch.zeros(8, 1), "target": torch.zeros(8)}
+        >>> report = check(batch, lambda data: (data["value"] - data["target"]).square().mean())
+        >>> report.findings[0].found[:41]
+        'sub broadcasts [8, 1] and [8] into [8, 8]'
     """
     if not isinstance(batch, (TensorDictBase, Mapping)):
         raise TypeError(f"batch must be a TensorDict or a dict, but is a {type(batch).__name__}.")

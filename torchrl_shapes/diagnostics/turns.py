@@ -15,7 +15,7 @@ from .subject import Subject
 def findings(subject: Subject) -> Iterator[Finding]:
     if not subject.probe.takes_turn_key:
         return
-    key = subject.wrapped.loss_mask_key
+    key = getattr(subject.wrapped, "loss_mask_key", "auto")
     if key in (None, "auto", PADDING) or key not in subject.batch:
         return
     now, after = _in_consecutive_steps(subject.batch, key)

@@ -36,6 +36,8 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
         validate_args: True checks values on a GPU and under `torch.compile` too, at the cost of a sync.
 
     Example:
+        >>> import torch
+        >>> from torchrl_shapes import MaskedCategorical
         >>> logits, mask = torch.tensor([0.0, 1.0, 9.0]), torch.tensor([True, True, False])
         >>> MaskedCategorical(logits, mask=mask, temperature=0.5).probs
         tensor([0.1192, 0.8808, 0.0000])
@@ -181,9 +183,12 @@ def _gather(
             bad.any(-1), "indices", f"{found} is not a whole number from 0 to {n - 1}", "Set padding_value."
         )
 
-    ranked, order = torch.where(listed, index, -1).sort(dim=-1, stable=True)
-    first = ranked.diff(dim=-1, prepend=torch.full_like(ranked[..., :1], -2)) != 0
-    listed = listed & first.scatter(-1, order, first)
+    # Each key holds its place too, since ONNX has no stable sort.
+    key, slots = torch.where(listed & ~bad, index, n), index.shape[-1]
+    order = (key * slots + torch.arange(slots, device=key.device)).sort(-1).indices
+    ranked = key.gather(-1, order)
+    first = ranked != torch.cat([torch.full_like(ranked[..., :1], -1), ranked[..., :-1]], -1)
+    listed = listed & (first.scatter(-1, order, first) | bad)
     index = torch.where(listed & ~bad, index, 0).expand(*plan.batch, -1)
     picked = scores.reshape(*plan.logits, n).expand(*plan.batch, n).gather(-1, index)
     picked = _log(picked) if are_probs else picked

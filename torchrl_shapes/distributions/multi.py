@@ -26,6 +26,14 @@ class MaskedMultiCategorical(MaskedDistribution):
         on_empty: a head with no legal action plays 0 and adds nothing (`"zero"`), or is an error (`"raise"`).
         temperature: divides the logits of every head, as in `MaskedCategorical`.
         validate_args: True checks values on a GPU and under `torch.compile` too, at the cost of a sync.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import MaskedMultiCategorical
+        >>> mask = torch.tensor([[True, False, False, False, True]])  # heads of 2 and of 3
+        >>> dist = MaskedMultiCategorical(torch.zeros(1, 5), mask=mask, nvec=[2, 3])
+        >>> dist.sample()
+        tensor([[0, 2]])
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.real_vector}

@@ -20,7 +20,14 @@ from .categorical import MaskedCategorical
 class MaskedOneHotCategorical(MaskedCategorical, torchrl.modules.MaskedOneHotCategorical):
     """`MaskedCategorical` with one-hot actions `[*batch, n]`.
 
-    `grad_method` picks the gradient of `rsample`: that of the probabilities, or of a Gumbel-softmax.
+    It takes logits `[*L, n]`, a mask `[*M, n]` and the other arguments of `MaskedCategorical`. `grad_method`
+    picks the gradient of `rsample`: that of the probabilities, or that of a Gumbel-softmax.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import MaskedOneHotCategorical
+        >>> MaskedOneHotCategorical(torch.zeros(1, 3), mask=torch.tensor([[False, True, False]])).sample()
+        tensor([[0, 1, 0]])
     """
 
     def __init__(

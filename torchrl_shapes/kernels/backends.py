@@ -41,6 +41,14 @@ def use_backend(name: str) -> Iterator[None]:
     """Force a back end in this thread: `"reference"`, `"numba"` or `"triton"`. `"auto"` is the default.
 
     A call that the forced back end cannot serve raises a `RuntimeError` with the reason.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import last_backend, masked_entropy, use_backend
+        >>> with use_backend("reference"):
+        ...     entropy = masked_entropy(torch.zeros(2, 3), None)
+        >>> last_backend()
+        'reference'
     """
     if name not in _NAMES:
         raise ValueError(f"Unknown back end {name!r}. Choose from {', '.join(map(repr, _NAMES))}.")
@@ -52,7 +60,15 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def last_backend() -> str | None:
-    """Name the back end of this thread's latest call of a kernel. None before the first."""
+    """Name the back end of this thread's latest call of a kernel. None before the first.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import last_backend, masked_entropy
+        >>> entropy = masked_entropy(torch.zeros(2, 3), None)
+        >>> last_backend()
+        'numba'
+    """
     return state.last
 
 

@@ -30,6 +30,7 @@ class LossSpec:
         writes: entries that the loss writes, such as `"td_error"`. They get 0 in excluded rows.
 
     Example:
+        >>> from torchrl_shapes import LossSpec
         >>> LossSpec(policy="policy", scalars=["weight"]).scalars
         ('weight',)
     """

@@ -8,6 +8,7 @@ from typing import Any
 import torchrl
 
 from .._upstream import TENSOR_KEYS
+from .._versions import existing
 
 # Called as `hook(self, method, *args, **kwargs)` in place of `method(self, *args, **kwargs)`.
 Hook = Callable[..., Any]
@@ -15,6 +16,7 @@ Hook = Callable[..., Any]
 
 def subclass(cls: type, mixins: tuple[type, ...], hooks: Mapping[str, Hook], **attributes: Any) -> type:
     """`cls` under `mixins`, with each hook around the method of its name."""
+    hooks = existing(hooks)
     if missing := [name for name in hooks if not callable(getattr(cls, name, None))]:
         raise RuntimeError(
             f"{cls.__name__} of TorchRL {torchrl.__version__} has no {', '.join(missing)}, which wrap "

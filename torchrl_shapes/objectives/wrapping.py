@@ -6,6 +6,7 @@ import torchrl.objectives
 from tensordict import NestedKey
 from torch import nn
 
+from .._versions import exists
 from . import estimators, losses
 from .spec import LossSpec
 from .subclass import Wrapped, wrapped_class
@@ -24,13 +25,24 @@ def wrap(module: _Module, spec: LossSpec | None = None, *, turn_key: NestedKey |
         turn_key: for PPO, A2C and REINFORCE in a turn-based game, the entry that is True where a player
             decides. Other rows train only the critic. A plain name is also looked for beside the action.
 
+    Returns:
+        `module`. It now takes each entry as `[*batch, *agents]` and the entry's own axes, with or without
+        size-1 axes after the batch dims.
+
     Raises:
         TypeError: `module` is not supported and has no `spec`. The message shows how to write one.
         ShapeError: `spec` does not fit the loss. The message names the field.
 
     Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
         >>> from torchrl.objectives.value import GAE
+        >>> from torchrl_shapes import wrap
         >>> gae = wrap(GAE(gamma=0.99, lmbda=0.95, value_network=None))
+        >>> step = {"reward": torch.ones(2), "done": torch.ones(2, 1), "state_value": torch.zeros(2, 1, 1)}
+        >>> gae(TensorDict({"state_value": torch.zeros(2, 1), "next": step}, [2]))["advantage"]
+        tensor([[1.],
+                [1.]])
     """
     if not isinstance(spec, LossSpec | None):
         raise TypeError(f"spec must be a LossSpec, but is a {type(spec).__name__}.")
@@ -55,7 +67,8 @@ def wrap(module: _Module, spec: LossSpec | None = None, *, turn_key: NestedKey |
 
 def _unknown(module: object) -> str:
     known = [
-        ", ".join(sorted(cls.__name__ for cls in some)) for some in (losses.ADAPTERS, estimators.SUPPORTED)
+        ", ".join(sorted(cls.__name__ for cls in some if exists(cls)))
+        for some in (losses.ADAPTERS, estimators.SUPPORTED)
     ]
     return (
         f"wrap cannot align a {type(module).__name__} on its own. Describe a loss, which must be an "
@@ -66,4 +79,24 @@ def _unknown(module: object) -> str:
 
 
 class ClipPPOLoss(wrapped_class(torchrl.objectives.ClipPPOLoss)):  # type: ignore[misc]
-    """TorchRL's `ClipPPOLoss`, with the same arguments, already wrapped."""
+    """TorchRL's `ClipPPOLoss`, with the same arguments, already wrapped.
+
+    It takes a batch with the action and its log-prob `[*batch]`, and the advantage and value target
+    `[*batch, 1]`. Size-1 axes after the batch dims do not matter.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from tensordict.nn import TensorDictModule
+        >>> from torchrl.modules import ProbabilisticActor
+        >>> from torchrl_shapes import ClipPPOLoss, MaskedCategorical
+        >>> net = TensorDictModule(torch.nn.Linear(3, 4), ["observation"], ["logits"])
+        >>> actor = ProbabilisticActor(
+        ...     net, ["logits", "mask"], distribution_class=MaskedCategorical, return_log_prob=True
+        ... )
+        >>> batch = TensorDict(observation=torch.ones(12, 3), mask=torch.ones(12, 1, 4), batch_size=[12])
+        >>> with torch.no_grad():
+        ...     batch = actor(batch).set("advantage", torch.ones(12, 1))
+        >>> ClipPPOLoss(actor)(batch)["loss_objective"].detach()
+        tensor(-1.)
+    """

@@ -30,26 +30,36 @@ def to_sequences(
     traj_key: NestedKey = TRAJ_IDS,
     done_key: NestedKey = DONE,
 ) -> Batch:
-    """Cut every entry at the same places into ``[sequences, length]``, never across an episode.
+    """Cut every entry at the same places into `[sequences, length]`, never across an episode.
 
     Every step is used once, and each sequence starts from the recurrent state stored at its first step.
-    Padding holds zeros, and is False in ``("collector", "mask")``, which TorchRL's losses honour.
+    Padding holds zeros, and is False in `("collector", "mask")`, which wrapped losses honour.
 
     Args:
-        batch: A TensorDict, or nested dicts of tensors or arrays, with leading dims ``[steps]``,
-            ``[envs, time]`` or any other layout of steps in time order. It is not changed.
+        batch: A TensorDict, or nested dicts of tensors or arrays, with leading dims `[steps]`,
+            `[envs, time]` or any other layout of steps in time order. It is not changed.
         length: The steps in a sequence.
         time_dim: The batch axis of time, if neither a dim name nor the data shows it.
         traj_key: The entry that gives each step the id of its episode.
         done_key: The entry that is true at the last step of an episode.
 
     Returns:
-        The same kind of container, with leading dims ``[sequences, length]``, the second named "time".
-        ``("collector", "source")`` records what :func:`from_sequences` needs.
+        The same kind of container, with leading dims `[sequences, length]`, the second named "time".
+        `("collector", "source")` records what `from_sequences` needs.
 
     Raises:
         ShapeError: Entries disagree on their leading dims, nothing tells episodes apart, or the steps are
             visibly shuffled.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_shapes import to_sequences
+        >>> done = torch.tensor([False, False, True, False, False]).unsqueeze(-1)
+        >>> batch = TensorDict({"step": torch.arange(1, 6), ("next", "done"): done}, [5])
+        >>> to_sequences(batch, 3)["step"]
+        tensor([[1, 2, 3],
+                [4, 5, 0]])
     """
     if length < 1:
         raise ShapeError(f"length={length} leaves no room for a step.", fix="Pass 1 or more.")
@@ -79,14 +89,23 @@ def to_sequences(
 
 
 def from_sequences(sequences: Batch) -> Batch:
-    """Undo :func:`to_sequences`: put each step back in its place, with any entries added since.
+    """Undo `to_sequences`: put each step back in its place, with any entries added since.
 
     Args:
-        sequences: Leading dims ``[sequences, length]``, with the sequences in any order.
+        sequences: Leading dims `[sequences, length]`, with the sequences in any order.
 
     Returns:
         The same kind of container, with the leading dims of the original batch. If some of its steps are
-        absent, they hold zeros and are False in ``("collector", "mask")``.
+        absent, they hold zeros and are False in `("collector", "mask")`.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_shapes import from_sequences, to_sequences
+        >>> done = torch.tensor([False, False, True, False, False]).unsqueeze(-1)
+        >>> batch = TensorDict({"step": torch.arange(1, 6), ("next", "done"): done}, [5])
+        >>> from_sequences(to_sequences(batch, 3))["step"]
+        tensor([1, 2, 3, 4, 5])
     """
     found = [lookup(sequences, (*SOURCE, name)) for name in ("index", "size", "time_dim")]
     if any(entry is None for entry in found):
@@ -123,14 +142,23 @@ def from_sequences(sequences: Batch) -> Batch:
 
 
 def initial_state(sequences: Any, key: NestedKey) -> Any:
-    """The recurrent state that each sequence starts from, for a bare ``nn.LSTM`` or ``nn.GRU``.
+    """The recurrent state that each sequence starts from, for a bare `nn.LSTM` or `nn.GRU`.
 
     Args:
-        sequences: The result of :func:`to_sequences`, or a minibatch of it.
-        key: The entry ``[sequences, length, hidden]`` or ``[sequences, length, layers, hidden]``.
+        sequences: The result of `to_sequences`, or a minibatch of it.
+        key: The entry `[sequences, length, hidden]` or `[sequences, length, layers, hidden]`.
 
     Returns:
-        ``[sequences, hidden]``, or ``[sequences, layers, hidden]`` for more than one layer.
+        `[sequences, hidden]`, or `[sequences, layers, hidden]` for more than one layer.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_shapes import initial_state, to_sequences
+        >>> done = torch.tensor([False, False, True, False, False]).unsqueeze(-1)
+        >>> batch = TensorDict({"state": torch.zeros(5, 16), ("next", "done"): done}, [5])
+        >>> initial_state(to_sequences(batch, 3), "state").shape
+        torch.Size([2, 16])
     """
     state, mask = lookup(sequences, key), lookup(sequences, MASK)
     if state is None:

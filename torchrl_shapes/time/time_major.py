@@ -17,7 +17,7 @@ Batch = TypeVar("Batch")
 
 
 def to_time_major(batch: Batch, length: int) -> Batch:
-    """Turn ``[fragments * length, ...]`` into a copy ``[length, fragments, ...]``.
+    """Turn `[fragments * length, ...]` into a copy `[length, fragments, ...]`.
 
     Args:
         batch: A TensorDict, a tensor, an array, or nested dicts of tensors or arrays, that holds one
@@ -25,8 +25,16 @@ def to_time_major(batch: Batch, length: int) -> Batch:
         length: The steps in a fragment.
 
     Raises:
-        ShapeError: ``length`` does not divide the rows, entries disagree on their first dim, or the batch
+        ShapeError: `length` does not divide the rows, entries disagree on their first dim, or the batch
             shows that its rows are not fragments of that length.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import to_time_major
+        >>> to_time_major(torch.arange(6), 3)
+        tensor([[0, 3],
+                [1, 4],
+                [2, 5]])
     """
     if isinstance(batch, TensorDictBase) and batch.ndim != 1:
         raise ShapeError(
@@ -51,16 +59,22 @@ def from_time_major(batch: Batch) -> Batch: ...
 @overload
 def from_time_major(batch: Batch, length: int) -> tuple[Batch, Any]: ...
 def from_time_major(batch: Batch, length: int | None = None) -> Batch | tuple[Batch, Any]:
-    """Undo :func:`to_time_major`: turn ``[time, fragments, ...]`` into a copy ``[rows, ...]``.
+    """Undo `to_time_major`: turn `[time, fragments, ...]` into a copy `[rows, ...]`.
 
     Args:
         batch: A TensorDict, a tensor, an array, or nested dicts of tensors or arrays.
-        length: The length given to :func:`to_time_major`, for a result that lacks each fragment's last step
+        length: The length given to `to_time_major`, for a result that lacks each fragment's last step
             because that step only bootstraps.
 
     Returns:
-        ``[fragments * time, ...]``. With ``length``, a pair: ``[fragments * length, ...]``, zero in the rows
-        that have no value, and a bool mask ``[fragments * length]`` of the rows that have one.
+        `[fragments * time, ...]`. With `length`, a pair: `[fragments * length, ...]`, zero in the rows
+        that have no value, and a bool mask `[fragments * length]` of the rows that have one.
+
+    Example:
+        >>> import torch
+        >>> from torchrl_shapes import from_time_major
+        >>> from_time_major(torch.tensor([[0, 3], [1, 4], [2, 5]]))
+        tensor([0, 1, 2, 3, 4, 5])
     """
     if isinstance(batch, TensorDictBase) and (batch.ndim != 2 or batch.names[1] == "time"):
         raise ShapeError(

@@ -55,6 +55,7 @@ class ReadActionMask(Transform):
 
     Example:
         >>> from torchrl.envs import GymEnv
+        >>> from torchrl_shapes import ReadActionMask
         >>> env = GymEnv("Taxi-v4", categorical_action_encoding=True).append_transform(ReadActionMask())
         >>> env.reset()["action_mask"].shape
         torch.Size([6])

@@ -7,8 +7,8 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torch.compiler import is_compiling
-from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
+from ..._versions import LOSS_MASK_KEYS
 from ...errors import ShapeError, ShapeWarning
 from ...excluded import any_agent, keep, spread
 from ...keys import label
@@ -33,7 +33,9 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
         ShapeError: `terms` does not have the rows of `batch`, as after an outer product.
 
     Example:
+        >>> import torch
         >>> from tensordict import TensorDict
+        >>> from torchrl_shapes import valid_mean
         >>> batch = TensorDict({("collector", "mask"): torch.tensor([True, True, False])}, [3])
         >>> valid_mean(torch.tensor([1.0, 2.0, torch.nan]), batch)
         tensor(1.5000)
@@ -66,7 +68,7 @@ def _has_rows(terms: Tensor, size: Shape, agents: Shape) -> bool:
 def _masks_and_agents(batch: TensorDictBase) -> tuple[dict[NestedKey, Tensor], Shape]:
     call = running.call
     if call is None or call.is_stock:
-        return {key: mask for key in AUTO_LOSS_MASK_KEYS if (mask := batch.get(key, None)) is not None}, ()
+        return {key: mask for key in LOSS_MASK_KEYS if (mask := batch.get(key, None)) is not None}, ()
     masks, lost = masks_of(batch, call.batch)
     if lost and not is_compiling():
         warnings.warn(

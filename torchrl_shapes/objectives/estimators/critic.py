@@ -11,7 +11,7 @@ from torchrl.envs import step_mdp
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import hold_out_net
 
-from ... import _upstream
+from ... import _upstream, _versions
 from ...excluded import any_agent
 from ...keys import join
 from ...time.rows_of_sequences import SequenceTimeline
@@ -58,6 +58,8 @@ def values(
     def evaluate(inputs: TensorDictBase) -> _Values:
         if timeline is not None and needs_order(estimator.value_network):
             return _recurrent(estimator, inputs, timeline, only_next, options)
+        if estimator.shifted and not _versions.HAS_SHIFTED_BUDGET:
+            return _unshifted(estimator, inputs, options)
         if timeline is not None and estimator.shifted:
             return _shifted(estimator, inputs, timeline, options)
         if known.has_torch_rnn(estimator.value_network):
@@ -90,7 +92,7 @@ def _called(network: Any, data: TensorDictBase) -> TensorDictBase:
 
 
 def _with(params: Any, network: Any) -> Any:
-    return nullcontext() if params is None else params.to_module(network, preserve_module_state=False)
+    return nullcontext() if params is None else _versions.with_params(params, network)
 
 
 def _despite_padding(
@@ -110,6 +112,11 @@ def _despite_padding(
 
 def _torchrls(estimator: Any, inputs: TensorDictBase, options: dict[str, Any]) -> _Values:
     return getattr(estimator._plain_class, _upstream.VALUES)(estimator, data=inputs, **options)[:2]
+
+
+def _unshifted(estimator: Any, inputs: TensorDictBase, options: dict[str, Any]) -> _Values:
+    """The values of a shifted pass, from two calls of the critic."""
+    return _torchrls(twin(estimator, deactivate_vmap=True), inputs, options | {"single_call": False})
 
 
 def _goes_on(estimator: Any, data: TensorDictBase, ends: Tensor) -> Tensor:
@@ -187,13 +194,16 @@ def _recurrent(
     steps, rows, starts = in_rows(network, data, timeline)
     rows, memories = with_is_init(rows, starts), known.memories(network)
     observed = [key for key in network.in_keys if key not in ("is_init", *known.state_keys(memories))]
+    lacks_next = any(key in rows and join("next", key) not in rows for key in observed)
+    if lacks_next:
+        _versions.require((0, 13), 'A recurrent critic whose input is not in "next"', "store it there")
     # One pass is cheaper, but its extra slots would show in a module that mixes along time on its own.
     # Counting those slots is a host sync too.
-    in_one_pass = (
+    in_one_pass = _versions.HAS_SHIFTED_BUDGET and (
         estimator.shifted
         or (known.is_known(network) and not isinstance(timeline, SequenceTimeline))
         or known.stateless(memories)
-        or any(key in rows and join("next", key) not in rows for key in observed)
+        or lacks_next
     )
     found = []
     for each in [params] if next_params is None or next_params is params else [params, next_params]:

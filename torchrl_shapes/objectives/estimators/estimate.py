@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
-from torchrl.objectives.value import GAE, MultiAgentGAE, TD0Estimator, TDLambdaEstimator
+from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator
 
+from ..._versions import HAS_LOSS_MASKS, MultiAgentGAE, group_ids
 from ...errors import ShapeError
 from ...excluded import any_agent, keep, spread
 from ...keys import PADDING, join, label
@@ -115,6 +116,8 @@ class Estimate:
             settings["agent_dim"] = estimator.agent_dim + self.data.ndim - len(self.steps.batch)
         if self._averages_rewards:
             settings["average_rewards"] = False
+        if self.averages_advantages:
+            settings["average_gae"] = False
         if self.has_no_decay:
             settings["vectorized"] = False  # that form would give zeros
         return settings
@@ -123,6 +126,11 @@ class Estimate:
     def _averages_rewards(self) -> bool:
         """Whether we standardise the rewards, since TorchRL would count the padding."""
         return self.real is not None and getattr(self.estimator, "average_rewards", False)
+
+    @property
+    def averages_advantages(self) -> bool:
+        """The same for the advantages, which a later TorchRL can standardise over the valid rows."""
+        return not HAS_LOSS_MASKS and self.real is not None and getattr(self.estimator, "average_gae", False)
 
     def owns(self, data: TensorDictBase) -> bool:
         """Whether `data` is this call's batch, or a shallow copy of it."""
@@ -192,8 +200,7 @@ class Estimate:
             unused = aligned[terminated] & ~aligned[after].isfinite()
             aligned[after] = aligned[after].masked_fill(unused, 0)
         if self._averages_rewards:
-            groups = None if running.group_key is None else data[running.group_key]
-            aligned[reward] = standardize_groups(self.real, aligned[reward], groups)
+            aligned[reward] = standardize_groups(self.real, aligned[reward], group_ids(running, data))
         if self.cuts is not None:
             cuts = spread(self.steps.arrange(self.cuts), aligned[done]) & ~aligned[done]
             if isinstance(running, GAE) and running.auto_reset_env:  # it never bootstraps past a done step

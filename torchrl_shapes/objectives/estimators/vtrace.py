@@ -12,6 +12,7 @@ from torchrl.objectives.value import VTrace
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 from ... import _upstream
+from ..._versions import group_ids
 from ...keys import PADDING, join
 from ..batch.aligned import align
 from ..batch.call import Call
@@ -58,7 +59,7 @@ class StoredActionVTrace(VTrace):
                     )
             advantage, target = self._trace(self._running_estimate, tensordict)
             if self.average_adv:
-                groups = None if self.group_key is None else tensordict[self.group_key]
+                groups = group_ids(self, tensordict)
                 advantage = standardize_groups(self._running_estimate.real, advantage, groups)
         return tensordict.update(
             {self.tensor_keys.advantage: advantage, self.tensor_keys.value_target: target}

@@ -10,7 +10,6 @@ from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl.objectives.value import (
     GAE,
-    MultiAgentGAE,
     TD0Estimator,
     TD1Estimator,
     TDLambdaEstimator,
@@ -18,12 +17,12 @@ from torchrl.objectives.value import (
     VTrace,
 )
 
-from ... import _upstream
+from ... import _upstream, _versions
 from ...errors import ShapeError
 from ...excluded import keep
 from ...keys import join, label
 from ...nested import dense
-from ..batch.statistics import widened
+from ..batch.statistics import standardize_groups, widened
 from ..networks.recurrent import explain
 from ..subclass import Wrapped, builder
 from ..swap import Hook, is_torchrls, subclass, twin
@@ -31,7 +30,7 @@ from . import critic
 from .estimate import Estimate
 from .vtrace import StoredActionVTrace
 
-SUPPORTED = (GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace)
+SUPPORTED = (GAE, _versions.MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace)
 _SHIFTED_VALID = "shifted_valid"
 
 
@@ -102,10 +101,13 @@ def _forward(
         estimate.prepare(running)
         out = method(running, estimate.data, *args, **kwargs)
     out = estimate.data if out is None else out
+    if estimate.averages_advantages:
+        out[keys.advantage] = standardize_groups(estimate.real, out[keys.advantage], None)
     for key, entry in estimate.written(out, results).items():
         batch.set(key, estimate.restore(entry))
     # Every step has a value now, whichever steps an earlier estimate dropped.
-    if estimator.value_network is not None and (estimator.shifted or _SHIFTED_VALID in batch):
+    is_marked = (estimator.shifted and _versions.HAS_SHIFTED_BUDGET) or _SHIFTED_VALID in batch
+    if estimator.value_network is not None and is_marked:
         everywhere = torch.ones(batch.batch_size, dtype=torch.bool, device=estimate.device)
         batch.set(_SHIFTED_VALID, keep(estimate.valid, everywhere))
     return batch
@@ -153,7 +155,7 @@ def _values(self: Any, method: Any, *, data: TensorDictBase, **options: Any) -> 
     arranged = estimate.steps.arrange(found[0]), estimate.steps.arrange(found[1].detach())
     aligned = estimate.align(self, data, dict(zip(names, arranged, strict=True)))
     data.update(dict(zip(names, aligned, strict=True)))
-    return *aligned, None
+    return _versions.value_results(*aligned)
 
 
 def _normalize(
@@ -165,7 +167,7 @@ def _normalize(
         return method(self, advantage, valid, *args, **kwargs)
     valid = real if valid is None else keep(real, valid)
     has_groups = any(x is not None for x in (*args, *kwargs.values()))
-    if _upstream.IS_TORCHRL_0_14 and is_torchrls(method) and not has_groups:  # within groups it is right
+    if not _versions.HAS_MASKED_BESSEL and is_torchrls(method) and not has_groups:
         args, kwargs = (torch.zeros_like(advantage, dtype=torch.int64),), {}
     return method(self, widened(advantage), valid, *args, **kwargs).to(advantage.dtype)
 

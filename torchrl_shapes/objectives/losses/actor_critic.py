@@ -10,10 +10,9 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import CompositeDistribution, set_composite_lp_aggregate
 from torch import Tensor
-from torchrl.modules.distributions.utils import composite_entropy
 from torchrl.objectives import A2CLoss
 
-from ... import _upstream
+from ... import _upstream, _versions
 from ...errors import ShapeError
 from ...excluded import any_agent, keep
 from ...keys import join, parts
@@ -33,12 +32,10 @@ def _with_exclusions(loss: Any) -> Any:
 
 
 def _see_log_ratio(loss: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-    log_ratio, _, kl_approx, log_further_weight = out = method(loss, *args, **kwargs)
+    log_ratio, _, kl_approx, *further = out = method(loss, *args, **kwargs)
     if call := _with_exclusions(loss):
         call.record.log_ratio, call.record.kl_approx = log_ratio, kl_approx
-        call.record.log_behaviour_ratio = (
-            log_ratio if log_further_weight is None else log_ratio + log_further_weight
-        )
+        call.record.log_behaviour_ratio = sum([x for x in further if x is not None], log_ratio)
     return out
 
 
@@ -50,7 +47,7 @@ def _see_entropy(loss: Any, method: Any, dist: Any, *args: Any, **kwargs: Any) -
             raise
         # A2C estimates a composite's entropy with `rsample`, which discrete heads lack.
         with set_composite_lp_aggregate(True):
-            entropy = composite_entropy(dist, loss.samples_mc_entropy).unsqueeze(-1)
+            entropy = _versions.composite_entropy(dist, loss.samples_mc_entropy).unsqueeze(-1)
     if call := _with_exclusions(loss):
         call.record.entropy = entropy.detach()
     return entropy
@@ -108,6 +105,18 @@ def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) ->
     return method(loss, terms, *args, **kwargs, mask=call.batch.on_turn)
 
 
+def _forward_with_masks(loss: Any, call: Call, method: Any, data: TensorDictBase) -> TensorDictBase:
+    if loss.critic_network is not None and loss.tensor_keys.advantage not in data:
+        _ = loss.value_estimator  # made on first use, which must not be the twin's
+    return _versions.forward_with_masks(
+        twin(loss),
+        method,
+        data,
+        lambda advantage: _standardize(loss, _versions.standardized, advantage, data),
+        lambda name: call.batch.valid if name == "loss_critic" else call.batch.scored,
+    )
+
+
 class ActorCritic(Adapter):
     joins = True
     spec = LossSpec(
@@ -119,6 +128,7 @@ class ActorCritic(Adapter):
     methods = ("loss_critic",)
     hooks: dict[str, Hook] = {_upstream.REDUCE: _reduce}  # noqa: RUF012
     takes_turn_key = True
+    masks_since = (0, 11)
 
     def request(self, loss: Any, batch: TensorDictBase) -> Request:
         request, key = super().request(loss, batch), vars(loss).get("_shapes_turn_key")
@@ -130,7 +140,8 @@ class ActorCritic(Adapter):
         return request._replace(entries=(*request.entries, Wanted(found[0], "turn")))
 
     def run(self, loss: Any, call: Call, method: Callable[..., Any], data: TensorDictBase) -> Any:
-        out = method(loss, data)
+        is_ours_to_mask = not _versions.HAS_LOSS_MASKS and call.is_stock and method.__name__ == "forward"
+        out = _forward_with_masks(loss, call, method, data) if is_ours_to_mask else method(loss, data)
         if method.__name__ == "loss_critic":
             call.record.critic_terms = out[0] if isinstance(out, tuple) else out
         elif call.batch.on_turn is not None and not call.is_stock and not call.record.ran_inner_forward:
@@ -145,6 +156,9 @@ class ActorCritic(Adapter):
         keys = loss.tensor_keys
         needed = [keys.advantage] + [keys.value_target] * (loss.critic_network is not None)
         return any([batch.get(key, None) is None for key in needed])  # noqa: C419
+
+    def reads_next(self, loss: Any, batch: TensorDictBase) -> bool:
+        return self.needs_steps(loss, batch)
 
     def mend(self, loss: Any, call: Call, data: TensorDictBase, out: TensorDictBase) -> None:
         if (scored := call.batch.scored) is not None:

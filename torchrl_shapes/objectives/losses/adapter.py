@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from tensordict import NestedKey, TensorDictBase
 from torch import nn
-from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
+from ..._versions import LOSS_MASK_KEYS
 from ...errors import ShapeError
 from ...keys import join, label, parts
 from ..batch.call import Call
@@ -44,6 +44,7 @@ class Adapter:
     lone_agent: LoneAgent = "if every entry has it"
     joins = False  # see `Request`. A user's own loss sums the components itself, or means not to.
     takes_turn_key = False
+    masks_since = (0, 14)  # the first TorchRL with which excluded rows can be left out of the loss
     finite_logits = False  # see `Call`
     target_is_per_agent = True  # that of the loss's own value estimator
 
@@ -131,13 +132,17 @@ class Adapter:
     def mask_keys(self, loss: Any, batch: TensorDictBase) -> list[NestedKey]:
         key = getattr(loss, "loss_mask_key", "auto")
         if key is None or key == "auto":
-            return [] if key is None else list(AUTO_LOSS_MASK_KEYS)
+            return [] if key is None else list(LOSS_MASK_KEYS)
         if batch.get(key, None) is None:
             raise missing("loss_mask_key", key, batch, "Correct the key, or set it to None.")
         return [join(key)]
 
     def needs_steps(self, loss: Any, batch: TensorDictBase) -> bool:
         """Whether the loss computes returns, which run through excluded rows."""
+        return True
+
+    def reads_next(self, loss: Any, batch: TensorDictBase) -> bool:
+        """Whether the loss runs a network on the entries in "next"."""
         return True
 
     def run(self, loss: Any, call: Call, method: Callable[..., Any], data: TensorDictBase) -> Any:

@@ -3,6 +3,7 @@
 from torchrl import objectives
 from torchrl.objectives import multiagent
 
+from ... import _versions
 from . import actor_critic, q_learning
 from .adapter import Adapter
 from .cloning import Cloning
@@ -10,11 +11,11 @@ from .distributional import DistributionalDQN
 from .qmix import QMix
 
 ADAPTERS: dict[type, Adapter] = {
-    multiagent.IPPOLoss: actor_critic.MultiAgentPPO(),
-    multiagent.MAPPOLoss: actor_critic.MultiAgentPPO(),
+    _versions.IPPOLoss: actor_critic.MultiAgentPPO(),
+    _versions.MAPPOLoss: actor_critic.MultiAgentPPO(),
     multiagent.QMixerLoss: QMix(),
     objectives.A2CLoss: actor_critic.A2C(),
-    objectives.BCLoss: Cloning(),
+    _versions.BCLoss: Cloning(),
     objectives.ClipPPOLoss: actor_critic.PPO(),
     objectives.DiscreteCQLLoss: q_learning.CQL(),
     objectives.DiscreteIQLLoss: q_learning.IQL(),

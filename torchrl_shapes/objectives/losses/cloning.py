@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl.modules import set_recurrent_mode
 
 from ..._upstream import REDUCE
+from ..._versions import with_params
 from ...errors import ShapeWarning
 from ...keys import join
 from ...shapes import squeezed, width
@@ -98,7 +99,7 @@ class Cloning(Adapter):
             return method(loss, data.set(call.layout.heads[0].key, _expert(call)))
         with (
             set_recurrent_mode(True),
-            loss.actor_network_params.to_module(loss.actor_network, preserve_module_state=False),
+            with_params(loss.actor_network_params, loss.actor_network),
         ):
             terms = -score(loss, call, data)
         pad = None if pad_key is None else data.get(pad_key, None)

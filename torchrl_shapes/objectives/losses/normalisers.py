@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchrl.modules.value_norm import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 
+from ..._versions import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 from ...excluded import keep, spread
 from ...values import is_free_to_read
 from ..batch.statistics import mean

@@ -1,19 +1,17 @@
 """The adapter for `QMixerLoss`: Q-values are each agent's, and everything after the mixer is the team's."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from ..._upstream import IS_TORCHRL_0_14, REDUCE
-from ...errors import ShapeError, ShapeWarning
+from ..._upstream import REDUCE
+from ...errors import ShapeWarning
 from ...excluded import any_agent
 from ...keys import PADDING, label
 from ...values import may_check, read_mask
-from ..batch.call import Call
 from ..batch.plan import Wanted
 from ..networks.q_values import QView
 from ..networks.views import Output, View
@@ -39,7 +37,7 @@ def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) ->
 def _without_placeholder(loss: Any, batch: TensorDictBase) -> TensorDictBase:
     """TorchRL's QMIX reads no mask, so an unfilled one does no harm there. Real padding has no reward."""
     mask, reward = batch.get(PADDING, None), batch.get(("next", loss.tensor_keys.reward), None)
-    if loss.loss_mask_key != "auto" or mask is None or reward is None:
+    if getattr(loss, "loss_mask_key", "auto") != "auto" or mask is None or reward is None:
         return batch
     is_unfilled = ~mask.bool().any() & reward.bool().any() & reward.isfinite().all()
     if not may_check(mask):
@@ -54,6 +52,7 @@ class QMix(QLearning):
     spec = replace(QLearning.spec, q_networks=["local_value_network"])
     hooks = {REDUCE: _reduce}  # noqa: RUF012
     lone_agent = "always"
+    masks_since = (0, 15)
     target_is_per_agent = False
 
     def networks(self, loss: Any) -> list[Network]:
@@ -80,14 +79,6 @@ class QMix(QLearning):
         # Padding is named too, since only there may rows be replaced while returns run through the others.
         is_read = PADDING in super().mask_keys(loss, batch) and (mask := batch.get(PADDING, None)) is not None
         return [_TEAM_MASK, PADDING] if is_read and mask.numel() == batch.numel() else [_TEAM_MASK]
-
-    def run(self, loss: Any, call: Call, method: Callable[..., Any], data: TensorDictBase) -> Any:
-        if IS_TORCHRL_0_14 and call.is_stock and call.batch.valid is not None:
-            raise ShapeError(
-                "A loss mask excludes rows, but QMixerLoss of TorchRL 0.14 averages over all of them.",
-                fix="Install TorchRL 0.15, or pass only the rows that count.",
-            )
-        return method(loss, data)
 
     def scalars(self, loss: Any) -> list[Wanted]:
         return [entry._replace(per_agent=False) for entry in super().scalars(loss)]

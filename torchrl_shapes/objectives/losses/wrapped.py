@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
+from ..._versions import require
 from ...errors import ShapeError, ShapeWarning
 from ...keys import parts
 from ...nested import dense
@@ -45,6 +46,8 @@ def run(loss: Any, method: Any, caller: TensorDictBase, source: TensorDictBase) 
             raise
         return _let_subclass_prepare(loss, method, caller, error)
 
+    if is_stock and batch.valid is not None:
+        require(adapter.masks_since, f"A loss mask in {type(loss).__name__}", "pass only the rows that count")
     call = Call(batch, is_stock, adapter.finite_logits)
     data = _handed_over(loss, call)
     before = None if is_stock else data.copy()
@@ -94,12 +97,17 @@ def cleaning(loss: Any, batch: TensorDictBase, layout: Layout, is_stock: bool) -
         return Cleaning(False, blank=is_stock)
     adapter = loss._shapes_adapter
     known = is_stock and all([is_known(network) for network in adapter.modules(loss)])  # noqa: C419
-    needs_steps, reads = adapter.needs_steps(loss, batch), None
-    if is_stock:
+    reads = None
+    if is_stock and _is_torchrls_class(type(loss)):  # a subclass may read anything
         paths = [parts(key) for key in adapter.inputs(loss)]
-        paths += [("next", *path) for path in paths if needs_steps]
+        paths += [("next", *path) for path in paths] if adapter.reads_next(loss, batch) else []
         reads = frozenset(paths + [parts(entry.key) for entry in layout.entries])
-    return Cleaning(known, needs_steps, is_stock, reads)
+    return Cleaning(known, adapter.needs_steps(loss, batch), is_stock, reads)
+
+
+def _is_torchrls_class(cls: Any) -> bool:
+    """Whether `cls` is TorchRL's own loss, but for the wrapping."""
+    return is_torchrls(cls._plain_class) and cls.__module__.startswith("torchrl_shapes")
 
 
 def _handed_over(loss: Any, call: Call) -> TensorDictBase:

@@ -9,12 +9,11 @@ from torch import nn
 from torchrl.modules import GRUModule, LSTMModule
 
 from ..._upstream import has_hooks
+from ..._versions import TransformerModule
 from ...layers import MaskedLinear
 
 _WITH_STATE = (LSTMModule, GRUModule)
-# It keeps its past in a cache and not in the batch. TorchRL 0.14 does not have it.
-_WITHOUT_STATE = tuple(filter(None, [getattr(torchrl.modules, "TransformerModule", None)]))
-MEMORIES = _WITH_STATE + _WITHOUT_STATE
+MEMORIES = (*_WITH_STATE, TransformerModule)  # the last keeps its past in a cache, and not in the batch
 
 
 def _classes(package: Any, names: str) -> frozenset[type]:

@@ -1,0 +1,161 @@
+"""Every difference between the versions of TorchRL that the library supports. docs/versions.md lists them."""
+
+import importlib
+import re
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+import torch
+import torchrl
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.objectives import LossModule
+
+from . import _upstream
+from .errors import ShapeError
+
+_NAME = str(torchrl.__version__ or version("torchrl"))
+# Nightly builds are numbered by date, and so count as the latest.
+VERSION = tuple(map(int, re.findall(r"\d+", _NAME)[:2]))
+
+# The shifted pass of an estimator keeps the batch's rows, and says which steps got a value.
+HAS_SHIFTED_BUDGET = VERSION >= (0, 13)
+# Losses leave out the rows that a mask excludes, and PPO refuses an advantage that would broadcast.
+HAS_LOSS_MASKS = VERSION >= (0, 14)
+# GAE standardises masked advantages with Bessel's factor. In 0.14 it does so only within groups.
+HAS_MASKED_BESSEL = VERSION >= (0, 15)
+
+LOSS_MASK_KEYS = [("collector", "mask")] + ["shifted_valid"] * HAS_SHIFTED_BUDGET
+
+# The methods that wrapping intercepts, where TorchRL has them, by the version that added them.
+_ADDED = {
+    _upstream.CRITIC_INPUTS: (0, 13),
+    _upstream.NORMALIZE: (0, 13),
+    _upstream.REDUCE: (0, 13),
+    _upstream.STANDARDIZE: (0, 13),
+    _upstream.SCALE: (0, 14),
+}
+
+
+def _optional(module: str, name: str) -> Any:
+    """A class of a later TorchRL, or else one of that name of which nothing is an instance."""
+    with suppress(ImportError, AttributeError):
+        return getattr(importlib.import_module(f"torchrl.{module}"), name)
+    return type(name, (), {})
+
+
+BCLoss = _optional("objectives", "BCLoss")
+IPPOLoss = _optional("objectives.multiagent", "IPPOLoss")
+MAPPOLoss = _optional("objectives.multiagent", "MAPPOLoss")
+MultiAgentGAE = _optional("objectives.value", "MultiAgentGAE")
+PercentileValueNorm = _optional("modules.value_norm", "PercentileValueNorm")
+PopArtValueNorm = _optional("modules.value_norm", "PopArtValueNorm")
+RunningValueNorm = _optional("modules.value_norm", "RunningValueNorm")
+TransformerModule = _optional("modules", "TransformerModule")
+
+
+def exists(cls: type) -> bool:
+    return cls.__module__ != __name__
+
+
+def require(needed: tuple[int, int], what: str, otherwise: str) -> None:
+    """Raise on an older TorchRL than `needed`. `otherwise` is the way round."""
+    if needed > VERSION:
+        later = ".".join(map(str, needed))
+        raise ShapeError(
+            f"{what} needs TorchRL {later} or later, but {_NAME} is installed.",
+            fix=f"Upgrade TorchRL, or {otherwise}.",
+            entry="torchrl",
+        )
+
+
+def existing(hooks: Mapping[str, Any]) -> dict[str, Any]:
+    """`hooks`, less those around a method that this version does not have yet."""
+    return {name: hook for name, hook in hooks.items() if _ADDED.get(name, VERSION) <= VERSION}
+
+
+def with_params(params: TensorDictBase, network: Any) -> Any:
+    """A context in which `network` has `params`."""
+    return params.to_module(network, **({"preserve_module_state": False} if VERSION >= (0, 13) else {}))
+
+
+def group_ids(estimator: Any, data: TensorDictBase) -> Tensor | None:
+    key = estimator.group_key if VERSION >= (0, 14) else None
+    return None if key is None else data[key]
+
+
+def value_results(value: Tensor, next_value: Tensor) -> tuple[Tensor | None, ...]:
+    """What an estimator expects of the method that evaluates its critic."""
+    return (value, next_value, None) if HAS_SHIFTED_BUDGET else (value, next_value)
+
+
+def composite_entropy(dist: Any, samples: int) -> Tensor:
+    require((0, 14), "The entropy of a composite with discrete heads in A2C", "pass entropy_bonus=False")
+    return torchrl.modules.distributions.utils.composite_entropy(dist, samples)
+
+
+def refuse_in_plain_loss(found: str) -> None:
+    """Raise if a repaired shape would reach an older loss, which broadcasts it with no check of its own."""
+    if HAS_LOSS_MASKS:
+        return
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    if any(isinstance(frame.f_locals.get("self"), LossModule) for frame in frames):
+        raise ShapeError(
+            f"{found} An unwrapped loss of TorchRL {_NAME} may broadcast them against other entries.",
+            fix="Use torchrl_shapes.wrap(loss).",
+        )
+
+
+def standardized(loss: Any, advantage: Tensor, data: TensorDictBase) -> Tensor:
+    """What plain PPO makes of `advantage`."""
+    if _ADDED[_upstream.STANDARDIZE] <= VERSION:
+        return getattr(loss._plain_class, _upstream.STANDARDIZE)(loss, advantage, data)
+    return _upstream.standardize(advantage, loss.normalize_advantage_exclude_dims)
+
+
+def forward_with_masks(
+    twin: Any,
+    forward: Callable[..., TensorDictBase],
+    data: TensorDictBase,
+    standardize: Callable[[Tensor], Tensor],
+    rows: Callable[[str], Tensor | None],
+) -> TensorDictBase:
+    """The `forward` of PPO, A2C or REINFORCE before `HAS_LOSS_MASKS`, over the rows that count.
+
+    Args:
+        twin: a second object over the loss's attributes, which may be changed.
+        standardize: normalises an advantage.
+        rows: for the name of a term, the rows `[*S]` that count, or None for all.
+    """
+    reduction, key = twin.reduction, twin.tensor_keys.advantage
+    if getattr(twin, "normalize_advantage", False) and (key in data or twin.critic_network is not None):
+        data = data.copy()
+        if key not in data:
+            params = getattr(twin, _upstream.DETACHED_CRITIC)
+            twin.value_estimator(data, params=params, target_params=twin.target_critic_network_params)
+        data[key] = standardize(data[key]) if data[key].numel() > 1 else data[key]
+    settings = {
+        "reduction": "none",
+        "normalize_advantage": False,
+        _upstream.REDUCE: lambda terms, *_, **__: terms,
+    }
+    vars(twin).update(settings)
+    out = forward(twin, data)
+    reduced = [name for name in out.keys() if name.startswith("loss_")]  # noqa: SIM118
+    for name in reduced:
+        out[name] = _reduced(out[name], rows(name), reduction)
+    if "ESS" in out and VERSION < (0, 13):
+        out["ESS"] = _reduced(out["ESS"], None, reduction)
+    return out
+
+
+def _reduced(terms: Tensor, rows: Tensor | None, reduction: str) -> Tensor:
+    if rows is not None:
+        rows = rows.reshape(rows.shape + (1,) * (terms.ndim - rows.ndim)).expand(terms.shape)
+        terms = torch.where(rows, terms, 0)
+    if reduction == "mean":
+        return terms.mean() if rows is None else terms.sum() / rows.sum().clamp_min(1)
+    return terms.sum() if reduction == "sum" else terms
