@@ -34,6 +34,7 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
             extensions: [docs/hooks.py]
             filters: ["!^_"]
             heading_level: 3
