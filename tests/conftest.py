@@ -1,6 +1,10 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torchrl.modules import set_recurrent_mode
+
+from torchrl_shapes import ShapeError
+from torchrl_shapes._versions import VERSION
 
 settings.register_profile(
     "seeded",
@@ -15,6 +19,19 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an older TorchRL, skip what the library refuses there. `test_versions.py` fixes what that may be."""
+    try:
+        return (yield)
+    except ShapeError as error:
+        if error.entry == "torchrl" and VERSION < (0, 15):
+            pytest.skip(error.found)
+        raise
+
+
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_state():
     torch.manual_seed(0)
+    with set_recurrent_mode(None):  # an older TorchRL shares the mode among threads, which can leave it on
+        yield

@@ -11,6 +11,7 @@ from torchrl.envs import check_env_specs
 from torchrl_shapes import MaskedCategorical, demo
 
 
+@pytest.mark.slow
 def test_the_demo_learns_taxi(tmp_path):
     plot = tmp_path / "curve.png"
     command = [sys.executable, "-m", "torchrl_shapes.demo", "--plot", str(plot)]

@@ -42,6 +42,7 @@ torchrl_shapes.check(
 }
 
 
+@pytest.mark.slow
 @each_notebook
 def test_it_runs(path, monkeypatch):
     monkeypatch.setenv("SHORT_NOTEBOOKS", "1")

@@ -17,6 +17,7 @@ from torchrl.objectives.value import GAE
 from torchrl_shapes import _upstream, wrap
 
 from .objectives.cases import LOSSES, Case
+from .versions import since
 
 
 def test_in_transform():
@@ -72,6 +73,7 @@ def test_version():
         assert _upstream.version(torch.zeros(1)) == 0
 
 
+@since(0, 14, why="these methods")
 @pytest.mark.parametrize(
     ("name", "parameters"),
     [
@@ -130,6 +132,7 @@ def test_every_private_upstream_name_that_we_use_is_listed():
     assert set(_upstream.CATEGORICAL_STATE) <= set(dir(masked))
 
 
+@since(0, 14, why="that method")
 def test_a_hook_whose_method_has_gone_is_an_error():
     later = type("LaterPPO", (torchrl.objectives.ClipPPOLoss,), {_upstream.STANDARDIZE: None})
     case = Case("ClipPPO")
@@ -137,6 +140,7 @@ def test_a_hook_whose_method_has_gone_is_an_error():
         wrap(later(case.actor({}), case.net(1, "state_value", {})))
 
 
+@since(0, 13, why="these methods")
 def test_the_estimators_private_names():
     gae = GAE(gamma=1, lmbda=1, value_network=None)
     assert gae.tensor_keys is getattr(gae, _upstream.TENSOR_KEYS)

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch, TorchRL and Numba that the library depends on. Each one has a test."""
+"""The private attributes and functions of PyTorch, TorchRL and Numba that the library depends on."""
 
 import torch
 import torchrl._utils

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 import torchrl
 from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
-from torchrl.objectives import LossModule
+from torchrl.objectives import A2CLoss, LossModule, ReinforceLoss
+from torchrl.objectives.value import VTrace
 
 from . import _upstream
 from .errors import ShapeError
@@ -28,7 +30,16 @@ HAS_LOSS_MASKS = VERSION >= (0, 14)
 # GAE standardises masked advantages with Bessel's factor. In 0.14 it does so only within groups.
 HAS_MASKED_BESSEL = VERSION >= (0, 15)
 
+# GAE reads the reward after it has run the critic, which is when we align it.
+READS_REWARD_LAST = VERSION >= (0, 13)
+
+# Keeps a collector from adding transforms to its environment, and from warning that it may.
+COLLECTOR_OPTIONS = {"auto_register_policy_transforms": False} if VERSION >= (0, 13) else {}
 LOSS_MASK_KEYS = [("collector", "mask")] + ["shifted_valid"] * HAS_SHIFTED_BUDGET
+
+# The first version in which each can be wrapped. Before it, A2C has no entropy for our distributions,
+# REINFORCE scores a fresh action, and V-trace's recursion is wrong at the end of an episode.
+_WRAPS = {A2CLoss: (0, 14), ReinforceLoss: (0, 14), VTrace: (0, 14)}
 
 # The methods that wrapping intercepts, where TorchRL has them, by the version that added them.
 _ADDED = {
@@ -72,6 +83,16 @@ def require(needed: tuple[int, int], what: str, otherwise: str) -> None:
         )
 
 
+def can_wrap(cls: type) -> bool:
+    return not any(issubclass(cls, base) and needed > VERSION for base, needed in _WRAPS.items())
+
+
+def require_wrappable(cls: type) -> None:
+    for base, needed in _WRAPS.items():
+        if issubclass(cls, base):
+            require(needed, f"Wrapping {base.__name__}", "use PPO with GAE")
+
+
 def existing(hooks: Mapping[str, Any]) -> dict[str, Any]:
     """`hooks`, less those around a method that this version does not have yet."""
     return {name: hook for name, hook in hooks.items() if _ADDED.get(name, VERSION) <= VERSION}
@@ -80,6 +101,15 @@ def existing(hooks: Mapping[str, Any]) -> dict[str, Any]:
 def with_params(params: TensorDictBase, network: Any) -> Any:
     """A context in which `network` has `params`."""
     return params.to_module(network, **({"preserve_module_state": False} if VERSION >= (0, 13) else {}))
+
+
+def contiguous(data: TensorDictBase) -> TensorDictBase:
+    """`data.contiguous()`, which in older versions empties the entries that are not tensors."""
+    dense = data.contiguous()
+    for key in data.keys(True) if VERSION < (0, 14) else ():
+        if is_non_tensor(entry := data.get(key)):
+            dense.set(key, entry)
+    return dense
 
 
 def group_ids(estimator: Any, data: TensorDictBase) -> Tensor | None:
@@ -93,8 +123,13 @@ def value_results(value: Tensor, next_value: Tensor) -> tuple[Tensor | None, ...
 
 
 def composite_entropy(dist: Any, samples: int) -> Tensor:
-    require((0, 14), "The entropy of a composite with discrete heads in A2C", "pass entropy_bonus=False")
+    """For A2C. The versions that lack this function cannot wrap that loss."""
     return torchrl.modules.distributions.utils.composite_entropy(dist, samples)
+
+
+def logged_ess(share: Tensor, reduction: str) -> Tensor:
+    """The effective sample size as PPO logs it: for each agent, or in older versions reduced."""
+    return share if VERSION >= (0, 13) else _reduced(share, None, reduction)
 
 
 def refuse_in_plain_loss(found: str) -> None:
@@ -123,7 +158,7 @@ def forward_with_masks(
     standardize: Callable[[Tensor], Tensor],
     rows: Callable[[str], Tensor | None],
 ) -> TensorDictBase:
-    """The `forward` of PPO, A2C or REINFORCE before `HAS_LOSS_MASKS`, over the rows that count.
+    """The `forward` of PPO before `HAS_LOSS_MASKS`, over the rows that count.
 
     Args:
         twin: a second object over the loss's attributes, which may be changed.
@@ -131,7 +166,7 @@ def forward_with_masks(
         rows: for the name of a term, the rows `[*S]` that count, or None for all.
     """
     reduction, key = twin.reduction, twin.tensor_keys.advantage
-    if getattr(twin, "normalize_advantage", False) and (key in data or twin.critic_network is not None):
+    if twin.normalize_advantage and (key in data or twin.critic_network is not None):
         data = data.copy()
         if key not in data:
             params = getattr(twin, _upstream.DETACHED_CRITIC)
@@ -147,8 +182,8 @@ def forward_with_masks(
     reduced = [name for name in out.keys() if name.startswith("loss_")]  # noqa: SIM118
     for name in reduced:
         out[name] = _reduced(out[name], rows(name), reduction)
-    if "ESS" in out and VERSION < (0, 13):
-        out["ESS"] = _reduced(out["ESS"], None, reduction)
+    if "ESS" in out:
+        out["ESS"] = logged_ess(out["ESS"], reduction)
     return out
 
 

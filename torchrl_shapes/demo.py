@@ -34,6 +34,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import MaskedCategorical, ReadActionMask, wrap
+from torchrl_shapes._versions import COLLECTOR_OPTIONS
 
 try:
     import gymnasium
@@ -104,7 +105,7 @@ def train(
         policy,
         frames_per_batch=frames_per_batch,
         total_frames=batches * frames_per_batch,
-        auto_register_policy_transforms=False,
+        **COLLECTOR_OPTIONS,
     ):
         with torch.no_grad():
             rows = prepare(batch)

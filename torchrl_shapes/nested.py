@@ -13,6 +13,7 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_ten
 from tensordict.utils import NestedKey, is_non_tensor
 from torch import Tensor
 
+from ._versions import contiguous
 from .errors import ShapeError
 
 # Torch cannot fill these, but a zero has the same bits in both.
@@ -63,7 +64,7 @@ def dense(data: TensorDictBase) -> TensorDictBase:
     """A lazy stack makes a new tensor at each read, which is slow and hides which entries were aligned."""
     if isinstance(data, LazyStackedTensorDict):
         with suppress(RuntimeError):  # a ragged one must stay lazy
-            return data.contiguous()
+            return contiguous(data)
     return data
 
 
@@ -118,7 +119,7 @@ def _take(data: Any, ndim: int, rows: Tensor, blank: Tensor, shape: torch.Size) 
         return _blank(tensor, blank).reshape(*shape, *tail)
     _refuse_unlike_parts(data)
     # A lazy stack would be indexed row by row, and its rows are the caller's own.
-    taken = data.contiguous().reshape(flat_shape)[rows.cpu()]
+    taken = contiguous(data).reshape(flat_shape)[rows.cpu()]
     for value in taken.values(True, True):
         if isinstance(value, Tensor):
             _blank(value, blank)

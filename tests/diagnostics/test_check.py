@@ -19,6 +19,7 @@ from torchrl.objectives.value import GAE
 from torchrl_shapes import MaskedCategorical, ReadActionMask, ShapeError, check, to_sequences, wrap
 
 from ..objectives.cases import LOSSES, Case
+from ..versions import since
 
 
 def module(net, source, *outputs):
@@ -119,7 +120,7 @@ def test_every_stray_and_missing_axis_with_what_torchrl_does():
 
 
 def test_a_critic_without_its_axis():
-    case = Case("A2C")
+    case = Case("PPO")
     found = faults(check(case.batch, case.loss({"state_value": ()}), on_policy=False))
     assert "the network" in found["shape", "state_value"].fix
 
@@ -159,6 +160,9 @@ def test_value_losses(name):
     assert list(faults(check(case.batch, wrap(case.loss())))) == [("action", "action")]
 
 
+SATURATES = since(0, 14, why="before, a saturated TanhNormal reproduces its log-probs")
+
+
 def shuffled():
     batch, loss, _ = cartpole(recurrent=True)
     assert check(to_sequences(batch, 8)[[2, 0, 1]], wrap(copy.deepcopy(loss))).ok
@@ -182,7 +186,7 @@ def updated():
         (shuffled, "shuffled recurrent data"),
         (stale_mask, "a stale mask, since"),
         (lambda: taxi(nn.Dropout())[:2], "dropout"),
-        (lambda: pendulum(cls=TanhNormal, gain=500)[:2], "saturated tanh"),
+        pytest.param(lambda: pendulum(cls=TanhNormal, gain=500)[:2], "saturated tanh", marks=SATURATES),
         (updated, "changed after collection"),
     ],
 )
@@ -286,6 +290,7 @@ def test_entry_names_are_escaped_in_notebooks():
     assert "&lt;script&gt;" in page and "<script>" not in page
 
 
+@since(0, 14, why="A2C")
 def test_our_distribution_in_an_unwrapped_a2c():
     batch, loss, _ = taxi(loss=A2CLoss)
     loss.actor_network[-1].distribution_class = MaskedCategorical

@@ -15,7 +15,7 @@ from torchrl.objectives import ClipPPOLoss, DQNLoss
 from torchrl_shapes import check, to_sequences, valid_mean, wrap
 
 from .setups import FAMILIES, FEATURES, Game, MaskInObservation, Setup
-from .test_check import cartpole, module, pendulum, roll
+from .test_check import SATURATES, cartpole, module, pendulum, roll
 from .test_planted import FAULTS, POLICIES, Own
 
 
@@ -55,8 +55,8 @@ def test_exclude_the_rows_with_a_loss_mask(name, family):
     setup, sound = planted(name, family, "loss mask"), Setup(family)
     kept = setup.batch["collector", "mask"] = torch.arange(setup.steps) != 2
     wrap(setup.loss)
-    assert setup.check().ok
     assert_close(total(setup.loss, setup.batch), total(sound.loss, sound.batch[kept]))
+    assert setup.check().ok
 
 
 def test_draw_random_actions_under_the_mask():
@@ -173,7 +173,10 @@ def test_shuffle_whole_sequences():
     assert wrap(loss)(sequences[torch.randperm(len(sequences))])["kl_approx"].abs() < 1e-6
 
 
-@pytest.mark.parametrize(("words", "options"), [("tanh_loc", {"gain": 500, "cls": TanhNormal}), ("low", {})])
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [pytest.param("tanh_loc", {"gain": 500, "cls": TanhNormal}, marks=SATURATES), ("low", {})],
+)
 def test_bound_a_gaussian_policy(words, options):
     advises(check(*pendulum(**options)), words)
     env, head = GymEnv("Pendulum-v1"), nn.Linear(3, 2)

@@ -183,6 +183,7 @@ def test_a_sound_setup_passes(family, size, one_hot, loss):
     if loss == "padded":
         setup.batch[-3:] = setup.batch[-3:].apply(torch.zeros_like)
         setup.batch["collector", "mask"] = torch.arange(setup.steps) < setup.steps - 3
+        setup.loss(setup.batch.copy())  # an older TorchRL's DQN is refused here
     if loss == "own":
         setup.loss = Own(setup, lambda score, target: (score * target.squeeze(-1)).mean())
     report = setup.check()

@@ -21,6 +21,7 @@ from torchrl_shapes import ShapeError, ShapeWarning, to_sequences, wrap
 from ..objectives.cases import Case, assert_same, results
 from ..objectives.test_estimators import rollout
 from ..objectives.test_recurrent import each_step_alone, errors, make
+from ..versions import since
 from .environments import gym
 
 MASK = ("collector", "mask")
@@ -55,6 +56,7 @@ MIXERS = {
 }
 
 
+@since(0, 13, why="a shifted pass that keeps rows")
 @pytest.mark.parametrize("ending", [0, 0.3])
 def test_sequences_reach_a_shifted_critic_unjoined(ending):
     batch, network = rollout(3, 6, ending=ending), critic(Mixing(1, MIXERS["running sum"]))
@@ -65,6 +67,7 @@ def test_sequences_reach_a_shifted_critic_unjoined(ending):
         assert_close(row["advantage"][real], expected["advantage"])
 
 
+@since(0, 13, why="shifted_budget")
 @pytest.mark.parametrize("mix", MIXERS)
 @pytest.mark.parametrize("options", [{}, {"shifted": True, "shifted_budget": 9}])
 def test_a_critic_that_mixes_gives_plain_torchrls_values(mix, options):

@@ -85,7 +85,9 @@ def replays(setup, batch):
     names = {"action": "action", "sample_log_prob": "action_log_prob", "value": "state_value"}
     loss.set_keys(**{name: setup.key(key) for name, key in names.items()})
     out = loss(batch.detach())
-    assert_close([out["max_ratio"].item(), out["mean_ratio"].item()], [1.0, 1.0], atol=1e-4, rtol=0)
+    assert_close(out["kl_approx"].item(), 0.0, atol=1e-4, rtol=0)
+    if "max_ratio" in out:  # since TorchRL 0.13
+        assert_close([out["max_ratio"].item(), out["mean_ratio"].item()], [1.0, 1.0], atol=1e-4, rtol=0)
     valid = batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool))
     assert_close(out["loss_objective"], -batch["advantage"][valid].mean().detach(), atol=1e-3, rtol=1e-3)
 

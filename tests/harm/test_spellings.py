@@ -23,6 +23,7 @@ from ..objectives.test_estimators import by_definition, make, rollout
 from ..objectives.test_layouts import contract_case
 from ..objectives.test_policies import collect, layer
 from ..objectives.test_unusual_networks import assert_unchanged_by_wrap
+from ..versions import since
 
 MASK = ("collector", "mask")
 HEADS = {"a": distributions.Categorical, "b": partial(distributions.Categorical, validate_args=False)}
@@ -109,6 +110,7 @@ def test_skip_existing(shifted):
     assert batch["state_value"].all()
 
 
+@since(0, 13, why="shifted_valid")
 @pytest.mark.parametrize("options", [{"shifted": True, "shifted_budget": 2}, {}])
 @pytest.mark.parametrize("cls", [GAE, TDLambdaEstimator])
 def test_an_earlier_estimates_shifted_valid_is_rewritten(cls, options):

@@ -125,7 +125,7 @@ def test_two_threads_on_one_estimator(cls):
     found = in_step(estimator, estimator.value_network[0].module, batches)
     assert_close([out.to_dict() for out in found], expected)
     assert estimator.tensor_keys == before[1]
-    assert (estimator.shifted_budget, estimator.time_dim) == (1, None)
+    assert (getattr(estimator, "shifted_budget", 1), estimator.time_dim) == (1, None)
     assert "_running_estimate" not in vars(estimator)
 
 

@@ -15,6 +15,7 @@ from torchrl_shapes import ShapeError, ShapeWarning, wrap
 
 from ..objectives.cases import Case
 from ..objectives.test_estimators import by_definition, make, rollout
+from ..versions import since
 
 MASK = ("collector", "mask")
 
@@ -63,6 +64,7 @@ def subclass_of(base, forward):
     return Own
 
 
+@since(0, 14, why="plain TorchRL is the reference here")
 @pytest.mark.parametrize("base", [torchrl.objectives.ClipPPOLoss, torchrl_shapes.ClipPPOLoss])
 @pytest.mark.parametrize("forward", CALLS)
 def test_a_losss_forward_on_a_padded_batch(forward, base):

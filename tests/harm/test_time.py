@@ -11,7 +11,9 @@ from torchrl.envs import SerialEnv, StepCounter
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import ShapeError, ShapeWarning, to_sequences, wrap
+from torchrl_shapes._versions import COLLECTOR_OPTIONS
 
+from ..versions import since
 from .environments import gym, mortals
 
 IDS = ("collector", "traj_ids")
@@ -20,7 +22,7 @@ TO_THE_END = [8, 7, 6, 5, 4, 3, 2, 1]
 
 def collect(env, frames):
     env.set_seed(0)
-    return next(iter(Collector(env, frames_per_batch=frames, auto_register_policy_transforms=False)))
+    return next(iter(Collector(env, frames_per_batch=frames, **COLLECTOR_OPTIONS)))
 
 
 def returns(batch):
@@ -75,6 +77,7 @@ def test_a_truncation_that_ends_nothing():
     assert returns(batch) == TO_THE_END
 
 
+@since(0, 14, why="a collector that changes ids at any flag")
 @pytest.mark.parametrize("name", ["MountainCar-v0", "CliffWalking-v1"])
 def test_ids_whose_flags_were_dropped(name):
     batch = collect(gym(name, 50).append_transform(StepCounter(4, update_done=False)), 8)

@@ -10,6 +10,7 @@ from benchmarks.suite import Suite, Target
 from .cases import run_python
 
 
+@pytest.mark.slow
 def test_a_quick_run_rewrites_only_its_part_of_the_page(tmp_path):
     page = Path(shutil.copy(Path(__file__).parents[2] / "docs" / "performance.md", tmp_path))
     before = page.read_text()

@@ -153,6 +153,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_lazy_import_then_forked_spawned_and_late_workers(tmp_path):
     (tmp_path / "workers.py").write_text(WORKERS)
     assert "ran after the main thread" in run_python(str(tmp_path / "workers.py"))
@@ -178,6 +179,7 @@ def install(tmp_path):
     return package / "kernels"
 
 
+@pytest.mark.slow
 def test_compiled_code_is_cached_until_the_vector_code_changes(install, tmp_path):
     hits = []
     for edit in "", "", "# edited\n":
@@ -187,6 +189,7 @@ def test_compiled_code_is_cached_until_the_vector_code_changes(install, tmp_path
     assert hits == [["4.0", "numba", count] for count in "010"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "kept"), [("nbi", 0), ("nbc", 0.5)])
 def test_a_damaged_cache_is_written_anew(install, tmp_path, suffix, kept):
     def run():
@@ -198,6 +201,7 @@ def test_a_damaged_cache_is_written_anew(install, tmp_path, suffix, kept):
     assert [run(), run()] == [["4.0", "numba", count] for count in "01"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
 def test_a_cache_that_cannot_be_written(install, tmp_path):
     full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))"
@@ -227,6 +231,7 @@ def test_operands_that_end_at_an_unreadable_page(n, dtype):
     assert_matches_oracle(case._replace(logits=guarded(case.logits), mask=guarded(case.mask)))
 
 
+@pytest.mark.slow
 def test_a_read_only_install_with_no_home(install, tmp_path):
     blocked = install / "cpu" / "__pycache__"
     blocked.touch()  # a file where each cache folder would be: unlike permissions, this stops root too
@@ -240,6 +245,7 @@ def test_without_numba_the_reference_serves(install, tmp_path):
 
 
 # The second asks for the loops that are written for AVX-512, and then denies LLVM its instructions.
+@pytest.mark.slow
 @pytest.mark.parametrize("features", ["", "+avx512bw,-sse3"])
 def test_a_processor_without_vector_extensions(tmp_path, features):
     tests = [f"tests/kernels/test_{name}.py" for name in ("score", "sample", "dense", "linear")]

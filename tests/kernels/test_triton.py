@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.mark.slow
 def test_the_shared_tests_pass_in_the_interpreter():
     tests = "tests/kernels/test_score.py", "tests/kernels/test_sample.py", "tests/kernels/test_dense.py"
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", "triton", *tests, TRITON_INTERPRET="1")
@@ -47,6 +48,7 @@ class Compiler:
         self.cubins.append(compiled.asm["cubin"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:TRITON")
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torchrl import objectives
 from torchrl.modules import ProbabilisticActor, QValueModule
 
-from torchrl_shapes._versions import IPPOLoss, MAPPOLoss, exists
+from torchrl_shapes._versions import IPPOLoss, MAPPOLoss, can_wrap, exists
 
 from ..strategies import legal_rows
 
@@ -23,9 +23,8 @@ POLICY_LOSSES = {
     "A2C": objectives.A2CLoss,
     "Reinforce": objectives.ReinforceLoss,
 }
-POLICY_LOSSES = {name: cls for name, cls in POLICY_LOSSES.items() if exists(cls)}
 VALUE_LOSSES = ["SAC", "IQL", "CQL", "DQN"]
-LOSSES = [*POLICY_LOSSES, *VALUE_LOSSES]
+LOSSES = [name for name, cls in POLICY_LOSSES.items() if exists(cls) and can_wrap(cls)] + VALUE_LOSSES
 FEATURES = 3
 
 

@@ -19,9 +19,12 @@ from torchrl_shapes import ShapeWarning, wrap
 
 from .. import oracle
 from ..strategies import seeds
+from ..versions import since
 from .cases import Case
 from .test_layouts import spoil
 from .test_more_losses import MASK, SHAPES, assert_loss, index_of, padding, some, stray
+
+pytestmark = since(0, 13, why="BCLoss")
 
 
 @some

@@ -20,6 +20,7 @@ from torchrl_shapes._versions import MultiAgentGAE, exists
 
 from .. import oracle
 from ..strategies import legal_rows, restrided, seeds
+from ..versions import since
 from .cases import Case, assert_same, results
 
 GAMMA, LAMBDA, RHO, C = 0.9, 0.8, 1.2, 0.9
@@ -182,6 +183,7 @@ def test_stored_values_and_team_wide_signals(cls):
     assert_estimates(wrap(make(cls, value_network=None))(batch.reshape(-1)), expected.reshape(-1))
 
 
+@since(0, 13, why="num_chunks")
 @pytest.mark.parametrize("layout", ["as collected", "interleaved"])
 def test_a_shifted_and_chunked_critic_with_flags_in_the_agents_group(layout):
     clean, names = rollout(agents=(2,)), ("reward", "done", "terminated")
@@ -221,6 +223,7 @@ def test_time_dim_and_its_conflicts():
     assert wrap(make(TD0Estimator))(shuffled)["advantage"].shape == (88, 1)
 
 
+@since(0, 14, why="V-trace")
 def test_vtrace_refuses_a_forbidden_action_and_a_missing_log_prob():
     batch = rollout()
     with pytest.raises(ShapeError, match="return_log_prob=True"):
@@ -230,6 +233,7 @@ def test_vtrace_refuses_a_forbidden_action_and_a_missing_log_prob():
         wrap(make(VTrace))(batch)
 
 
+@since(0, 14, why="group_key")
 def test_vtrace_normalises_within_groups():
     batch = rollout().set("task", torch.arange(4).reshape(4, 1, 1).expand(4, 22, 1) % 2)
     found, raw = (

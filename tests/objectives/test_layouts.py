@@ -14,6 +14,7 @@ from torchrl_shapes import ShapeError, ShapeWarning, wrap
 from torchrl_shapes._versions import PopArtValueNorm
 
 from ..strategies import batches, restrided, seeds
+from ..versions import since
 from .cases import LOSSES, POLICY_LOSSES, VALUE_LOSSES, Case, assert_same, results
 
 pytestmark = pytest.mark.filterwarnings("ignore:You requested advantage normalization")
@@ -102,6 +103,7 @@ def test_the_contracts_batch_wrapped(distributions):
     assert_same(results(wrap(case.loss(None, distributions)), batch), results(case.loss(), case.batch))
 
 
+@since(0, 14, why="before, it is an error")
 def test_the_contracts_batch_with_only_our_distribution():
     case, batch = contract_case()
     with pytest.warns(ShapeWarning):
@@ -129,6 +131,7 @@ def test_team_wide_entries_are_shared_over_agents(name, nested):
     assert_same(results(loss, team), results(case.reference(), expanded))
 
 
+@since(0, 14, why="plain TorchRL is the reference here")
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_a_team_wide_critic_gives_torchrls_numbers(reduction):
     case = Case("ClipPPO", (5,), (3,))

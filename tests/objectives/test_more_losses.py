@@ -21,6 +21,7 @@ from torchrl_shapes import DistributionalQValueActor, ReadActionMask, ShapeError
 from torchrl_shapes._versions import VERSION
 
 from ..strategies import restrided, seeds
+from ..versions import since
 from .cases import Case, assert_same, results
 from .test_layouts import spoil
 
@@ -87,7 +88,7 @@ def test_qmix(data, seed, shape, agents, is_one_hot):
     stray(data, batch, rests)
     stray(data, batch["agents"], {"action_mask": (4,), "action": (4,) * is_one_hot})
     if VERSION < (0, 15) and not valid.all():
-        with pytest.raises(ShapeError, match=r"TorchRL 0.15, or pass only the rows that count"):
+        with pytest.raises(ShapeError, match=r"TorchRL 0.15 or later.*pass only the rows that count"):
             wrap(loss)(batch)
         assert_loss(loss, batch[valid], errors[valid].mean())
         return
@@ -203,6 +204,7 @@ def test_q_values_that_add_the_log_of_their_mask(name, is_one_hot):
     assert_same(found, expected)
 
 
+@since(0, 13, why="BCLoss")
 def test_a_recurrent_module_shared_by_agents():
     def make(group):
         memory = LSTMModule(3, 3, in_key=(*group, "observation"), out_key=(*group, "x"))

@@ -11,6 +11,7 @@ from torchrl.objectives import A2CLoss
 
 from torchrl_shapes import wrap
 
+from ..versions import since
 from .cases import Case, assert_same, results
 from .test_unusual_networks import actor
 
@@ -22,6 +23,7 @@ def test_a_lone_agents_axis_stays_if_every_entry_has_it():
     assert_same(results(wrap(case.loss(**options)), case.batch), results(case.loss(**options), case.batch))
 
 
+@since(0, 14, why="A2C")
 @pytest.mark.parametrize("scale", [1.0, 1e9])
 def test_junk_is_judged_against_the_valid_rows(scale):
     """A finite number can overflow in a network. A fixed bound would blank real burn-in steps too."""

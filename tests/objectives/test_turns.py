@@ -20,9 +20,11 @@ from torchrl.objectives.value import GAE
 
 import torchrl_shapes
 from torchrl_shapes import MaskedCategorical, MaskedLinear, ReadActionMask, ShapeError, check, wrap
+from torchrl_shapes._versions import VERSION
 
 from ..strategies import seeds
-from .cases import POLICY_LOSSES, Case
+from ..versions import since
+from .cases import LOSSES, POLICY_LOSSES, Case
 from .test_layouts import spoil
 
 MASK = ("collector", "mask")
@@ -44,7 +46,7 @@ def terms(loss, batch):
 
 @given(
     seeds,
-    st.sampled_from(list(POLICY_LOSSES)),
+    st.sampled_from([name for name in LOSSES if name in POLICY_LOSSES]),
     st.sampled_from([(6,), (2, 2)]),
     st.sampled_from(["mean", "sum", "none"]),
     st.tuples(st.booleans(), st.booleans()),
@@ -65,12 +67,15 @@ def test_the_policy_counts_on_turn_and_the_critic_everywhere(seed, name, shape, 
     )
     batch[case.key("action")][~turn], batch[case.key("action_log_prob")][~turn] = 99, -inf
     found = terms(wrap(case.loss(**options), turn_key="on_turn"), batch)
+    if VERSION < (0, 13):  # it is logged as one number for all players
+        every.pop("ESS", None), found.pop("ESS", None)
     if "ESS" in found:  # a player with no row gets the others' mean, not 0
         share = on_turn["ESS"]
         on_turn["ESS"] = torch.where(share > 0, share, share.sum() / (share > 0).sum().clamp_min(1))
     assert_close(found, {key: (every if key in CRITICS else on_turn)[key] for key in every})
 
 
+@since(0, 14, why="a PPO loss that compiles as one graph")
 def test_it_pickles_compiles_and_serves_subclasses():
     class Passing(torchrl_shapes.ClipPPOLoss):
         def forward(self, tensordict):
@@ -290,6 +295,6 @@ def test_a_chess_step_fits_in_25_kilobytes_and_trains():
     )
     assert check(gae(batch), loss, env).ok
     out = loss(batch)
-    assert_close(out["max_ratio"], torch.tensor(1.0))
+    assert_close(out.get("max_ratio", out["kl_approx"].exp()), torch.tensor(1.0))
     assert out["entropy"] > 2.5  # about twenty moves, which the player off turn would halve
     assert torch.autograd.grad(out["loss_objective"], layer.weight)[0].any()

@@ -21,6 +21,7 @@ from torchrl.objectives.value import GAE
 
 from torchrl_shapes import ShapeError, wrap
 
+from ..versions import since
 from .cases import Case, assert_same, results
 from .test_policies import collect, gaussian, layer
 
@@ -166,6 +167,7 @@ def test_ragged_entries_pass_through():
     assert_close(gae(batch)["advantage"][:4], gae(case.batch[:4])["advantage"])
 
 
+@since(0, 14, why="A2C")
 @pytest.mark.parametrize("cls", [Normal, IndependentNormal])
 def test_agents_or_components_is_refused(cls):
     policy, critic = gaussian(cls, 1)

@@ -15,6 +15,7 @@ from torchrl.modules import ProbabilisticActor
 import torchrl_shapes
 from torchrl_shapes import ClipPPOLoss, MaskedCategorical, ShapeError, wrap
 
+from ..versions import since
 from .cases import LOSSES, VALUE_LOSSES, Case, assert_same, results
 from .test_layouts import contract_case
 
@@ -36,7 +37,7 @@ def test_it_is_the_same_object_and_wraps_once():
     assert wrap(loss) is loss
     assert type(wrap(loss)) is type(wrap(case.loss()))
     assert isinstance(loss, torchrl.objectives.ClipPPOLoss)
-    loss.clip_epsilon = 0.05
+    loss.clip_epsilon = torch.tensor(0.05)
     assert_same(results(loss, batch), results(case.loss(clip_epsilon=0.05), case.batch))
     assert_close(loss.forward(batch).to_dict(), loss(tensordict=batch).to_dict())
 
@@ -188,6 +189,7 @@ def test_an_actor_with_its_own_get_dist():
     assert_close(loss(batch).to_dict(), plain(case.batch).to_dict())
 
 
+@since(0, 14, why="delay_actor")
 def test_a_delayed_actor_and_an_advantage_made_by_the_loss():
     case, batch = contract_case()
     batch, clean = (
@@ -221,7 +223,7 @@ def test_a_mistyped_loss_mask_key_lists_near_names():
 @pytest.mark.parametrize("thing", [nn.Linear(1, 1), torchrl.objectives.ClipPPOLoss])
 def test_an_unsupported_object_lists_the_supported(thing):
     with pytest.raises(
-        TypeError, match=r"(?s)LossSpec\(policy=.*A2CLoss, BCLoss, ClipPPOLoss.*ReinforceLoss.*GAE.*VTrace"
+        TypeError, match=r"(?s)LossSpec\(policy=.*A2CLoss, .*ClipPPOLoss.*ReinforceLoss.*GAE.*VTrace"
     ):
         wrap(thing)
 
@@ -250,6 +252,7 @@ def test_known_right_values(name, objective):
     )
 
 
+@pytest.mark.slow
 def test_compiles_as_one_graph_with_the_default_back_end():
     case, batch = contract_case()
     loss = wrap(case.loss())
@@ -261,6 +264,7 @@ def test_compiles_as_one_graph_with_the_default_back_end():
     assert compiled(batch)["loss_objective"].isnan()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padded", [False, True])
 def test_a_changing_batch_size_does_not_recompile_each_time(padded):
     torch.compiler.reset()

@@ -7,12 +7,14 @@ import pytest
 import torch
 from tensordict import TensorDict
 
+from ..versions import since
 from .store import numbers
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/things.pt"))
 CASES = [(folder, name) for folder in RELEASES for name in torch.load(folder / "numbers.pt")["numbers"]]
 
 
+@since(0, 14, why="the pickles name its modules")
 @pytest.mark.parametrize(("folder", "name"), CASES, ids=lambda x: getattr(x, "name", x))
 def test_it_opens_and_gives_its_numbers(folder, name):
     stored, thing = (

@@ -136,7 +136,7 @@ def test_a_done_key_of_ones_own_adds_to_the_episode_ends():
 def test_strings_travel_with_their_steps():
     batch = make_rollout([[0, 0, 1, 0]])[0]
     batch["note"] = NonTensorStack(*"abcd")
-    assert from_sequences(to_sequences(batch, 2))["note"] == list("abcd")
+    assert from_sequences(to_sequences(batch, 2)).get("note").tolist() == list("abcd")
 
 
 @pytest.mark.parametrize("layout", ["env-major", "flat", "time-major", "interleaved"])

@@ -9,6 +9,7 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, MultiStep, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
 
+from torchrl_shapes._versions import COLLECTOR_OPTIONS
 from torchrl_shapes.errors import ShapeError, ShapeWarning
 from torchrl_shapes.time.timeline import find_timeline
 
@@ -246,9 +247,7 @@ def collected():
     torch.manual_seed(0)
     env = SerialEnv(4, make_env)
     env.set_seed(0)
-    *_, batch = Collector(
-        env, None, frames_per_batch=88, total_frames=176, auto_register_policy_transforms=False
-    )
+    *_, batch = Collector(env, None, frames_per_batch=88, total_frames=176, **COLLECTOR_OPTIONS)
     return batch.set("serial", torch.arange(88).reshape(4, 22))
 
 

@@ -25,6 +25,8 @@ from torchrl.envs import (
 from torchrl_shapes import ShapeError
 from torchrl_shapes.transforms import ReadActionMask
 
+from ..versions import since
+
 
 def legal(state):
     """The mask of a state from 1 to 15 is its four bits, so a stale or zero mask shows."""
@@ -240,13 +242,15 @@ def plain(source):
             lambda: SerialEnv(2, lambda: plain("info")).append_transform(ReadActionMask()),
             "inside the function",
         ),
-        (
+        pytest.param(
             lambda: SerialEnv(2, lambda: OpenSpielEnv("tic_tac_toe")).append_transform(ReadActionMask()),
             "inside the function",
+            marks=since(0, 13, why="a seed for OpenSpiel"),
         ),
-        (
+        pytest.param(
             lambda: OpenSpielEnv("goofspiel").append_transform(ReadActionMask()),
             "turn_based_simultaneous_game",
+            marks=since(0, 13, why="games with chance nodes"),
         ),
     ],
 )
@@ -257,6 +261,7 @@ def test_errors(build, message):
         env.rollout(60, break_when_any_done=False)
 
 
+@since(0, 13, why="games with chance nodes")
 def test_the_advice_on_simultaneous_games_works():
     env = OpenSpielEnv("turn_based_simultaneous_game(game=goofspiel())").append_transform(ReadActionMask())
     assert env.reset()["agents", "action_mask"][0].all()

@@ -24,6 +24,7 @@ from torchrl.envs import (
 )
 
 from torchrl_shapes import MaskedCategorical, ReadActionMask, ShapeError, check
+from torchrl_shapes._versions import VERSION
 
 from .judges import STATE, Judge, grid
 from .play import HOSTS, host, masked, play
@@ -60,6 +61,7 @@ dicts = st.builds(Dict, a=arrays, b=parts | st.builds(Dict, c=arrays, d=parts))
     st.sampled_from(["action_mask", "legal"]),
 )
 def test_every_action_is_legal_or_an_error_says_why(space, form, source, kind, count, indices, name):
+    assume(VERSION >= (0, 14) or count > 1 or kind == "single")  # its own wrapper fails on a vector of one
     judges = [Judge(space, form, source, name) for _ in range(count)]
     try:
         env = host(kind, judges, indices)

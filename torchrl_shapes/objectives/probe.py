@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
+from .._versions import can_wrap
 from ..distributions import MaskedCategorical, MaskedOneHotCategorical
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
@@ -43,7 +44,7 @@ def is_wrapped(loss: Any) -> bool:
 
 def is_supported(loss: Any) -> bool:
     """Whether `loss` is wrapped, or could be with no spec."""
-    return is_wrapped(loss) or adapter_of(type(loss)) is not None
+    return is_wrapped(loss) or (adapter_of(type(loss)) is not None and can_wrap(type(loss)))
 
 
 def unwrap(loss: Any) -> Any:

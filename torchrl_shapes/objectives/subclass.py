@@ -3,6 +3,8 @@
 from functools import cache, singledispatch
 from typing import Any
 
+from .._versions import require_wrappable
+
 
 class Wrapped:
     """The base of everything that `wrap` returns."""
@@ -22,6 +24,7 @@ def builder(cls: Any) -> type:
 
 @cache
 def wrapped_class(cls: type) -> type:
+    require_wrappable(cls)
     return builder.dispatch(cls)(cls)
 
 

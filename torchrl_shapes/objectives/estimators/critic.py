@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import set_skip_existing, skip_existing
 from torch import Tensor
 from torchrl.envs import step_mdp
 from torchrl.modules import set_recurrent_mode
@@ -67,6 +68,26 @@ def values(
         return _torchrls(estimator, inputs, options)
 
     return _despite_padding(evaluate, estimator.value_network, data, valid)
+
+
+def evaluate_into(estimator: Any, data: TensorDictBase, params: Any, target_params: Any) -> None:
+    """Have `estimator` write its critic's values into `data`, as its `forward` would."""
+    params = None if params is None else params.detach()
+    skip = skip_existing() if estimator.skip_existing is None else estimator.skip_existing
+    with (
+        torch.set_grad_enabled(estimator.differentiable),
+        set_skip_existing(skip),
+        hold_out_net(estimator.value_network),
+    ):
+        getattr(estimator, _upstream.VALUES)(
+            data=data,
+            params=params,
+            next_params=params if target_params is None else target_params,
+            single_call=estimator.shifted,
+            value_key=estimator.tensor_keys.value,
+            detach_next=True,
+            vmap_randomness=estimator.vmap_randomness,
+        )
 
 
 def next_values(

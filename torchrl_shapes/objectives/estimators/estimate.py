@@ -40,7 +40,10 @@ class Estimate:
         steps: the layout in which the recursion runs.
         data: the batch in that layout.
         real: `valid` in that layout.
+        is_evaluated: the critic's values are in `data` before the estimator asks for them.
     """
+
+    is_evaluated = False
 
     def __init__(self, estimator: Any, source: TensorDictBase, time_dim: int | None, shifted: bool) -> None:
         self.estimator, keys, batch = estimator, estimator.tensor_keys, tuple(source.batch_size)

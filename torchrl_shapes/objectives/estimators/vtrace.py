@@ -7,11 +7,9 @@ from tensordict import TensorDictBase
 from tensordict.nn import set_skip_existing, skip_existing
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
-from torchrl.objectives import hold_out_net
 from torchrl.objectives.value import VTrace
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
-from ... import _upstream
 from ..._versions import group_ids
 from ...keys import PADDING, join
 from ..batch.aligned import align
@@ -46,17 +44,7 @@ class StoredActionVTrace(VTrace):
         skip = skip_existing() if self.skip_existing is None else self.skip_existing
         with torch.set_grad_enabled(self.differentiable), set_skip_existing(skip):
             if self.value_network is not None:
-                params = None if params is None else params.detach()
-                with hold_out_net(self.value_network):
-                    getattr(self, _upstream.VALUES)(
-                        data=tensordict,
-                        params=params,
-                        next_params=params if target_params is None else target_params,
-                        single_call=self.shifted,
-                        value_key=self.tensor_keys.value,
-                        detach_next=True,
-                        vmap_randomness=self.vmap_randomness,
-                    )
+                critic.evaluate_into(self, tensordict, params, target_params)
             advantage, target = self._trace(self._running_estimate, tensordict)
             if self.average_adv:
                 groups = group_ids(self, tensordict)

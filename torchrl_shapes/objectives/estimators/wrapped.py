@@ -69,6 +69,7 @@ class AlignedEstimator(Wrapped):
         with _running(estimate) as running:
             if is_gae:
                 estimate.prepare(running)
+                _evaluate_first(running, estimate.data, kwargs)
             else:
                 if (after := kwargs.get("next_value")) is None:
                     after = critic.next_values(
@@ -99,6 +100,8 @@ def _forward(
         return batch.update({key: estimate.zeros() for key in results})
     with _running(estimate) as running:
         estimate.prepare(running)
+        if is_torchrls(estimator._plain_class.forward):
+            _evaluate_first(running, estimate.data, kwargs)
         out = method(running, estimate.data, *args, **kwargs)
     out = estimate.data if out is None else out
     if estimate.averages_advantages:
@@ -117,8 +120,16 @@ def _inner_forward(running: Any, method: Any, batch: TensorDictBase, /, *args: A
     """Around TorchRL's `forward` below a user's, which may call it on some of the rows."""
     estimate = running._running_estimate
     if estimate is not None and batch.batch_size == estimate.data.batch_size:
+        _evaluate_first(running, batch, kwargs)
         return method(running, batch, *args, **kwargs)
     return _forward(running, method, batch, *args, **kwargs)
+
+
+def _evaluate_first(running: Any, data: TensorDictBase, options: dict[str, Any]) -> None:
+    """Align `data` now, for a GAE that would read the reward too early. `_values` hands the values on."""
+    if not _versions.READS_REWARD_LAST and isinstance(running, GAE) and running.value_network is not None:
+        critic.evaluate_into(running, data, options.get("params"), options.get("target_params"))
+        running._running_estimate.is_evaluated = True
 
 
 @contextmanager
@@ -144,6 +155,10 @@ def _values(self: Any, method: Any, *, data: TensorDictBase, **options: Any) -> 
     estimate = self._running_estimate
     if estimate is None:
         return method(self, data=data, **options)
+    names = self.tensor_keys.value, join("next", self.tensor_keys.value)
+    if estimate.is_evaluated:
+        estimate.is_evaluated = False
+        return _versions.value_results(data[names[0]], data[names[1]])
     inputs = estimate.in_callers_layout(data.select(*critic.input_keys(self, data), strict=False))
     found = critic.values(self, inputs, estimate.timeline, estimate.valid, **options)
     if found[0] is None:
@@ -151,7 +166,6 @@ def _values(self: Any, method: Any, *, data: TensorDictBase, **options: Any) -> 
             f"The critic wrote no {label(self.tensor_keys.value)}.",
             fix="Name its output with set_keys(value=...).",
         )
-    names = self.tensor_keys.value, join("next", self.tensor_keys.value)
     arranged = estimate.steps.arrange(found[0]), estimate.steps.arrange(found[1].detach())
     aligned = estimate.align(self, data, dict(zip(names, arranged, strict=True)))
     data.update(dict(zip(names, aligned, strict=True)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import CompositeDistribution, set_composite_lp_aggregate
+from tensordict.nn import CompositeDistribution, composite_lp_aggregate, set_composite_lp_aggregate
 from torch import Tensor
 from torchrl.objectives import A2CLoss
 
@@ -106,6 +106,10 @@ def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) ->
 
 
 def _forward_with_masks(loss: Any, call: Call, method: Any, data: TensorDictBase) -> TensorDictBase:
+    if call.layout.composite and composite_lp_aggregate():
+        _versions.require(
+            (0, 14), "PPO with summed log-probs of a composite", "use set_composite_lp_aggregate(False)"
+        )
     if loss.critic_network is not None and loss.tensor_keys.advantage not in data:
         _ = loss.value_estimator  # made on first use, which must not be the twin's
     return _versions.forward_with_masks(

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ... import _upstream
+from ... import _upstream, _versions
 from ...excluded import keep, spread
 from ..batch.call import Call
 from ..batch.statistics import mean, widened
@@ -32,7 +32,7 @@ def policy_metrics(loss: Any, call: Call, valid: Tensor, out: TensorDictBase) ->
             call.batch.on_turn is not None
         ):  # in games that start together, a player has no row at every other step
             share = torch.where(valid.any(0), share, mean(valid.any(0), share))
-        found |= {"ESS": share, "max_ratio": ratio.max()}
+        found |= {"ESS": _versions.logged_ess(share, loss.reduction), "max_ratio": ratio.max()}
     return found | metrics.means(valid, per_row)
 
 

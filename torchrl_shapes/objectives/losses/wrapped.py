@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
-from ..._versions import require
+from ..._versions import require, require_wrappable
 from ...errors import ShapeError, ShapeWarning
 from ...keys import parts
 from ...nested import dense
@@ -190,6 +190,7 @@ class _WithEstimator(AlignedLoss):
 
 def attach(loss: Any, spec: LossSpec | None, turn_key: NestedKey | None = None) -> None:
     """Wrap `loss` in place. A new `spec` or `turn_key` replaces an earlier one."""
+    require_wrappable(type(loss))  # before anything is changed
     if turn_key is not None:
         validation.check_turn_key(turn_key, loss)
     if spec is not None:
