@@ -37,10 +37,6 @@ READS_REWARD_LAST = VERSION >= (0, 13)
 COLLECTOR_OPTIONS = {"auto_register_policy_transforms": False} if VERSION >= (0, 13) else {}
 LOSS_MASK_KEYS = [("collector", "mask")] + ["shifted_valid"] * HAS_SHIFTED_BUDGET
 
-# The first version in which each can be wrapped. Before it, A2C has no entropy for our distributions,
-# REINFORCE scores a fresh action, and V-trace's recursion is wrong at the end of an episode.
-_WRAPS = {A2CLoss: (0, 14), ReinforceLoss: (0, 14), VTrace: (0, 14)}
-
 # The methods that wrapping intercepts, where TorchRL has them, by the version that added them.
 _ADDED = {
     _upstream.CRITIC_INPUTS: (0, 13),
@@ -67,6 +63,10 @@ PopArtValueNorm = _optional("modules.value_norm", "PopArtValueNorm")
 RunningValueNorm = _optional("modules.value_norm", "RunningValueNorm")
 TransformerModule = _optional("modules", "TransformerModule")
 
+# These can be wrapped from 0.14 on. Before, A2C has no entropy for our distributions, REINFORCE scores a
+# fresh action, V-trace's recursion differs from its definition, and BCLoss has other keys.
+_WRAPPED_LATER = (A2CLoss, BCLoss, ReinforceLoss, VTrace)
+
 
 def exists(cls: type) -> bool:
     return cls.__module__ != __name__
@@ -84,13 +84,12 @@ def require(needed: tuple[int, int], what: str, otherwise: str) -> None:
 
 
 def can_wrap(cls: type) -> bool:
-    return not any(issubclass(cls, base) and needed > VERSION for base, needed in _WRAPS.items())
+    return VERSION >= (0, 14) or not issubclass(cls, _WRAPPED_LATER)
 
 
 def require_wrappable(cls: type) -> None:
-    for base, needed in _WRAPS.items():
-        if issubclass(cls, base):
-            require(needed, f"Wrapping {base.__name__}", "use PPO with GAE")
+    if not can_wrap(cls):
+        require((0, 14), f"Wrapping {cls.__name__}", "use it unwrapped")
 
 
 def existing(hooks: Mapping[str, Any]) -> dict[str, Any]:

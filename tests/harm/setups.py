@@ -13,7 +13,7 @@ from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 from torchrl_shapes import MaskedCategorical, to_sequences
-from torchrl_shapes._versions import HAS_SHIFTED_BUDGET, VERSION, MultiAgentGAE, exists
+from torchrl_shapes._versions import VERSION, MultiAgentGAE, exists
 
 from .environments import KINDS, features
 
@@ -209,8 +209,9 @@ def draw(seed):
         collector = [name for name in collector if name != "compact_obs"]
         options = {name: x for name, x in options.items() if name not in ("num_chunks", "shifted_budget")}
         transforms = [name for name in transforms if not (has_agents and name.startswith("count"))]
+        kind = "serial" if kind == "vector" else kind  # its wrapper fails on a vector of one
         source = "collector" if source == "slices" else source
-        options["shifted"] &= "mixing" not in critic or HAS_SHIFTED_BUDGET
+        options["shifted"] &= "mixing" not in critic
         if estimator is VTrace:
             estimator, options = GAE, {"gamma": 0.9, "lmbda": 0.8, "shifted": options["shifted"]}
     return SetUp(seed, kind, transforms, collector, source, layout, edits, critic, estimator, options)

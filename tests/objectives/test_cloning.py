@@ -24,7 +24,7 @@ from .cases import Case
 from .test_layouts import spoil
 from .test_more_losses import MASK, SHAPES, assert_loss, index_of, padding, some, stray
 
-pytestmark = since(0, 13, why="BCLoss")
+pytestmark = since(0, 14, why="BCLoss")
 
 
 @some

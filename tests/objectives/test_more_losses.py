@@ -204,7 +204,7 @@ def test_q_values_that_add_the_log_of_their_mask(name, is_one_hot):
     assert_same(found, expected)
 
 
-@since(0, 13, why="BCLoss")
+@since(0, 14, why="BCLoss")
 def test_a_recurrent_module_shared_by_agents():
     def make(group):
         memory = LSTMModule(3, 3, in_key=(*group, "observation"), out_key=(*group, "x"))

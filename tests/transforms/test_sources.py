@@ -245,12 +245,12 @@ def plain(source):
         pytest.param(
             lambda: SerialEnv(2, lambda: OpenSpielEnv("tic_tac_toe")).append_transform(ReadActionMask()),
             "inside the function",
-            marks=since(0, 13, why="a seed for OpenSpiel"),
+            marks=since(0, 14, why="a seed for OpenSpiel"),
         ),
         pytest.param(
             lambda: OpenSpielEnv("goofspiel").append_transform(ReadActionMask()),
             "turn_based_simultaneous_game",
-            marks=since(0, 13, why="games with chance nodes"),
+            marks=since(0, 14, why="games with chance nodes"),
         ),
     ],
 )
@@ -261,7 +261,7 @@ def test_errors(build, message):
         env.rollout(60, break_when_any_done=False)
 
 
-@since(0, 13, why="games with chance nodes")
+@since(0, 14, why="games with chance nodes")
 def test_the_advice_on_simultaneous_games_works():
     env = OpenSpielEnv("turn_based_simultaneous_game(game=goofspiel())").append_transform(ReadActionMask())
     assert env.reset()["agents", "action_mask"][0].all()

@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator
 
-from ..._versions import HAS_LOSS_MASKS, MultiAgentGAE, group_ids
+from ..._versions import HAS_LOSS_MASKS, MultiAgentGAE, group_ids, require
 from ...errors import ShapeError
 from ...excluded import any_agent, keep, spread
 from ...keys import PADDING, join, label
@@ -120,6 +120,8 @@ class Estimate:
         if self._averages_rewards:
             settings["average_rewards"] = False
         if self.averages_advantages:
+            if isinstance(estimator, MultiAgentGAE):
+                require((0, 14), "average_gae in MultiAgentGAE with padding", "pass average_gae=False")
             settings["average_gae"] = False
         if self.has_no_decay:
             settings["vectorized"] = False  # that form would give zeros
@@ -127,8 +129,10 @@ class Estimate:
 
     @property
     def _averages_rewards(self) -> bool:
-        """Whether we standardise the rewards, since TorchRL would count the padding."""
-        return self.real is not None and getattr(self.estimator, "average_rewards", False)
+        """Whether we standardise the rewards: TorchRL would count the padding, and 0.13 may skip it."""
+        return (self.real is not None or not HAS_LOSS_MASKS) and getattr(
+            self.estimator, "average_rewards", False
+        )
 
     @property
     def averages_advantages(self) -> bool:
