@@ -28,7 +28,11 @@ def from_version():
 
     def expect(minor):
         message = rf"needs TorchRL 0\.{minor} or later"
-        return Unrefused() if (0, minor) <= VERSION else pytest.raises(ShapeError, match=message)
+        return (
+            Unrefused()
+            if (0, *map(int, str(minor).split("."))) <= VERSION
+            else pytest.raises(ShapeError, match=message)
+        )
 
     return expect
 
@@ -39,7 +43,7 @@ def losses(found):
 
 PPO = ["PPO", "ClipPPO", "KLPEN"]
 SINCE = dict.fromkeys(PPO, (11, 11)) | dict.fromkeys(["DQN", "SAC", "IQL", "CQL"], (11, 14))
-SINCE |= dict.fromkeys(["A2C", "Reinforce"], (14, 14))
+SINCE |= {"A2C": (14, 14), "Reinforce": ("14.1", "14.1")}
 
 
 @pytest.mark.parametrize("name", SINCE)

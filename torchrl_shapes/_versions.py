@@ -21,7 +21,7 @@ from .errors import ShapeError
 
 _NAME = str(torchrl.__version__ or version("torchrl"))
 # Nightly builds are numbered by date, and so count as the latest.
-VERSION = tuple(map(int, re.findall(r"\d+", _NAME)[:2]))
+VERSION = tuple(map(int, re.findall(r"\d+", _NAME)[:3]))
 
 # The shifted pass of an estimator keeps the batch's rows, and says which steps got a value.
 HAS_SHIFTED_BUDGET = VERSION >= (0, 13)
@@ -63,16 +63,16 @@ PopArtValueNorm = _optional("modules.value_norm", "PopArtValueNorm")
 RunningValueNorm = _optional("modules.value_norm", "RunningValueNorm")
 TransformerModule = _optional("modules", "TransformerModule")
 
-# These can be wrapped from 0.14 on. Before, A2C has no entropy for our distributions, REINFORCE scores a
+# When each can first be wrapped. Before, A2C has no entropy for our distributions, REINFORCE scores a
 # fresh action, V-trace's recursion differs from its definition, and BCLoss has other keys.
-_WRAPPED_LATER = (A2CLoss, BCLoss, ReinforceLoss, VTrace)
+_WRAPPED_SINCE = {A2CLoss: (0, 14), BCLoss: (0, 14), ReinforceLoss: (0, 14, 1), VTrace: (0, 14)}
 
 
 def exists(cls: type) -> bool:
     return cls.__module__ != __name__
 
 
-def require(needed: tuple[int, int], what: str, otherwise: str) -> None:
+def require(needed: tuple[int, ...], what: str, otherwise: str) -> None:
     """Raise on an older TorchRL than `needed`. `otherwise` is the way round."""
     if needed > VERSION:
         later = ".".join(map(str, needed))
@@ -83,13 +83,16 @@ def require(needed: tuple[int, int], what: str, otherwise: str) -> None:
         )
 
 
+def _needed_to_wrap(cls: type) -> tuple[int, ...]:
+    return max((needed for base, needed in _WRAPPED_SINCE.items() if issubclass(cls, base)), default=())
+
+
 def can_wrap(cls: type) -> bool:
-    return VERSION >= (0, 14) or not issubclass(cls, _WRAPPED_LATER)
+    return _needed_to_wrap(cls) <= VERSION
 
 
 def require_wrappable(cls: type) -> None:
-    if not can_wrap(cls):
-        require((0, 14), f"Wrapping {cls.__name__}", "use it unwrapped")
+    require(_needed_to_wrap(cls), f"Wrapping {cls.__name__}", "use PPO with GAE")
 
 
 def existing(hooks: Mapping[str, Any]) -> dict[str, Any]:
