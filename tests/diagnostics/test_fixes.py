@@ -197,3 +197,12 @@ def test_squeeze_an_operand():
     batch = TensorDict({"value": torch.randn(8, 1), "target": torch.randn(8)}, [8])
     advises(check(batch, lambda x: (x["value"] - x["target"]).square().mean()), "squeeze")
     assert check(batch, lambda x: (x["value"].squeeze(-1) - x["target"]).square().mean()).ok
+
+
+def test_squeeze_an_axis_that_every_stored_entry_has():
+    setup = Setup("PPO", wrapped=True)
+    sound = setup.batch.copy()
+    for key, tensor in sound.exclude("observation", "next").items():
+        setup.batch[key] = tensor.unsqueeze(1)
+    advises(setup.check(), "counts as one agent. Squeeze it")
+    assert not check(sound, setup.loss, setup.env).findings

@@ -62,6 +62,8 @@ def findings(subject: Subject, has_faults: bool) -> Iterator[Finding]:
         what = "one for the whole team" if is_shared else what
         source = "the environment's spec or the code that writes it" if row.is_stored else "the network"
         fix = f"Give it the shape {list(expected)} in {source}"
+        if not row.is_stored and row.agents and not squeezed(row.agents) and what == "a missing axis":
+            fix = f"The stored entries' size-1 axis counts as one agent. Squeeze it there, or g{fix[1:]}"
         yield Finding(
             "shape",
             label(row.key),
