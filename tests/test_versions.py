@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from gymnasium.spaces import MultiDiscrete
 from torch.testing import assert_close
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
@@ -14,6 +15,8 @@ from torchrl_shapes._versions import VERSION
 from .objectives.cases import Case, assert_same, results
 from .objectives.test_estimators import assert_estimates, by_definition, make, rollout
 from .objectives.test_layouts import contract_case, spoil
+from .transforms.judges import Judge
+from .transforms.play import host, masked, play
 
 MASK = ("collector", "mask")
 
@@ -79,3 +82,10 @@ def test_our_distribution_in_an_unwrapped_loss():
             loss(batch)
         assert not check(batch, loss, on_policy=False).ok
     assert_close(losses(results(wrap(loss), batch)), losses(results(case.loss(), case.batch)))
+
+
+def test_one_hot_actions_with_several_heads(from_version):
+    judges = [Judge(MultiDiscrete([2, 3]))]
+    play(masked(host("single", judges)), judges)  # with index actions, as the error advises
+    with from_version(12):
+        masked(host("single", judges, False)).rollout(5)

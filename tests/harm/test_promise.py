@@ -33,9 +33,11 @@ def plain_result(setup, batch):
         return None
 
 
-def hides_its_order(setup):
+def hides_its_order(setup, rows):
     """The batch is rearranged, and lacks all that could show how. docs/sequences.md lists this limit."""
     has_observations = "compact_obs" not in setup.collector and "noise" not in setup.edits
+    # Where no step is followed by another of its episode, the observations look like augmented ones.
+    has_observations = has_observations and not rows["next", "done"][:, :-1].all()
     has_ids = (
         "no ids" not in setup.edits and not setup.group and "count to 4, never done" not in setup.transforms
     )
@@ -70,11 +72,16 @@ def run(seed):
 
     is_plain_right = plain is not None and is_close(plain, expected)
     if not is_close(found, expected):
-        assert has_warned or (hides_its_order(setup) and not is_plain_right), setup
+        assert has_warned or (hides_its_order(setup, rows) and not is_plain_right), setup
         return "warned" if has_warned else "hidden"
     if is_plain_right and setup.estimator is not VTrace:
         assert is_close(found, plain), setup
-    if not setup.edits and setup.layout in ("rows", "flat") and not hides_its_order(setup) and not has_warned:
+    if (
+        not setup.edits
+        and setup.layout in ("rows", "flat")
+        and not hides_its_order(setup, rows)
+        and not has_warned
+    ):
         replays(setup, found)
     return "right"
 

@@ -33,6 +33,8 @@ class Actions(NamedTuple):
 
     def mask_key(self, batch: TensorDictBase, action: NestedKey) -> NestedKey | None:
         """Where `batch` has the mask of `action`, or the list of its legal values."""
+        if self.spaces and action not in self.spaces:  # a continuous action beside a discrete one
+            return None
         path = parts(action)
         usual = [
             join(*path[:at], name, *rest)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from tensordict import NestedKey
-from torchrl.data import OneHot, Stacked
+from torchrl.data import MultiOneHot, OneHot, Stacked
 from torchrl.envs import EnvBase, GymWrapper, PettingZooWrapper
 
+from .._versions import require
 from ..errors import ShapeError
 from ..keys import label, parts
 from .environments import USE_DISABLED, resets_itself
@@ -99,6 +100,8 @@ def refuse_unrunnable(base: EnvBase, name: str) -> None:
             )
     for key, spec in base.full_action_spec.items(True, True):
         found = [x for x in map(heads_of, spaces_of(base, key)) if x is not None]
+        if isinstance(spec, MultiOneHot) and found:  # before, the environment gets one number for all heads
+            require((0, 12), "A one-hot action with several heads", "pass categorical_action_encoding=True")
         if isinstance(spec, OneHot) and any(x.start.any() for x in found):
             raise ShapeError(
                 f"The space of {label(key)} has start={found[0].start.tolist()}, but TorchRL counts one-hot "
