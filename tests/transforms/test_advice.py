@@ -9,6 +9,7 @@ from torchrl.envs import Transform
 
 from torchrl_shapes import ReadActionMask, ShapeError, ShapeWarning
 
+from ..versions import since
 from .judges import Judge, grid
 from .play import host, masked, play
 from .test_spaces import Board
@@ -131,7 +132,15 @@ def test_a_joint_mask_for_independent_heads():
     assert board.judged == 20
 
 
-@pytest.mark.parametrize("space", [Discrete(3), MultiDiscrete([2, 3]), MultiDiscrete([2, 2])], ids=str)
+@pytest.mark.parametrize(
+    "space",
+    [
+        Discrete(3),
+        pytest.param(MultiDiscrete([2, 3]), marks=since(0, 12, why="one-hot heads")),
+        MultiDiscrete([2, 2]),
+    ],
+    ids=str,
+)
 def test_index_actions_for_a_one_hot_environment(space):
     def policy(tensordict):
         return tensordict.set("action", torch.zeros(space.shape, dtype=torch.long))
