@@ -33,6 +33,7 @@ def networks():
     return actor, TensorDictModule(nn.Embedding(500, 1), ["observation"], ["state_value"])
 
 
+@pytest.mark.slow
 def test_a_multi_process_collector():
     actor, critic = networks()
     loss = wrap(ClipPPOLoss(actor, critic))
@@ -61,6 +62,7 @@ def rank_main(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel_gives_the_single_process_gradient(tmp_path, monkeypatch):
     monkeypatch.setenv(
         "GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

@@ -98,6 +98,7 @@ CASES += [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize(("kind", "is_masked_layer", "dtype", "mode"), CASES, ids=str)
 @torch.no_grad()

@@ -129,6 +129,7 @@ def test_running_statistics_add_none(device, setting, kind):
     assert added_syncs(device, build, batch, run) <= 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["PPO", "DQN", "double DQN", "CQL"])
 @pytest.mark.parametrize("module", [LSTMModule, GRUModule])
 @pytest.mark.parametrize("source", ["as collected", "sequences", "buffer"])
@@ -162,6 +163,7 @@ def collected():
     return make("PPO")[1].clone().exclude("advantage", "value_target")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ESTIMATORS, "VTrace"])
 @pytest.mark.parametrize("layout", ["rows", "flat", "interleaved", "sequences", "no ids"])
 def test_an_estimator_adds_two_at_most(collected, device, name, layout):

@@ -16,6 +16,7 @@ from .. import oracle
 TTF = torch.tensor([True, True, False])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1280, 5120])
 @pytest.mark.parametrize("through", ["torch", "numpy"])
 @pytest.mark.parametrize("backend", ["numba", "reference"])

@@ -240,6 +240,7 @@ def test_a_read_only_install_with_no_home(install, tmp_path):
     assert not list(tmp_path.rglob("*.nbi"))
 
 
+@pytest.mark.slow
 def test_without_numba_the_reference_serves(install, tmp_path):
     assert run_python("-c", ENTROPY, cwd=tmp_path, NUMBA_DISABLE_JIT="1").split() == ["4.0", "reference"]
 

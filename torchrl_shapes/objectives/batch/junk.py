@@ -63,7 +63,7 @@ def without_junk(
     for key, tensor in stacked(data):
         if not cleaning.covers(key) or tensor.device != valid.device or not tensor.numel():
             continue
-        if key in masks or key == "is_init":  # a copied start would make a recurrent module split the row
+        if key in masks or parts(key)[-1] == "is_init":  # a copied start makes a recurrent module split rows
             continue
         if not all_replaced and tensor.is_floating_point():
             per_agent = squeezed(tensor.shape)[: len(squeezed(valid.shape))] == squeezed(valid.shape)
