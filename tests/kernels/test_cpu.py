@@ -250,8 +250,9 @@ def test_without_numba_the_reference_serves(install, tmp_path):
 @pytest.mark.parametrize("features", ["", "+avx512bw,-sse3"])
 def test_a_processor_without_vector_extensions(tmp_path, features):
     tests = [f"tests/kernels/test_{name}.py" for name in ("score", "sample", "dense", "linear")]
+    tests.append("tests/kernels/test_cpu.py::test_a_packed_mask_gives_the_same_bits_as_a_plain_one")
     env = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    assert " passed" in run_python("-m", "pytest", "-qx", "-k", "numba", *tests, **env)
+    assert " passed" in run_python("-m", "pytest", "-qx", "-k", "numba or packed", *tests, **env)
 
 
 @given(cases())

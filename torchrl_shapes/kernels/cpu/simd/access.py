@@ -183,10 +183,13 @@ def _read_mask(builder: Any, mask: Any, start: Any, lanes: Any, width: int = LAN
     if not _is_packed(mask):
         flags = builder.zext(_read(builder, mask, start, lanes, width), INTS)
         return builder.icmp_unsigned("!=", flags, flags.type(None))
-    # Each lane moves its own bit to the sign, which is all that a blend reads.
     word, first = _word_at(builder, mask, start)
-    shifts = builder.sub(builder.sub(ints(31), LANE), broadcast(builder, first))
-    legal = builder.icmp_signed("<", builder.shl(broadcast(builder, word), shifts), ints(0))
+    if HAS_LANE_MASKS:
+        flags = builder.trunc(builder.lshr(word, first), I16)
+        legal = builder.bitcast(flags, ir.VectorType(ir.IntType(1), LANES))
+    else:  # Each lane moves its own bit to the sign, which is all that a blend reads.
+        shifts = builder.sub(builder.sub(ints(31), LANE), broadcast(builder, first))
+        legal = builder.icmp_signed("<", builder.shl(broadcast(builder, word), shifts), ints(0))
     return legal if lanes is None else builder.and_(legal, lanes)
 
 
