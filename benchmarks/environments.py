@@ -3,14 +3,34 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchrl.envs import EnvBase, GymEnv, OpenSpielEnv, StepCounter
+import gymnasium
+from torchrl.envs import EnvBase, GymEnv, GymWrapper, OpenSpielEnv, StepCounter
 
 from torchrl_shapes import ReadActionMask
 
 from .contenders import Calls
 
+
+class _WithMethod(gymnasium.Wrapper):
+    """Gives its mask as sb3-contrib expects it, and not in `info`."""
+
+    def reset(self, **options: Any) -> Any:
+        observation, self.info = self.env.reset(**options)
+        return observation, {}
+
+    def step(self, action: Any) -> Any:
+        *result, self.info = self.env.step(action)
+        return *result, {}
+
+    def action_masks(self) -> Any:
+        return self.info["action_mask"]
+
+
 GAMES: dict[str, Callable[[], EnvBase]] = {
     "Taxi": lambda: GymEnv("Taxi-v4", categorical_action_encoding=True),
+    "Taxi, from `action_masks()`": lambda: GymWrapper(
+        _WithMethod(gymnasium.make("Taxi-v4")), categorical_action_encoding=True
+    ),
     "OpenSpiel's connect four": lambda: OpenSpielEnv("connect_four", categorical_actions=True),
 }
 

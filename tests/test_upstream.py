@@ -5,10 +5,12 @@ import inspect
 import re
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
 import torchrl.envs
 import torchrl.modules
+from pettingzoo.classic import tictactoe_v3
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
@@ -108,6 +110,12 @@ def test_has_hooks():
     for register in (module.register_forward_hook, module.register_forward_pre_hook):
         with register(print):
             assert _upstream.has_hooks(module)
+
+
+def test_inner_env():
+    pole, game = gymnasium.make("CartPole-v1"), tictactoe_v3.env()
+    assert _upstream.inner_env(torchrl.envs.GymWrapper(pole)) is pole
+    assert _upstream.inner_env(torchrl.envs.PettingZooWrapper(game, use_mask=True)) is game
 
 
 def test_uncompiled():

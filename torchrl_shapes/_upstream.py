@@ -1,5 +1,7 @@
 """The private attributes and functions of PyTorch, TorchRL and Numba that the library depends on."""
 
+from typing import Any
+
 import torch
 import torchrl._utils
 from torch import Tensor
@@ -101,6 +103,11 @@ CATEGORICAL_STATE = ("_mask", "_num_events", "_padding_side", "_padding_value", 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` does more than run its `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def inner_env(wrapper: Any) -> Any:
+    """The environment inside one of TorchRL's wrappers, which takes longer than a step to forward a name."""
+    return wrapper._env
 
 
 def uncompiled(module: object) -> object:

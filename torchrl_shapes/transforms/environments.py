@@ -11,6 +11,8 @@ from torchrl.envs import (
     TransformedEnv,
 )
 
+from .._upstream import inner_env
+
 USE_DISABLED = "Pass GymWrapper a vector environment built with autoreset_mode=AutoresetMode.DISABLED."
 
 
@@ -37,7 +39,7 @@ def draws_its_own_actions(base: EnvBase) -> bool:
 
 
 def resets_itself(base: EnvBase) -> bool:
-    mode = getattr(base, "autoreset_mode", None) if isinstance(base, GymWrapper) else None
+    mode = getattr(inner_env(base), "autoreset_mode", None) if isinstance(base, GymWrapper) else None
     return mode is not None and mode.name != "DISABLED"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase
 from torchrl.envs import PettingZooWrapper
 
-from .._upstream import PETTINGZOO_MASKS
+from .._upstream import PETTINGZOO_MASKS, inner_env
 from ..errors import ShapeError
 from ..keys import parts
 from .forms import to_mask
@@ -27,8 +27,8 @@ class MaskReader:
         self.spaces: dict[str, Space] = {}
 
     def __call__(self, data: TensorDictBase, observations: dict[str, Any], infos: dict[str, Any]) -> Any:
-        base, holders = self.base, (dict(observations), dict(infos))
-        acting = base.agents if base.parallel else [base.agent_selection]
+        base, game, holders = self.base, inner_env(self.base), (dict(observations), dict(infos))
+        acting = game.agents if base.parallel else [game.agent_selection]
         for group, space in self.spaces.items():
             for agent in base.group_map[group]:
                 if agent not in acting or agent not in observations:
@@ -37,7 +37,7 @@ class MaskReader:
                 if holder is not None:
                     mask = to_mask(holder[agent][KEY], space, f"{KEY} of {agent}")
                     holder[agent] = {**holder[agent], KEY: mask.cpu().numpy()}
-                elif base.parallel or not (base.terminations[agent] or base.truncations[agent]):
+                elif base.parallel or not (game.terminations[agent] or game.truncations[agent]):
                     raise ShapeError(
                         f"{agent} must act, but neither its observation nor its info has {KEY!r}.",
                         fix="Return it from reset() and from every step(), for each agent that acts.",

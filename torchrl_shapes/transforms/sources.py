@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, GymLikeEnv, GymWrapper, OpenSpielWrapper
 
+from .._upstream import inner_env
 from ..errors import ShapeError
 from ..keys import label
 from ..values import mask_of_indices
@@ -206,8 +207,8 @@ def _call_directly(base: EnvBase) -> Any:
 
 
 def _call_through_wrappers(base: EnvBase) -> Any:
-    return base.get_wrapper_attr("action_masks")()
+    return inner_env(base).get_wrapper_attr("action_masks")()
 
 
 def _call_each(base: EnvBase) -> Any:
-    return base.unwrapped.call("action_masks")
+    return inner_env(base).unwrapped.call("action_masks")

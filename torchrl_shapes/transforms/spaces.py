@@ -194,4 +194,5 @@ class SpecMasker:
         is_open = np.logical_or.reduceat(flags, self.firsts, -1)
         if b"\0" in is_open.tobytes():
             flags[..., self.firsts] |= ~is_open
-        self.spec.update_mask(torch.from_numpy(flags).to(self.spec.device))
+        mask, device = torch.from_numpy(flags), self.spec.device
+        self.spec.update_mask(mask if device is None else mask.to(device))
