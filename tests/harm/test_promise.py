@@ -109,6 +109,8 @@ def replays(setup, batch):
 @example(200339)  # the same slices with nothing but ids
 @example(201123)  # a dropped flag with no observations
 @example(301006)  # a dropped flag among observations that repeat
+@example(201006)  # flattened sequences, whose padding looks like a burn-in of trajectory 0
+@example(228211971)  # the same, with observations that tell nothing
 @given(st.integers(0, 2**31 - 1))
 def test_wrapped_estimators_and_losses_do_no_harm(seed):
     run(seed)

@@ -1,5 +1,7 @@
 """Wrapped losses with recurrent networks, against the same networks run one step at a time."""
 
+import warnings
+
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -11,7 +13,7 @@ from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs import GymEnv, InitTracker, SerialEnv
 from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor, QValueModule
 
-from torchrl_shapes import ShapeError, check, to_sequences, wrap
+from torchrl_shapes import ShapeError, ShapeWarning, check, to_sequences, wrap
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
 
@@ -121,6 +123,37 @@ def test_burn_in_steps_still_feed_the_state():
     batch["collector", "mask"] = (torch.arange(20) >= 3).expand(3, 20)
     expected = errors(loss, batch)[:, 3:]
     assert_close(errors(wrap(loss), batch)[:, 3:], expected)
+
+
+def after_zeros():
+    """A loss, and two sequences `[2, 4]` of two steps and two of padding. The second is trajectory 0's."""
+    loss, batch = make("PPO")
+    rows = batch[:2, :4].clone()
+    rows["is_init"][:], rows["next", "done"][:] = False, False
+    rows["collector", "traj_ids"][:] = torch.tensor([[1], [0]])
+    rows["observation"][1, 0] = 0
+    rows["collector", "mask"] = torch.ones(2, 4, dtype=torch.bool)
+    for entry in rows.values(True, True):
+        entry[:, 2:] = 0
+    return loss, rows
+
+
+def test_zeros_that_may_be_padding_or_a_burn_in_give_a_warning():
+    loss, rows = after_zeros()
+    with pytest.warns(ShapeWarning, match=r"Steps \[3\] and \[4\].*row of its own.*StepCounter"):
+        flat = errors(wrap(loss), rows.reshape(-1))
+    assert not flat[4:6].allclose(errors(loss, rows)[1, :2])  # the reading matters
+
+
+def test_either_fix_for_such_zeros_settles_them():
+    loss, rows = after_zeros()
+    burnt_in = rows.reshape(-1)[2:6].clone()
+    burnt_in["step_count"] = torch.arange(4).unsqueeze(-1)
+    burnt_in["next", "step_count"] = burnt_in["step_count"] + 1
+    expected = errors(loss, rows)[:, :2], errors(loss, burnt_in)[2:]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ShapeWarning)
+        assert_close((errors(wrap(loss), rows)[:, :2], errors(wrap(loss), burnt_in)[2:]), expected)
 
 
 def test_check_knows_that_wrap_mends_flat_rows():

@@ -23,6 +23,11 @@ PLACEHOLDERS = (
     "two rollouts meet.",
     "If they are placeholders, store the real next observations.",
 )
+BLANK = (
+    "the first is masked out and holds zeros. Either it is padding, or a burn-in step of trajectory 0. "
+    "We carry the recurrent state from it into the second, as TorchRL does. If it is padding, start each "
+    "sequence in a row of its own, as to_sequences does. If it is a burn-in step, add a StepCounter."
+)
 _APART = f"If the steps are not consecutive, set {DONE} at the first."
 
 

@@ -156,6 +156,12 @@ class Evidence:
         return bool((after[1:] != after[:-1]).all())
 
     @cached_property
+    def blank(self) -> Array:
+        """The steps whose id, counts and observations are all 0, as in padding."""
+        facts = self.ids, self.count, self.next_count, *self.hashes
+        return np.all([fact == 0 for fact in facts if fact is not None], 0)
+
+    @cached_property
     def hashes(self) -> tuple[Array, Array]:
         """A hash of each step's observations, and of its next ones."""
         totals, generator = np.zeros((2, self.rows), np.int64), np.random.default_rng(0)

@@ -188,6 +188,16 @@ class Reading:
         return goes_on & (~done | is_same_episode | ~(before | after))
 
     @property
+    def carries_from_blank(self) -> Array:
+        """The pairs across which a state runs into a real step, on no evidence but zeros."""
+        pairs = self.linked & ~self.valid[:-1] & self.valid[1:]
+        if self.evidence.is_init is not None:  # there the network restarts by itself
+            pairs &= ~self.arrange(self.evidence.is_init)[1:]
+        if not pairs.any():  # spares the hashes
+            return pairs
+        return pairs & self.carries_state & self.arrange(self.evidence.blank)[:-1]
+
+    @property
     def is_beyond_chance(self) -> bool:
         """Whether the steps that follow each other here are more than lucky neighbours."""
         if self.evidence.ids is not None:

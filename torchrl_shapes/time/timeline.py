@@ -19,6 +19,7 @@ from torch import Tensor
 from ..errors import ShapeError, ShapeWarning
 from ..shapes import Shape
 from ..values import may_check
+from .doubts import BLANK
 from .evidence import DONE, TRAJ_IDS, Array, Evidence
 from .reading import Reading
 from .rows_of_sequences import SequenceTimeline, are_sequences
@@ -38,12 +39,8 @@ class Timeline:
         self._size, self._in_place, self._reading = size, in_place, gathered or in_place
         self.axis, self.also = axis, in_place.evidence.also
         self.time_dim = axis if size and gathered is None else None
-        self.doubt = None
-        if found := self._reading.doubt():
-            first, second = _steps_of(self._reading, found[0], size)
-            self.doubt = (
-                f"Steps {first} and {second} of batch size {list(size)} have two readings: {found[1]}"
-            )
+        found = self._reading.doubt()
+        self.doubt = None if found is None else _two_readings(self._reading, *found, size)
 
     @cached_property
     def order(self) -> Tensor:
@@ -83,7 +80,15 @@ class Timeline:
         """bool `[*batch]`: a recurrent state may run on into this step from the one before it on the axis.
 
         Unlike a return, a state runs through padding that holds real steps, such as a burn-in.
+        Warns if padding could be either, which matters only to those who ask for this.
         """
+        if (pairs := self._in_place.carries_from_blank).any():
+            doubt = _two_readings(self._in_place, int(pairs.argmax()), BLANK, self._size)
+            warnings.warn(doubt, ShapeWarning, stacklevel=2)
+        return self._follows
+
+    @property
+    def _follows(self) -> Tensor:
         return self._in_batch(
             self._in_place, np.append(False, self._in_place.carries_state)[: math.prod(self._size)]
         )
@@ -94,7 +99,7 @@ class Timeline:
         reading = self._reading
         if reading is self._in_place or reading.order is None:
             return False
-        apart = reading.joined & ~self.follows.numpy().reshape(-1)[reading.order[1:]]
+        apart = reading.joined & ~self._follows.numpy().reshape(-1)[reading.order[1:]]
         return bool((apart[1:] & apart[:-1]).any() or (apart == reading.joined).all())
 
     @property
@@ -279,6 +284,11 @@ def _refuse_shuffle(reading: Reading, gathered: bool, size: Shape, axis: int) ->
         f"step {second} cannot follow step {first}.",
         fix="\n  ".join(fixes),
     )
+
+
+def _two_readings(reading: Reading, pair: int, doubt: str, size: Shape) -> str:
+    first, second = _steps_of(reading, pair, size)
+    return f"Steps {first} and {second} of batch size {list(size)} have two readings: {doubt}"
 
 
 def _steps_of(reading: Reading, pair: int, size: Shape) -> list[list[int]]:
