@@ -3,24 +3,7 @@
 Numba's auto-vectoriser gives up on masked reductions and on short rows.
 """
 
-from .access import (
-    idle_vectors,
-    legal_bits,
-    load,
-    load_legal,
-    load_legal_or_zero,
-    load_one,
-    load_piece,
-    load_until,
-    lowest_bit,
-    mask_at,
-    pointer,
-    prefetch,
-    store,
-    store_one,
-    store_piece,
-    transpose,
-)
+from .access import load, load_until, pointer, prefetch, store, store_one, store_piece
 from .arithmetic import (
     EXP_FLOOR,
     add_at,
@@ -35,6 +18,17 @@ from .arithmetic import (
     splat,
     where_equal,
 )
+from .masks import (
+    idle_vectors,
+    legal_bits,
+    load_legal,
+    load_legal_or_zero,
+    load_one,
+    load_piece,
+    lowest_bit,
+    mask_at,
+)
+from .transposing import transpose
 from .vector import HAS_LANE_MASKS, LANES, PIECE
 
 __all__ = [

@@ -1,6 +1,6 @@
 """The type of a vector, and what its intrinsics share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import binding, ir
@@ -44,6 +44,11 @@ def ints(value: int) -> Any:
 def broadcast(builder: Any, scalar: Any) -> Any:
     blank = ir.Constant(ir.VectorType(scalar.type, LANES), None)
     return builder.shuffle_vector(builder.insert_element(blank, scalar, I32(0)), blank, ints(0))
+
+
+def shuffle(builder: Any, a: Any, b: Any, lanes: Iterable[int]) -> Any:
+    picks = list(lanes)
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(picks))(picks))
 
 
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
