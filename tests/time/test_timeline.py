@@ -283,3 +283,15 @@ def test_multi_step_data_is_in_order():
     timeline = find_timeline(batch)
     assert timeline.order.tolist() == list(range(64))
     assert timeline.last[:-1].equal(batch["next", "done"][:-1, 0])
+
+
+def test_episodes_of_one_step_do_not_make_another_axis_time():
+    """Down the rows each ends and the next begins, but no step follows another there."""
+    real = torch.tensor([True, False]).expand(3, 2)
+    batch = TensorDict(
+        is_init=real.unsqueeze(-1),
+        next={"done": real.unsqueeze(-1)},
+        collector={"mask": real},
+        batch_size=[3, 2],
+    )
+    assert find_timeline(batch).axis == 1

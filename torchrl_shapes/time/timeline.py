@@ -199,7 +199,8 @@ def _choose_axis(
         readings = _read_along(evidence, size, axis, False)
         rival = readings[1] or readings[0]
         is_sound = rival.is_beyond_chance and not rival.shuffled(readings[1] is not None).any()
-        if not (rival.is_confirmed and is_sound and (rival.is_unbroken or not first.is_confirmed)):
+        has_sequence = rival.is_confirmed and rival.joined.any()
+        if not (has_sequence and is_sound and (rival.is_unbroken or not first.is_confirmed)):
             continue
         if first.keeps_ids and (not rival.keeps_ids or (first.is_confirmed and readings[1] is not None)):
             continue  # ids last along the usual axis, and along this one at most once they are gathered
