@@ -133,7 +133,9 @@ def test_every_private_upstream_name_that_we_use_is_listed():
     names = [getattr(node, field, None) for node in nodes for field in ("attr", "value")]
     names += [getattr(member, "name", None) for member in members]
     used = {name for name in names if isinstance(name, str) and re.fullmatch(r"_[a-zA-Z]\w*", name)}
-    # Members of our own classes, which upstream has on unrelated ones.
+    # The names of our type variables, and members of our own classes, which upstream has on unrelated ones.
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    used -= {call.args[0].value for call in calls if getattr(call.func, "id", None) == "TypeVar"}
     used -= {"_data", "_indices", "_log_probs", "_permute", "_repr_html_", "_tensor"}
     assert "_log_weight" in used & theirs
     assert [name for name in used & theirs if not re.search(rf"\b{name}\b", source.read_text())] == []
