@@ -79,6 +79,27 @@ SCALE = "_scale_advantage"  # (advantage, batch, update=) -> advantage
 VALUES = "_call_value_nets"  # (data=, params=, next_params=, single_call=, ...) -> value, next value, valid
 REDUCE = "_reduce_loss"  # (terms, tensordict=, mask=, weights=) -> the loss
 NORMALIZE = "_normalize_advantage"  # of GAE: (advantage, valid, groups) -> advantage
+SIGNALS = "_prepare_signals"  # of GAE: (reward, done, terminated, value) -> the first three
+NEXT_VALUE = "_next_value"  # of the TD estimators: (batch, target params, kwargs=) -> next value
+
+# The other methods that TorchRL's estimators call, and ours do not.
+ESTIMATOR_HELPERS = """
+    _apply_valid_boundaries _broadcast_optional _broadcast_to_agents _call_value_net_shifted _expand_to_match
+    _fill_missing_next_inputs _get_time_dim _group_ids _mask_invalid_output _mask_shifted_output
+    _prepare_shifted_tensordict _read_optional_mask _resolve_value_chunk_dim _sanitize_next_obs_nan
+    _shifted_last_valid _split_value_net_input _valid_mask _zero_invalid_values
+""".split()  # noqa: SIM905
+
+# The constructor arguments of the losses and estimators whose `forward` we replace.
+ARGUMENTS = """
+    actor actor_network advantage_key advantage_norm agent_dim auto_reset_env average_adv average_gae
+    average_rewards beta c_thresh clip_epsilon clip_value critic critic_coeff critic_network deactivate_vmap
+    decrement delay_actor delay_value device differentiable dtarg entropy_bonus entropy_coeff functional gamma
+    group_key increment lmbda log_explained_variance loss_critic_type max_importance_ratio normalize_advantage
+    normalize_advantage_exclude_dims num_chunk num_chunks reduction rho_thresh samples_mc_entropy
+    samples_mc_kl separate_losses shifted shifted_budget skip_existing time_dim value_chunk_dim
+    value_chunk_size value_key value_network value_norm value_target_key vectorized
+""".split()  # noqa: SIM905
 
 # Attributes of TorchRL's losses and estimators.
 TENSOR_KEYS = "_tensor_keys"  # what `tensor_keys` returns

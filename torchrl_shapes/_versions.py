@@ -1,10 +1,13 @@
 """Every difference between the versions of TorchRL that the library supports. docs/versions.md lists them."""
 
 import importlib
+import inspect
 import re
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -17,7 +20,7 @@ from torchrl.objectives import A2CLoss, LossModule, ReinforceLoss
 from torchrl.objectives.value import VTrace
 
 from . import _upstream
-from .errors import ShapeError
+from .errors import ShapeError, ShapeWarning
 
 _NAME = str(torchrl.__version__ or version("torchrl"))
 # Nightly builds are numbered by date, and so count as the latest.
@@ -27,11 +30,6 @@ VERSION = tuple(map(int, re.findall(r"\d+", _NAME)[:3]))
 HAS_SHIFTED_BUDGET = VERSION >= (0, 13)
 # Losses leave out the rows that a mask excludes, and PPO refuses an advantage that would broadcast.
 HAS_LOSS_MASKS = VERSION >= (0, 14)
-# GAE standardises masked advantages with Bessel's factor. In 0.14 it does so only within groups.
-HAS_MASKED_BESSEL = VERSION >= (0, 15)
-
-# GAE reads the reward after it has run the critic, which is when we align it.
-READS_REWARD_LAST = VERSION >= (0, 13)
 
 # Keeps a collector from adding transforms to its environment, and from warning that it may.
 COLLECTOR_OPTIONS = {"auto_register_policy_transforms": False} if VERSION >= (0, 13) else {}
@@ -40,7 +38,6 @@ LOSS_MASK_KEYS = [("collector", "mask")] + ["shifted_valid"] * HAS_SHIFTED_BUDGE
 # The methods that wrapping intercepts, where TorchRL has them, by the version that added them.
 _ADDED = {
     _upstream.CRITIC_INPUTS: (0, 13),
-    _upstream.NORMALIZE: (0, 13),
     _upstream.REDUCE: (0, 13),
     _upstream.STANDARDIZE: (0, 13),
     _upstream.SCALE: (0, 14),
@@ -95,6 +92,30 @@ def require_wrappable(cls: type) -> None:
     require(_needed_to_wrap(cls), f"Wrapping {cls.__name__}", "use PPO with GAE")
 
 
+@cache
+def unknown_arguments(cls: type) -> tuple[inspect.Parameter, ...]:
+    """The arguments that TorchRL's constructors of `cls` take, and that our `forward` knows nothing of."""
+    theirs = [base for base in cls.__mro__ if base.__module__.startswith("torchrl.objectives.")]
+    named = [x for base in theirs for x in list(inspect.signature(base.__init__).parameters.values())[1:]]  # type: ignore[misc]
+    named = [x for x in named if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
+    return tuple({x.name: x for x in named if x.name not in _upstream.ARGUMENTS}.values())
+
+
+def refuse_unknown_arguments(module: Any) -> None:
+    """A later TorchRL may add a setting that only its own `forward` would follow."""
+    for argument in () if torch.compiler.is_compiling() else unknown_arguments(type(module)):
+        found = (
+            f"TorchRL {_NAME} gives {type(module).__name__} the argument {argument.name}, which wrap ignores."
+        )
+        fix = "Leave it at its default, or upgrade torchrl_shapes."
+        if not hasattr(module, argument.name):  # so whether it was given cannot be seen
+            warnings.warn(f"{found} {fix}", ShapeWarning, stacklevel=2)
+        elif (value := getattr(module, argument.name)) is not argument.default and (
+            isinstance(value, Tensor) or value != argument.default
+        ):
+            raise ShapeError(found, fix=fix, entry=argument.name)
+
+
 def existing(hooks: Mapping[str, Any]) -> dict[str, Any]:
     """`hooks`, less those around a method that this version does not have yet."""
     return {name: hook for name, hook in hooks.items() if _ADDED.get(name, VERSION) <= VERSION}
@@ -117,6 +138,27 @@ def contiguous(data: TensorDictBase) -> TensorDictBase:
 def group_ids(estimator: Any, data: TensorDictBase) -> Tensor | None:
     key = estimator.group_key if VERSION >= (0, 14) else None
     return None if key is None else data[key]
+
+
+def call_value_nets(
+    estimator: Any, data: TensorDictBase, params: Any, target_params: Any
+) -> tuple[Tensor, ...]:
+    """Call the estimator's method that runs its critic, as TorchRL's `forward` does."""
+    return getattr(estimator, _upstream.VALUES)(
+        data=data,
+        params=params,
+        next_params=params if target_params is None else target_params,
+        single_call=estimator.shifted,
+        value_key=estimator.tensor_keys.value,
+        detach_next=True,
+        vmap_randomness=estimator.vmap_randomness,
+    )
+
+
+def normalized(estimator: Any, advantage: Tensor, valid: Tensor | None, data: TensorDictBase) -> Tensor:
+    """Call GAE's method that standardises advantages, as TorchRL's `forward` does."""
+    options = {"groups": group_ids(estimator, data)} if VERSION >= (0, 14) else {}
+    return getattr(estimator, _upstream.NORMALIZE)(advantage, valid, **options)
 
 
 def value_results(value: Tensor, next_value: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import reduce
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,10 @@ from torch import Tensor
 
 from ._versions import contiguous
 from .errors import ShapeError
+from .transfers import to_device
 
+_Data = TypeVar("_Data", Tensor, TensorDictBase)
+_FEW_COLUMNS = 32
 # Torch cannot fill these, but a zero has the same bits in both.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -92,6 +96,31 @@ def leading_dims(data: Any, ndim: int) -> tuple[int, ...]:
             fix="Store every entry, recurrent states too, once for each step.",
         )
     return next(iter(groups))
+
+
+def rows_differ(first: Tensor, second: Tensor) -> Tensor:
+    """Bool `[rows]`, for two tensors `[rows, ...]` on the CPU."""
+    if first.dtype != torch.bfloat16:  # NumPy compares several times as fast
+        return rows_with(torch.from_numpy(first.numpy() != second.numpy()))
+    return rows_with(first != second)
+
+
+def rows_with(found: Tensor) -> Tensor:
+    """Whether each row of bool `found` has a True. Reductions are slow along a short axis."""
+    found = found.flatten(1).contiguous().view(torch.uint8)
+    # Eight flags at a time, where they divide evenly.
+    words = found.numpy().view(f"u{math.gcd(found.shape[1], 8)}")
+    any_word = words.max(1) if words.shape[1] > _FEW_COLUMNS else reduce(np.bitwise_or, words.T)
+    return torch.from_numpy(any_word.astype(bool))
+
+
+def take(data: _Data, ndim: int, index: Tensor) -> _Data:
+    """The rows of `data [*lead, ...]` as `[*index.shape, ...]`. `index` counts row-major over `ndim` dims."""
+    rest = data.shape[ndim:]
+    rows = data.reshape(math.prod(data.shape[:ndim]), *rest)
+    if isinstance(rows, Tensor):
+        return rows.index_select(0, to_device(index.flatten(), rows.device)).view(index.shape + rest)
+    return rows[index]
 
 
 def take_rows(data: Any, ndim: int, index: Tensor) -> Any:

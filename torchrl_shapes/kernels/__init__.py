@@ -5,6 +5,7 @@ from .backends import last_backend, use_backend
 from .dense_ops import cross_entropy, kl_divergence, softmax
 from .linear_ops import linear
 from .operands import Operands
+from .scan import reverse_scan
 from .score_ops import backward_passes, sample, score, score_samples
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "kl_divergence",
     "last_backend",
     "linear",
+    "reverse_scan",
     "sample",
     "score",
     "score_samples",

@@ -20,6 +20,7 @@ from .operands import Operands
 _NAMES = ("auto", "reference", "numba", "triton")
 _MODULES = {"numba": ".cpu", "triton": ".cuda"}
 _DEFAULTS = {"cpu": "numba", "cuda": "triton"}
+_CPU = torch.device("cpu")
 _DTYPES = {
     "numba": (torch.float32, torch.bfloat16),
     "triton": (torch.float32, torch.bfloat16, torch.float16),
@@ -83,6 +84,14 @@ def serving(given: Operands, action: Tensor | None = None, is_dense: bool = Fals
     given.check(action)
     logits, mask = given.logits, given.mask if isinstance(given.mask, Tensor) else None
     return choose(state.forced, logits.device, logits.dtype, is_plain(logits, mask, action), is_dense)
+
+
+def can_loop(*tensors: Tensor | None) -> bool:
+    """Whether a Numba loop that has no counterpart on other devices may run on these now."""
+    if torch.compiler.is_compiling() or state.forced == "reference":
+        return False
+    on_cpu = all(x is None or x.is_cpu for x in tensors)
+    return on_cpu and _obstacle("numba", _CPU, torch.float32, are_plain(*tensors), False) is None
 
 
 def is_plain(*tensors: Tensor | None) -> bool:

@@ -6,6 +6,8 @@ from functools import wraps
 from typing import Any
 
 import torchrl
+from tensordict import is_tensor_collection
+from tensordict.nn import dispatch
 
 from .._upstream import TENSOR_KEYS
 from .._versions import existing
@@ -52,3 +54,16 @@ def twin(module: Any, keys: Mapping[str, Any] | None = None, /, **attributes: An
     for name, value in attributes.items():
         object.__setattr__(other, name, value)
     return other
+
+
+def dispatching(method: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorDict's `dispatch`, which lets `method` take tensors too, but at no cost for a TensorDict."""
+    from_tensors = dispatch(method)
+
+    @wraps(method)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not args and "tensordict" in kwargs:  # TensorDict 0.14 refuses the name
+            args = (kwargs.pop("tensordict"),)
+        return (method if args and is_tensor_collection(args[0]) else from_tensors)(self, *args, **kwargs)
+
+    return call

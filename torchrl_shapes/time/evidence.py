@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from ..keys import PADDING
-from ..nested import as_tensor, lookup
+from ..nested import as_tensor, lookup, rows_differ, rows_with
 from ..shapes import Shape, squeezed
 from ..transfers import to_device, to_host
 
@@ -32,7 +32,6 @@ Array = NDArray[Any]
 _FLAG_NAMES = ("done", "terminated", "truncated")
 _OBSERVATION_NAMES = {"observation", "obs", "pixels"}
 _CHUNK = 1 << 19  # Elements handled at once, which bounds the memory that images take.
-_FEW_COLUMNS = 32
 
 
 class Carried(NamedTuple):
@@ -54,7 +53,7 @@ class Carried(NamedTuple):
             after, now = (
                 (self.after[a], self.now[b]) if order is None else (self.after[order[a]], self.now[order[b]])
             )
-            unequal[part] = _rows_differ(after, now)
+            unequal[part] = rows_differ(after, now).numpy()
         equal, suspects = ~unequal, np.flatnonzero(unequal & wanted)
         for part in _chunks(len(suspects), self.now):
             pairs = suspects[part]
@@ -62,8 +61,8 @@ class Carried(NamedTuple):
             after = self.after[first]
             known = after == after
             known = known if self.ended is None else known & ~self.ended[first].unsqueeze(-1)
-            unequal[pairs] = _rows_with(known & (after != self.now[second]))
-            equal[pairs] = _rows_with(known) & ~unequal[pairs]
+            unequal[pairs] = rows_with(known & (after != self.now[second])).numpy()
+            equal[pairs] = rows_with(known).numpy() & ~unequal[pairs]
         return equal, unequal
 
     def digests(self) -> tuple[Tensor, ...]:
@@ -90,7 +89,6 @@ class Evidence:
         done: the episode ends here, for every agent.
         flagged: some flag is set, for some agent. TorchRL's collector then issues a new id.
         ids, count, is_init: the entries, or None.
-        also: any other tensor that the caller gave, which came to the CPU in the same copy.
     """
 
     def __init__(
@@ -99,16 +97,14 @@ class Evidence:
         size: Shape,
         traj_key: NestedKey = TRAJ_IDS,
         done_key: NestedKey = DONE,
-        also: Tensor | None = None,
     ) -> None:
         self._data, self._ndim, self.rows = data, len(size), math.prod(size)
         # MultiStep's next entries lie several steps ahead.
         is_one_step = lookup(data, "steps_to_next_obs") is None
         named = [("next", *key) for key in _keys(lookup(data, "next")) if key[-1] in _FLAG_NAMES]
         keys = [*named, done_key, traj_key, MASK, "is_init", "step_count", ("next", "step_count")]
-        facts = {key: self._tensor(key) for key in keys} | {None: also}
+        facts = {key: self._tensor(key) for key in keys}
         self._facts, self.observations = _fetched(facts, list(self._observations()) if is_one_step else [])
-        self.also = self._facts.get(None)
         flags = {key[1:]: columns for key in named if (columns := self._columns(key)) is not None}
         never = np.zeros(self.rows, bool)
         self.flagged = np.logical_or.reduce([never, *(_some(flag) for flag in flags.values())])
@@ -256,22 +252,6 @@ def _keys(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
 def _chunks(rows: int, table: Tensor) -> Iterator[slice]:
     step = max(_CHUNK // table[0].numel(), 1)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def _rows_differ(first: Tensor, second: Tensor) -> Array:
-    if first.dtype != torch.bfloat16:  # NumPy compares several times as fast
-        return _rows_with(torch.from_numpy(first.numpy() != second.numpy()))
-    return _rows_with(first != second)
-
-
-def _rows_with(found: Tensor) -> Array:
-    """Whether each row of bool `found` has a True. Reductions are slow along a short axis."""
-    found = found.flatten(1).contiguous().view(torch.uint8)
-    # Eight flags at a time, where they divide evenly.
-    words = found.numpy().view(f"u{math.gcd(found.shape[1], 8)}")
-    if words.shape[1] > _FEW_COLUMNS:
-        return words.max(1).astype(bool)
-    return reduce(np.bitwise_or, words.T).astype(bool)
 
 
 def _bits(table: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import ShapeError
 from ..nested import as_tensor, leading_dims, leaves, lookup, take_rows
 from .evidence import DONE, MASK, TRAJ_IDS
-from .rows_of_sequences import SOURCE
+from .fragments import SOURCE
 from .timeline import find_timeline
 
 Batch = TypeVar("Batch")

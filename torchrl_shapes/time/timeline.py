@@ -18,11 +18,9 @@ from torch import Tensor
 
 from ..errors import ShapeError, ShapeWarning
 from ..shapes import Shape
-from ..values import may_check
 from .doubts import BLANK
 from .evidence import DONE, TRAJ_IDS, Array, Evidence
 from .reading import Reading
-from .rows_of_sequences import SequenceTimeline, are_sequences
 
 _SHUFFLE_FIX = "Estimate values and call to_sequences on the batch as collected, and shuffle afterwards."
 
@@ -37,7 +35,7 @@ class Timeline:
 
     def __init__(self, size: Shape, axis: int, in_place: Reading, gathered: Reading | None) -> None:
         self._size, self._in_place, self._reading = size, in_place, gathered or in_place
-        self.axis, self.also = axis, in_place.evidence.also
+        self.axis = axis
         self.time_dim = axis if size and gathered is None else None
         found = self._reading.doubt()
         self.doubt = None if found is None else _two_readings(self._reading, *found, size)
@@ -127,7 +125,6 @@ def find_timeline(
     traj_key: NestedKey = TRAJ_IDS,
     done_key: NestedKey = DONE,
     warn: bool = True,
-    also: Tensor | None = None,
 ) -> Timeline:
     """Find the fragments of `batch`, by the rule in docs/sequences.md.
 
@@ -137,7 +134,6 @@ def find_timeline(
         traj_key: The entry with the trajectory ids.
         done_key: A flag that ends an episode, besides `("next", "done")`.
         warn: Give a `ShapeWarning` if the batch has two honest readings.
-        also: A tensor to bring to the CPU in the same copy, as `Timeline.also`.
 
     Raises:
         ShapeError: Time runs along another axis than the declared one, or the steps are visibly shuffled.
@@ -145,7 +141,7 @@ def find_timeline(
     size = tuple(batch.batch_size) if size is None else size
     names = batch.names if isinstance(batch, TensorDictBase) else []
     named = names.index("time") if "time" in names else None
-    evidence = Evidence(batch, size, traj_key, done_key, also)
+    evidence = Evidence(batch, size, traj_key, done_key)
     axis, in_place, gathered = _choose_axis(
         evidence, size or (1,), _declared_axis(size, time_dim, named), named
     )
@@ -156,16 +152,6 @@ def find_timeline(
     if warn:
         timeline.warn()
     return timeline
-
-
-def timeline_of(
-    batch: TensorDictBase, time_dim: int | None = None, done_key: NestedKey = DONE, also: Tensor | None = None
-) -> Any:
-    """`find_timeline`, or a `SequenceTimeline` where that spares the host a wait."""
-    is_usual = time_dim in (None, -1, batch.ndim - 1) and done_key == DONE
-    if is_usual and are_sequences(batch) and not may_check(batch[DONE]):
-        return SequenceTimeline(batch, also)
-    return find_timeline(batch, time_dim, done_key=done_key, also=also)
 
 
 def _declared_axis(size: Shape, time_dim: int | None, named: int | None) -> int | None:

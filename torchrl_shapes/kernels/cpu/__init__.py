@@ -11,6 +11,7 @@ from ..threads import share
 from . import dense, score
 from .layer import legal_slots, linear, linear_backward
 from .memory import ELEMENT, Addresses, scratch, table
+from .objectives import reverse_scan
 from .simd import LANES
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "legal_slots",
     "linear",
     "linear_backward",
+    "reverse_scan",
     "sample",
     "softmax",
 ]

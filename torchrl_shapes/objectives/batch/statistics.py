@@ -10,10 +10,11 @@ from torch.compiler import is_compiling
 
 from ..._versions import LOSS_MASK_KEYS
 from ...errors import ShapeError, ShapeWarning
-from ...excluded import any_agent, keep, spread
+from ...excluded import any_agent, spread
 from ...keys import label
 from ...shapes import Shape, squeezed
 from ...values import read_mask
+from ..maths import mean, widened
 from .call import running
 from .layout import conform
 from .picked import agents_in, masks_of
@@ -81,21 +82,6 @@ def _masks_and_agents(batch: TensorDictBase) -> tuple[dict[NestedKey, Tensor], S
     return masks, squeezed(agents_in(batch, call.batch) or ())
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """`tensor` in float32 or wider: sums and squares overflow in half precision."""
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
-
-
-def mean(valid: Tensor, tensor: Tensor, dims: list[int] | None = None, less: int = 0) -> Tensor:
-    """The mean of `tensor [*S, ...]` over valid rows, or 0 if there are none. `dims` are kept at size 1."""
-    used = spread(valid, tensor).expand(tensor.shape)
-    total, count = (
-        x.sum() if dims is None else x.sum(dims, keepdim=True) for x in (widened(keep(used, tensor)), used)
-    )
-    result = total / (count - less).clamp_min(1)
-    return result.to(tensor.dtype) if tensor.is_floating_point() else result
-
-
 def standardize(valid: Tensor, advantage: Tensor, exclude_dims: Sequence[int]) -> Tensor:
     """What TorchRL's advantage normalisation gives on the valid rows alone."""
     excluded = [dim % advantage.ndim for dim in exclude_dims]
@@ -106,20 +92,3 @@ def standardize(valid: Tensor, advantage: Tensor, exclude_dims: Sequence[int]) -
     scale = mean(valid, centred.square(), dims, less=1).sqrt().clamp_min(1e-6)
     several = spread(valid, advantage).expand(advantage.shape).sum(dims, keepdim=True) > 1
     return torch.where(several, (centred / scale).to(advantage.dtype), advantage)
-
-
-def standardize_groups(valid: Tensor | None, tensor: Tensor, groups: Tensor | None) -> Tensor:
-    """What TorchRL's estimators give when they standardise the valid rows alone, within any `groups`."""
-    if groups is not None:
-        ids, group = spread(groups, tensor).expand(tensor.shape).unique(return_inverse=True)
-
-    def total(terms: Tensor) -> Tensor:
-        if groups is None:
-            return keep(valid, terms).sum()
-        return terms.new_zeros(len(ids)).index_add(0, group.flatten(), keep(valid, terms).flatten())[group]
-
-    wide = tensor.double() if tensor.is_cpu else widened(tensor)  # `index_add` sums one term at a time
-    count = total(torch.ones_like(wide))
-    centred = keep(valid, wide - total(wide) / count.clamp_min(1))
-    variance = total(centred.square()) / (count - 1).clamp_min(1)
-    return (centred / variance.clamp_min(1e-10).sqrt()).to(tensor.dtype)

@@ -1,5 +1,6 @@
 """The value estimator of a wrapped loss, as the loss sees it during a call."""
 
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -8,7 +9,6 @@ from torchrl.objectives.value import TD0Estimator
 
 from ..batch.call import within
 from ..batch.layout import conform
-from ..estimators import AlignedEstimator
 from ..networks.known import memories
 from ..networks.views import View, plain, view
 
@@ -56,7 +56,7 @@ class OwnEstimator:
             and data.get(estimator.steps_to_next_obs_key, None) is None
         ):
             # Rows are independent and already aligned, so there is nothing left to arrange.
-            method = super(AlignedEstimator, estimator).value_estimate  # type: ignore[misc]
+            method = partial(estimator._plain_class.value_estimate, estimator)
         agents = call.layout.agents if loss._shapes_adapter.target_is_per_agent else ()
         target = conform("value_target", method(data, *args, **kwargs), tuple(data.batch_size), agents, (1,))
         call.record.target = target.detach()

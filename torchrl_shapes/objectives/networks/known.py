@@ -58,9 +58,9 @@ def is_bidirectional(network: Any) -> bool:
     return any([isinstance(x, nn.RNNBase) and x.bidirectional for x in _modules(network)])  # noqa: C419
 
 
-def has_torch_rnn(network: Any) -> bool:
-    """Whether `network` holds one of PyTorch's recurrent layers, which `vmap` cannot run."""
-    return any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in _modules(network))
+def is_random(network: Any) -> bool:
+    """Whether a known network gives the same row another output each time."""
+    return any(isinstance(x, nn.Dropout) and x.training for x in _modules(network))
 
 
 def memories(*networks: Any) -> list[Any]:

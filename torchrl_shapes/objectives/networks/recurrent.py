@@ -2,8 +2,9 @@
 
 import traceback
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -11,11 +12,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ...errors import ShapeError, ShapeWarning
-from ...excluded import any_agent, spread
+from ...excluded import any_agent, keep, spread
 from ...keys import label
-from ...time.rows_of_sequences import are_sequences
-from ...time.timeline import timeline_of
-from ...transfers import to_device
+from ...time.fragments import Fragments, are_sequences, fragments_of
 from ...values import name_rows
 from ..batch.junk import written
 from . import known
@@ -63,6 +62,46 @@ def with_next_starts(networks: list[Any], data: TensorDictBase) -> TensorDictBas
     return data.copy().set(("next", "is_init"), is_init | spread(first, is_init))
 
 
+class InTimeOrder(NamedTuple):
+    """A batch as a recurrent network is to read it: with time last, and `"is_init"` set where it restarts.
+
+    Attributes:
+        starts, valid: bool, in that layout. The first steps of fragments, and the steps that are not padding.
+        restore: takes a result back to the caller's layout.
+    """
+
+    data: TensorDictBase
+    starts: Tensor
+    valid: Tensor | None
+    restore: Callable[[Tensor], Tensor]
+
+
+def in_time_order(network: Any, data: TensorDictBase, fragments: Fragments) -> InTimeOrder:
+    axis, last = fragments.axis, data.ndim - 1
+    if fragments.order is None:
+        assert fragments.follows is not None
+        starts = ~fragments.follows
+    else:
+        starts = fragments.arrange(fragments.ends).roll(1, axis) | fragments.is_first()
+    starts = starts.movedim(axis, last)
+    valid = None if fragments.valid is None else fragments.arrange(fragments.valid).movedim(axis, last)
+    rows = fragments.arrange(data).permute(*range(axis), *range(axis + 1, last + 1), axis).copy()
+    require_restartable(known.memories(network), rows, keep(valid, starts))
+    given = rows.get("is_init", None)
+    is_init = starts if given is None else starts | any_agent(given.bool(), tuple(rows.batch_size))
+    rows["is_init"] = is_init.unsqueeze(-1)
+    return InTimeOrder(rows, starts, valid, lambda result: fragments.restore(result.movedim(last, axis)))
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    try:
+        yield
+    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+        explain(error)
+        raise
+
+
 def explain(error: Exception) -> None:
     """Raise a clearer error if a recurrent module raised `error` on an input with agent axes."""
     if is_compiling() or isinstance(error, ShapeError):
@@ -87,16 +126,16 @@ def explain(error: Exception) -> None:
 
 def _breaks(data: TensorDictBase, memories: list[Any]) -> Tensor:
     """Bool `[*batch]`: the step is real, and does not continue the one before it in its row."""
-    timeline, device = timeline_of(data), data.get("is_init").device
-    if timeline.is_interleaved or (timeline.axis != data.ndim - 1 and data.shape[timeline.axis] > 1):
+    fragments = fragments_of(data, data.get("is_init").device, with_follows=True)
+    if fragments.is_interleaved or (fragments.axis != data.ndim - 1 and data.shape[fragments.axis] > 1):
         raise ShapeError(
             "A recurrent module reads time along the last axis, but the steps of batch size "
             f"{list(data.shape)} do not follow each other there.",
             fix="Cut the batch as collected with to_sequences, and shuffle whole sequences.",
         )
-    breaks = ~timeline.follows if timeline.valid is None else ~timeline.follows & timeline.valid
-    require_restartable(memories, data, breaks := to_device(breaks, device))
-    return breaks & (torch.arange(data.shape[-1], device=device) > 0)
+    assert fragments.follows is not None
+    require_restartable(memories, data, breaks := keep(fragments.valid, ~fragments.follows))
+    return breaks & (torch.arange(data.shape[-1], device=breaks.device) > 0)
 
 
 def require_restartable(memories: list[Any], data: TensorDictBase, starts: Tensor) -> None:

@@ -1,0 +1,36 @@
+"""The reverse scan behind every value estimator."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import backends
+
+
+def reverse_scan(terms: Tensor, decay: Tensor, axis: int) -> Tensor:
+    """Return `out[t] = terms[t] + decay[t] * out[t + 1]` along `axis`, with 0 after the last place.
+
+    Both are float32 or float64, of one shape. Nothing passes a decay of 0, not even NaN.
+    """
+    needs_gradient = torch.is_grad_enabled() and (terms.requires_grad or decay.requires_grad)
+    if needs_gradient or not backends.can_loop(terms, decay):
+        return _by_doubling(terms, decay, axis)
+    shape = math.prod(terms.shape[:axis]), terms.shape[axis], math.prod(terms.shape[axis + 1 :])
+    out = terms.clone(memory_format=torch.contiguous_format).detach()
+    factors = decay.detach().contiguous()
+    backends.load("numba").reverse_scan(out.numpy().reshape(shape), factors.numpy().reshape(shape))
+    return out
+
+
+def _by_doubling(terms: Tensor, decay: Tensor, axis: int) -> Tensor:
+    """Each round doubles how far a place has summed, so it takes `log2(length)` rounds and no host sync."""
+    length, reach = terms.shape[axis], 1
+    while reach < length:
+        rest = length - reach
+        head, weight = terms.narrow(axis, 0, rest), decay.narrow(axis, 0, rest)
+        later = torch.where(weight != 0, terms.narrow(axis, reach, rest), 0)
+        terms = torch.cat([head + weight * later, terms.narrow(axis, rest, reach)], axis)
+        decay = torch.cat([weight * decay.narrow(axis, reach, rest), decay.narrow(axis, rest, reach)], axis)
+        reach *= 2
+    return terms

@@ -1,0 +1,284 @@
+"""Gets the value of each observation and next observation from an estimator's critic.
+
+There are two routes: one pass with the next observations inserted, or two passes. Batches and values are in
+the caller's layout.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from math import prod
+from typing import TypeAlias, TypeVar
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase, skip_existing
+from torch import Tensor
+from torchrl.envs import step_mdp
+from torchrl.modules import set_recurrent_mode
+from torchrl.objectives import hold_out_net
+from torchrl.objectives.value import ValueEstimatorBase
+
+from .._versions import with_params
+from ..errors import ShapeError
+from ..excluded import any_agent, keep
+from ..keys import join, label
+from ..nested import rows_differ, stacked, take
+from ..time.fragments import Fragments
+from ..values import is_free_to_read
+from .batch.junk import without_padding_junk
+from .networks import known
+from .networks.recurrent import in_time_order
+
+Params: TypeAlias = TensorDictBase | None
+Values = tuple[Tensor, Tensor]
+Critic = Callable[[TensorDictBase], Tensor]
+_Result = TypeVar("_Result")
+
+
+def needs_order(network: TensorDictModuleBase | None) -> bool:
+    """Whether we restart `network` at each fragment. One that reads ahead has no state to restart from."""
+    return bool(known.memories(network)) and not known.is_bidirectional(network)
+
+
+def values(
+    estimator: ValueEstimatorBase,
+    batch: TensorDictBase,
+    fragments: Fragments,
+    cuts: Tensor,
+    params: Params = None,
+    next_params: Params = None,
+) -> Values:
+    """The values of the observations under `params`, and of the next ones under `next_params`.
+
+    `cuts [*batch]` are the steps at which a return stops even if they are not done.
+    """
+    network = estimator.value_network
+    if needs_order(network):
+        route = partial(_recurrent, estimator, fragments)
+    elif estimator.shifted:
+        route = partial(_shifted, estimator, fragments, cuts)
+    else:
+        route = partial(_unshifted, estimator, fragments.axis)
+
+    def evaluate(data: TensorDictBase) -> Values:
+        with _using(params, network):
+            found = route(data)
+        if next_params is None or next_params is params:
+            return found
+        with _using(next_params, network):
+            return found[0], route(data)[1]
+
+    return _despite_padding(evaluate, network, _inputs(estimator, batch), fragments.valid)
+
+
+def next_values(
+    estimator: ValueEstimatorBase, batch: TensorDictBase, fragments: Fragments, params: Params
+) -> Tensor:
+    """The values of the next observations alone, for `value_estimate`."""
+    network = estimator.value_network
+    if needs_order(network):
+        data = _inputs(estimator, batch)
+        evaluate = lambda x: _recurrent(estimator, fragments, x, only_next=True)[1]  # noqa: E731
+    else:
+        data, evaluate = step_mdp(batch, keep_other=False), partial(_call, estimator)
+    with _using(params, network):
+        return _despite_padding(evaluate, network, data, fragments.valid)
+
+
+def _using(params: Params, network: TensorDictModuleBase) -> AbstractContextManager[object]:
+    """A context in which `network` has `params`, or else its own with no gradient."""
+    if params is not None:
+        return with_params(params, network)
+    return hold_out_net(network) if torch.is_grad_enabled() else nullcontext()
+
+
+def _inputs(estimator: ValueEstimatorBase, batch: TensorDictBase) -> TensorDictBase:
+    keys, wanted = estimator.tensor_keys, [*estimator.value_network.in_keys]
+    if skip_existing() and keys.value in batch and join("next", keys.value) in batch:
+        wanted.append(keys.value)
+    after = [join("next", key) for key in (*wanted, keys.done, keys.terminated)]
+    return batch.select(*wanted, *after, "step_count", strict=False)
+
+
+def _despite_padding(
+    evaluate: Callable[[TensorDictBase], _Result],
+    network: TensorDictModuleBase,
+    data: TensorDictBase,
+    valid: Tensor | None,
+) -> _Result:
+    """An unknown network gets the padding as it is, and zeros only if it cannot run on that."""
+    if valid is None:
+        return evaluate(data)
+    is_known = known.is_known(network)
+    try:
+        return evaluate(without_padding_junk(data, valid, is_known))
+    except (IndexError, RuntimeError):  # a fault that is not the padding's comes again
+        if is_known:
+            raise
+    return evaluate(without_padding_junk(data, valid, is_known=True))
+
+
+def _call(estimator: ValueEstimatorBase, data: TensorDictBase) -> Tensor:
+    out, key = estimator.value_network(data := data.copy()), estimator.tensor_keys.value
+    if (value := (out if isinstance(out, TensorDictBase) else data).get(key, None)) is None:
+        raise ShapeError(
+            f"The critic wrote no {label(key)}.", fix="Name its output with set_keys(value=...)."
+        )
+    return value
+
+
+def _chunking(estimator: ValueEstimatorBase) -> tuple[int | None, int | None]:
+    return getattr(estimator, "num_chunks", None), getattr(estimator, "value_chunk_size", None)
+
+
+def _call_in_chunks(estimator: ValueEstimatorBase, data: TensorDictBase, dim: int | None = None) -> Tensor:
+    count, size = _chunking(estimator)
+    if count is None and size is None:
+        return _call(estimator, data)
+    dim = estimator.value_chunk_dim if dim is None else dim
+    if not -data.ndim <= dim < data.ndim:
+        raise ShapeError(
+            f"value_chunk_dim={dim} is out of bounds for batch size {list(data.shape)}.",
+            fix="Pass one of its axes.",
+            entry="value_chunk_dim",
+        )
+    dim %= data.ndim
+    chunks = data.split(size, dim) if count is None else data.tensor_split(min(count, data.shape[dim]), dim)
+    return torch.cat([_call(estimator, chunk) for chunk in chunks], dim)
+
+
+def _now_and_next(
+    estimator: ValueEstimatorBase, data: TensorDictBase
+) -> tuple[TensorDictBase, TensorDictBase]:
+    keys = *estimator.value_network.in_keys, estimator.tensor_keys.value
+    now, after = data.select(*keys, strict=False), data["next"].select(*keys, strict=False)
+    if (is_init := now.get("is_init", None)) is not None:  # a network of the user's may restart there
+        after["is_init"] = is_init | after.get("is_init", False)
+    return now, after
+
+
+def _without_nan(after: TensorDictBase, now: TensorDictBase) -> TensorDictBase:
+    """NaN marks a next observation that was not stored. As in TorchRL, the step's own stands in for it."""
+    for key, tensor in list(stacked(after)):
+        own = now.get(key, None)
+        if own is None or own.shape != tensor.shape or not tensor.is_floating_point():
+            continue
+        if not is_free_to_read(tensor) or tensor.sum().isnan():
+            after[key] = torch.where(tensor.isnan(), own, tensor)
+    return after
+
+
+def _needs_next(keys: ValueEstimatorBase.default_keys, data: TensorDictBase, cuts: Tensor) -> Tensor:
+    """Bool `[*batch]`: a return stops here, and some agent bootstraps."""
+    batch, done = tuple(data.batch_size), data["next", keys.done].bool()
+    goes_on = ~data.get(("next", keys.terminated), done).bool()
+    truncated = done & goes_on.reshape(done.shape) if done.numel() == goes_on.numel() else done
+    return (any_agent(truncated, batch) | cuts) & any_agent(goes_on, batch)
+
+
+def _one_pass(
+    critic: Critic, now: TensorDictBase, after: TensorDictBase, slots: Tensor, axis: int, spare: int
+) -> Values:
+    """Run `critic` once, with the next observation inserted after each step of `slots` and after the last.
+
+    Each row grows by the same number of places, at least `spare`. Those left over hold zeros, and are marked
+    in `"is_init"` as a new episode.
+    """
+    batch, length, count = tuple(now.batch_size), now.shape[axis], now.numel()
+    step = torch.arange(count, device=slots.device).view(batch)
+    slots = slots.long().index_fill(axis, step.new_full((1,), length - 1), 1)
+    place = (slots + 1).cumsum(axis) - slots - 1
+    longer = max(length + spare, int(place.max()) + 2)
+    source = step.new_full((*batch[:axis], longer, *batch[axis + 1 :]), -1)
+    source = source.scatter(axis, place + slots, step + count).scatter(axis, place, step)
+
+    after = now.copy().update(_without_nan(after.select(*now.keys(True, True), strict=False), now))
+    data = take(torch.cat([now.reshape(-1), after.reshape(-1)]), 1, source.clamp(min=0))
+    for key, tensor in list(stacked(data)):
+        data[key] = keep(source >= 0, tensor, key == "is_init")
+    data.names = now.names if any(now.names) else None
+
+    value = critic(data)
+    place = place.reshape(batch + (1,) * (value.ndim - len(batch))).expand(batch + value.shape[len(batch) :])
+    return value.gather(axis, place), value.gather(axis, place + 1)
+
+
+def _shifted(
+    estimator: ValueEstimatorBase, fragments: Fragments, cuts: Tensor, data: TensorDictBase
+) -> Values:
+    slots = fragments.arrange(keep(fragments.valid, _needs_next(estimator.tensor_keys, data, cuts)))
+    now, after = _now_and_next(estimator, fragments.arrange(data))
+    critic = partial(_call_in_chunks, estimator, dim=None if fragments.order is None else 0)
+    spare = getattr(estimator, "shifted_budget", 1)
+    value, next_value = _one_pass(critic, now, after, slots, fragments.axis, spare)
+    return fragments.restore(value), fragments.restore(next_value)
+
+
+def _unshifted(estimator: ValueEstimatorBase, axis: int, data: TensorDictBase) -> Values:
+    """Two passes. If rows are independent, the second needs only the observations that the first lacked."""
+    network, (now, after) = estimator.value_network, _now_and_next(estimator, data)
+    is_row_wise, tensors = known.is_known(network), dict(stacked(now))
+    if is_row_wise and (missing := [join("next", key) for key in tensors if key not in after]):
+        raise _lacks(missing)
+    value = _call_in_chunks(estimator, now)
+    can_share = is_row_wise and not known.is_random(network) and _chunking(estimator) == (None, None)
+    pairs = [(tensor, after[key]) for key, tensor in tensors.items()] if can_share else []
+    if not pairs or not all(_are_comparable(*pair) for pair in pairs):
+        return value, _call_in_chunks(estimator, _without_nan(after, now))
+
+    count, stride = now.numel(), prod(now.shape[axis + 1 :])
+    is_new = torch.arange(count, device="cpu") >= count - stride
+    for own, following in pairs:
+        is_new[:-stride] |= rows_differ(
+            following.reshape(count, -1)[:-stride], own.reshape(count, -1)[stride:]
+        )
+    rows = is_new.nonzero()[:, 0]
+    found = _call(estimator, _without_nan(take(after, now.ndim, rows), take(now, now.ndim, rows)))
+    shared = value.reshape(count, *value.shape[now.ndim :]).roll(-stride, 0)
+    return value, shared.index_copy(0, rows, found).reshape(value.shape)
+
+
+def _are_comparable(own: Tensor, following: Tensor) -> bool:
+    is_alike = own.shape == following.shape and own.dtype == following.dtype
+    return is_alike and is_free_to_read(own) and not (own.requires_grad or following.requires_grad)
+
+
+def _lacks(keys: list[NestedKey]) -> ShapeError:
+    return ShapeError(
+        f"The batch has no {', '.join(map(label, keys))}, which the critic needs for the next values.",
+        fix="Store it, or pass shifted=True to the estimator.",
+        entry=label(keys[0]),
+    )
+
+
+def _recurrent(
+    estimator: ValueEstimatorBase, fragments: Fragments, data: TensorDictBase, only_next: bool = False
+) -> Values:
+    """Run a critic from the stored state of each fragment, with time last."""
+    network, critic = estimator.value_network, partial(_call, estimator)
+    rows, starts, valid, restore = in_time_order(network, data, fragments)
+    (now, after), memories = _now_and_next(estimator, rows), known.memories(network)
+    states = known.state_keys(memories)
+    lacks_next = any(key in now and key not in after for key in network.in_keys if key not in states)
+    # One pass is cheaper, but its extra places would show in a module that mixes along time on its own.
+    # Counting those places is a host sync too.
+    is_cheaper = known.is_known(network) and not fragments.is_on_device
+    with set_recurrent_mode(True):
+        if estimator.shifted or is_cheaper or known.stateless(memories) or lacks_next:
+            ends = starts.roll(-1, -1)
+            if valid is not None:  # a state may run on into padding, but a next value must not come from it
+                ends = valid & (ends | (valid.flip(-1).cumsum(-1).flip(-1) == 1))
+            slots = ends & _needs_next(estimator.tensor_keys, rows, ends) if estimator.shifted else ends
+            after["is_init"] = torch.zeros_like(now["is_init"])
+            value, next_value = _one_pass(critic, now, after, slots, rows.ndim - 1, 1)
+        else:
+            # The stored next states may be stale or blank, so take one step from the stored states.
+            with set_recurrent_mode(False):
+                first = now.exclude(estimator.tensor_keys.value)
+                stepped = network(first.set("is_init", torch.zeros_like(now["is_init"])))
+            after = _without_nan(after, now).set("is_init", now["is_init"])
+            after.update({key: stepped[at] if at in stepped else rows[at] for key, at in states.items()})
+            next_value = critic(after)
+            value = next_value if only_next else critic(now)
+    return restore(value), restore(next_value)
