@@ -16,15 +16,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 from torchrl.objectives.value import GAE
 
-from torchrl_shapes import _upstream, wrap
+from torchrl_shapes import _compat, wrap
 
 from .objectives.cases import LOSSES, Case
 from .versions import since
 
 
 def test_in_transform():
-    seen = [_upstream.in_transform()]
-    torch.vmap(lambda x: seen.append(_upstream.in_transform()) or x)(torch.zeros(1))
+    seen = [_compat.in_transform()]
+    torch.vmap(lambda x: seen.append(_compat.in_transform()) or x)(torch.zeros(1))
     assert seen == [False, True]
 
 
@@ -32,10 +32,10 @@ def test_are_plain():
     x, seen = torch.ones(2), []
 
     def look(tensor):
-        seen.append(_upstream.are_plain(tensor))
+        seen.append(_compat.are_plain(tensor))
         return tensor + 1
 
-    assert _upstream.are_plain(x, torch.nn.Parameter(x), None)
+    assert _compat.are_plain(x, torch.nn.Parameter(x), None)
     torch.vmap(look)(x)
     torch.jit.trace(look, x, check_trace=False)
     make_fx(look)(x)
@@ -52,7 +52,7 @@ def test_has_values():
     x, seen = torch.ones(2), []
 
     def look(tensor):
-        seen.append(_upstream.has_values(tensor))
+        seen.append(_compat.has_values(tensor))
         return tensor + 1
 
     torch.jit.trace(look, x, check_trace=False)
@@ -69,21 +69,21 @@ def test_has_values():
 
 def test_version():
     tensor = torch.zeros(1)
-    before = _upstream.version(tensor)
-    assert _upstream.version(tensor.add_(1)) > before
+    before = _compat.version(tensor)
+    assert _compat.version(tensor.add_(1)) > before
     with torch.inference_mode():
-        assert _upstream.version(torch.zeros(1)) == 0
+        assert _compat.version(torch.zeros(1)) == 0
 
 
 @since(0, 14, why="these methods")
 @pytest.mark.parametrize(
     ("name", "parameters"),
     [
-        (_upstream.LOG_WEIGHT, ["tensordict", "adv_shape"]),
-        (_upstream.ENTROPY, ["dist", "adv_shape"]),
-        (_upstream.CRITIC_INPUTS, ["target_return", "state_value", "old_state_value"]),
-        (_upstream.STANDARDIZE, ["advantage", "tensordict"]),
-        (_upstream.SCALE, ["advantage", "tensordict", "update"]),
+        (_compat.LOG_WEIGHT, ["tensordict", "adv_shape"]),
+        (_compat.ENTROPY, ["dist", "adv_shape"]),
+        (_compat.CRITIC_INPUTS, ["target_return", "state_value", "old_state_value"]),
+        (_compat.STANDARDIZE, ["advantage", "tensordict"]),
+        (_compat.SCALE, ["advantage", "tensordict", "update"]),
     ],
 )
 def test_ppo_methods(name, parameters):
@@ -91,43 +91,43 @@ def test_ppo_methods(name, parameters):
 
 
 def test_attributes():
-    low, high = getattr(Case("ClipPPO").loss(clip_epsilon=0.5), _upstream.CLIP_BOUNDS)
+    low, high = getattr(Case("ClipPPO").loss(clip_epsilon=0.5), _compat.CLIP_BOUNDS)
     assert (low.exp().item(), high.exp().item()) == pytest.approx((0.5, 1.5))
-    for name, attribute in (("SAC", _upstream.SAC_ENSEMBLE), ("IQL", _upstream.IQL_ENSEMBLE)):
+    for name, attribute in (("SAC", _compat.SAC_ENSEMBLE), ("IQL", _compat.IQL_ENSEMBLE)):
         case = Case(name)
         loss = case.loss()
         assert getattr(loss, attribute)(
             case.batch.select("observation"), loss.qvalue_network_params
         ).shape == (2, 6)
     assert {"data", "params", "next_params", "single_call"} <= set(
-        inspect.signature(getattr(GAE, _upstream.VALUES)).parameters
+        inspect.signature(getattr(GAE, _compat.VALUES)).parameters
     )
 
 
 def test_has_hooks():
     module = torch.nn.Identity()
-    assert not _upstream.has_hooks(module)
+    assert not _compat.has_hooks(module)
     for register in (module.register_forward_hook, module.register_forward_pre_hook):
         with register(print):
-            assert _upstream.has_hooks(module)
+            assert _compat.has_hooks(module)
 
 
 def test_inner_env():
     pole, game = gymnasium.make("CartPole-v1"), tictactoe_v3.env()
-    assert _upstream.inner_env(torchrl.envs.GymWrapper(pole)) is pole
-    assert _upstream.inner_env(torchrl.envs.PettingZooWrapper(game, use_mask=True)) is game
+    assert _compat.inner_env(torchrl.envs.GymWrapper(pole)) is pole
+    assert _compat.inner_env(torchrl.envs.PettingZooWrapper(game, use_mask=True)) is game
 
 
 def test_uncompiled():
     module = torch.nn.Identity()
-    assert _upstream.uncompiled(torch.compile(module)) is module is _upstream.uncompiled(module)
+    assert _compat.uncompiled(torch.compile(module)) is module is _compat.uncompiled(module)
 
 
 def test_every_private_upstream_name_that_we_use_is_listed():
     masked = torchrl.modules.MaskedCategorical(torch.zeros(2), mask=torch.ones(2, dtype=torch.bool))
     things = [torch, torch.zeros(1), masked, Case("DQN").batch, GAE(gamma=1, lmbda=1, value_network=None)]
     theirs = {name for thing in (*things, *(Case(name).loss() for name in LOSSES)) for name in dir(thing)}
-    source = Path(_upstream.__file__)
+    source = Path(_compat.__file__)
     nodes = [node for path in source.parent.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     members = [member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body]
     names = [getattr(node, field, None) for node in nodes for field in ("attr", "value")]
@@ -139,42 +139,42 @@ def test_every_private_upstream_name_that_we_use_is_listed():
     used -= {"_data", "_indices", "_log_probs", "_permute", "_repr_html_", "_tensor"}
     assert "_log_weight" in used & theirs
     assert [name for name in used & theirs if not re.search(rf"\b{name}\b", source.read_text())] == []
-    assert set(_upstream.CATEGORICAL_STATE) <= set(dir(masked))
+    assert set(_compat.CATEGORICAL_STATE) <= set(dir(masked))
 
 
 @since(0, 14, why="that method")
 def test_a_hook_whose_method_has_gone_is_an_error():
-    later = type("LaterPPO", (torchrl.objectives.ClipPPOLoss,), {_upstream.STANDARDIZE: None})
+    later = type("LaterPPO", (torchrl.objectives.ClipPPOLoss,), {_compat.STANDARDIZE: None})
     case = Case("ClipPPO")
-    with pytest.raises(RuntimeError, match=f"has no {_upstream.STANDARDIZE}"):
+    with pytest.raises(RuntimeError, match=f"has no {_compat.STANDARDIZE}"):
         wrap(later(case.actor({}), case.net(1, "state_value", {})))
 
 
 @since(0, 13, why="these methods")
 def test_the_estimators_private_names():
     gae = GAE(gamma=1, lmbda=1, value_network=None)
-    assert gae.tensor_keys is getattr(gae, _upstream.TENSOR_KEYS)
-    assert list(inspect.signature(getattr(gae, _upstream.NORMALIZE)).parameters)[:2] == ["adv", "valid"]
+    assert gae.tensor_keys is getattr(gae, _compat.TENSOR_KEYS)
+    assert list(inspect.signature(getattr(gae, _compat.NORMALIZE)).parameters)[:2] == ["adv", "valid"]
     assert {"tensordict", "mask"} <= set(
-        inspect.signature(getattr(Case("DQN").loss(), _upstream.REDUCE)).parameters
+        inspect.signature(getattr(Case("DQN").loss(), _compat.REDUCE)).parameters
     )
 
 
 def test_facts_about_tensors_and_distributions():
     parameter, probs = torch.nn.Parameter(torch.ones(2)), torch.tensor([1.0, 0.0])
-    assert [_upstream.is_parameter(x) for x in (parameter, parameter[:1], parameter * 1)] == [
+    assert [_compat.is_parameter(x) for x in (parameter, parameter[:1], parameter * 1)] == [
         True,
         True,
         False,
     ]
-    assert _upstream.given_probs(torch.distributions.Categorical(probs=probs)).equal(probs)
-    assert _upstream.given_probs(torch.distributions.Categorical(logits=probs)) is None
+    assert _compat.given_probs(torch.distributions.Categorical(probs=probs)).equal(probs)
+    assert _compat.given_probs(torch.distributions.Categorical(logits=probs)) is None
     with torch.autograd.forward_ad.dual_level():
-        assert _upstream.in_forward_mode()
-    assert not _upstream.in_forward_mode()
+        assert _compat.in_forward_mode()
+    assert not _compat.in_forward_mode()
 
 
 def test_the_hooks_of_environments():
-    masks = inspect.signature(getattr(torchrl.envs.PettingZooWrapper, _upstream.PETTINGZOO_MASKS))
+    masks = inspect.signature(getattr(torchrl.envs.PettingZooWrapper, _compat.PETTINGZOO_MASKS))
     assert list(masks.parameters) == ["self", "td", "observation_dict", "info_dict"]
-    assert all(callable(getattr(torchrl.envs.Transform, name)) for name in _upstream.TRANSFORM_HOOKS)
+    assert all(callable(getattr(torchrl.envs.Transform, name)) for name in _compat.TRANSFORM_HOOKS)

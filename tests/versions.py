@@ -1,6 +1,6 @@
 import pytest
 
-from torchrl_shapes._versions import VERSION
+from torchrl_shapes._compat import VERSION
 
 
 def since(*version, why):

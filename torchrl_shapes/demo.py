@@ -34,7 +34,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import MaskedCategorical, ReadActionMask, wrap
-from torchrl_shapes._versions import COLLECTOR_OPTIONS
+from torchrl_shapes._compat import COLLECTOR_OPTIONS
 
 try:
     import gymnasium

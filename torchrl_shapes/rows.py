@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import kernels, values
-from ._upstream import is_parameter, version
-from ._versions import refuse_in_plain_loss
+from ._compat import is_parameter, refuse_in_plain_loss, version
 from .errors import ShapeError, ShapeWarning
 from .kernels import bits, reference
 from .shapes import Shape, pair, read_action

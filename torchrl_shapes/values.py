@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ._upstream import has_values
+from ._compat import has_values
 from .errors import ShapeError
 
 SOFT_TARGETS = "For a probability or weight on each action, use masked_cross_entropy."

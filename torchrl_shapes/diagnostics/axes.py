@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from tensordict import TensorDictBase
 from torchrl.objectives import KLPENPPOLoss
 
+from .._tensors import join, label
 from ..errors import ShapeError
-from ..keys import join, label
 from ..objectives.probe import Shaped
 from ..shapes import Shape, squeezed
 from .report import Finding

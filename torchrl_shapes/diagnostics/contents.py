@@ -8,8 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from .. import values
-from ..excluded import any_agent
-from ..keys import label
+from .._tensors import any_agent, label
 from ..shapes import squeezed
 from .report import Finding
 from .sandbox import tensors

@@ -10,9 +10,8 @@ from torch import Tensor
 from torchrl.data import OneHot
 
 from .. import values
+from .._tensors import keep, label, parts
 from ..errors import ShapeError
-from ..excluded import keep
-from ..keys import label, parts
 from ..objectives.probe import Choices, Head
 from ..shapes import squeezed
 from ..transforms import Space, to_mask

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 
 from .. import values
-from ..keys import label
+from .._tensors import label
 from .report import Finding, Unexamined
 from .sandbox import tensors
 

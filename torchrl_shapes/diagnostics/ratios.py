@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import values
-from ..excluded import any_agent
-from ..keys import label
+from .._tensors import any_agent, label
 from .report import Finding, Unexamined
 from .sandbox import isolated
 from .subject import Subject

@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from ..keys import join, label
+from .._tensors import join, label
 from .report import Finding
 from .sandbox import attempt, describe, outcome, tensors
 from .subject import Actions, Subject, is_index_list

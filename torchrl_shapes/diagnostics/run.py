@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from .._upstream import uncompiled
-from ..nested import dense
+from .._compat import uncompiled
+from .._tensors import dense
 from ..objectives import probe
 from ..shapes import Shape
 from ..transforms import base_env, holds_others

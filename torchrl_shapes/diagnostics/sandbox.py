@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from ..keys import label
-from ..nested import as_tensor, stacked
+from .._tensors import as_tensor, label, stacked
 
 
 @contextmanager

@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 from torchrl.data import Bounded, OneHot
 
-from ..excluded import any_agent
-from ..keys import label
+from .._tensors import any_agent, label
 from ..objectives.probe import Head
 from ..shapes import Shape, squeezed
 from ..transforms import Space, own_inverses

@@ -8,8 +8,8 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import OneHot
 
+from .._tensors import join, parts
 from ..errors import ShapeError
-from ..keys import join, parts
 from ..objectives import wrap
 from ..objectives.probe import Head, Probe, is_wrapped, unwrap
 from ..shapes import squeezed

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
+from .._tensors import PADDING, join, label
 from ..errors import ShapeError
-from ..keys import PADDING, join, label
 from ..time.timeline import find_timeline
 from .report import Finding
 from .subject import Subject

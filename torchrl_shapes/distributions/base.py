@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from .. import values
-from .._upstream import in_forward_mode, in_transform
+from .._compat import in_forward_mode, in_transform
 from ..errors import ShapeError
 from ..kernels import backends, backward_passes
 from ..rows import Rows

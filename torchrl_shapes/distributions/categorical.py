@@ -14,8 +14,8 @@ from ..errors import ShapeError
 from ..functional import align_index
 from ..rows import Rows, require_tensors
 from ..shapes import pair
-from ..temperature import apply_temperature
 from .base import MaskedDistribution, OnEmpty
+from .temperature import apply_temperature
 
 
 class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):

@@ -11,8 +11,8 @@ from torch.distributions import constraints
 from .. import values
 from ..errors import ShapeError
 from ..rows import Rows, require_tensors
-from ..temperature import apply_temperature
 from .base import MaskedDistribution, OnEmpty
+from .temperature import apply_temperature
 
 
 class MaskedMultiCategorical(MaskedDistribution):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._upstream import are_plain
+from .._compat import are_plain
 from . import backends, reference
 from .operands import Operands, savable, unflat
 

@@ -19,11 +19,9 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import hold_out_net
 from torchrl.objectives.value import ValueEstimatorBase
 
-from .._versions import with_params
+from .._compat import with_params
+from .._tensors import any_agent, join, keep, label, rows_differ, stacked, take
 from ..errors import ShapeError
-from ..excluded import any_agent, keep
-from ..keys import join, label
-from ..nested import rows_differ, stacked, take
 from ..time.fragments import Fragments
 from ..values import is_free_to_read
 from .batch.junk import without_padding_junk

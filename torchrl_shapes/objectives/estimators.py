@@ -21,12 +21,10 @@ from torchrl.objectives.value import (
     VTrace,
 )
 
-from .. import _upstream, _versions
-from .._versions import MultiAgentGAE
+from .. import _compat
+from .._compat import MultiAgentGAE
+from .._tensors import PADDING, dense, join, keep, label, spread
 from ..errors import ShapeError
-from ..excluded import keep, spread
-from ..keys import PADDING, join, label
-from ..nested import dense
 from ..shapes import Shape, squeezed
 from ..time.evidence import DONE
 from ..time.fragments import Fragments, fragments_of, unordered
@@ -61,7 +59,7 @@ class Steps:
     def __init__(
         self, estimator: ValueEstimatorBase, batch: TensorDictBase, time_dim: int | None, shifted: bool
     ) -> None:
-        _versions.refuse_unknown_arguments(estimator)
+        _compat.refuse_unknown_arguments(estimator)
         self.estimator, self.batch, keys = estimator, dense(batch), estimator.tensor_keys
         self.reward_key, self.done_key = join("next", keys.reward), join("next", keys.done)
         self.terminated_key, self.next_value_key = join("next", keys.terminated), join("next", keys.value)
@@ -91,8 +89,8 @@ class Steps:
         if estimator.value_network is None:
             return {key: self.stored(key) for key in keys}
         params = None if params is None else params.detach()
-        if _overrides(estimator, _upstream.VALUES):
-            found = _versions.call_value_nets(estimator, self.batch.copy(), params, target_params)
+        if _overrides(estimator, _compat.VALUES):
+            found = _compat.call_value_nets(estimator, self.batch.copy(), params, target_params)
         else:
             found = critic.values(estimator, self.batch, self.fragments, self.cuts, params, target_params)
         return {keys[0]: found[0], keys[1]: found[1].detach()}
@@ -107,8 +105,8 @@ class Steps:
         estimator, batch, size = self.estimator, self.batch, tuple(self.batch.batch_size)
         keys, done = estimator.tensor_keys, batch[self.done_key].bool()
         signals = batch[self.reward_key], done, batch.get(self.terminated_key, done).bool()
-        if values and _overrides(estimator, _upstream.SIGNALS):
-            signals = getattr(estimator, _upstream.SIGNALS)(*signals, next(iter(values.values())))
+        if values and _overrides(estimator, _compat.SIGNALS):
+            signals = getattr(estimator, _compat.SIGNALS)(*signals, next(iter(values.values())))
         found = dict(zip((self.reward_key, self.done_key, self.terminated_key), signals, strict=True))
         optional = [keys.steps_to_next_obs] + [_TRUNCATED] * getattr(estimator, "auto_reset_env", False)
         found |= {key: x for key in optional if (x := batch.get(key, None)) is not None}
@@ -170,7 +168,7 @@ class Steps:
 
     def standardized(self, tensor: Tensor, floor: float) -> Tensor:
         """Standard scores over the valid steps: within any groups, and in `MultiAgentGAE` for each agent."""
-        dims, groups = list(range(tensor.ndim)), _versions.group_ids(self.estimator, self.batch)
+        dims, groups = list(range(tensor.ndim)), _compat.group_ids(self.estimator, self.batch)
         own = dims.pop(self.estimator.agent_dim) if isinstance(self.estimator, MultiAgentGAE) else None
         if groups is None:
             return maths.standardize(self.valid, tensor, dims, floor)
@@ -271,10 +269,8 @@ def _results(steps: Steps, params: Params, target_params: Params) -> dict[Nested
     elif isinstance(estimator, GAE):
         steps.align(values)
         advantage, target = _gae(steps, estimator.auto_reset_env)
-        if estimator.average_gae and _overrides(estimator, _upstream.NORMALIZE):
-            advantage = keep(
-                steps.valid, _versions.normalized(estimator, advantage, steps.valid, steps.batch)
-            )
+        if estimator.average_gae and _overrides(estimator, _compat.NORMALIZE):
+            advantage = keep(steps.valid, _compat.normalized(estimator, advantage, steps.valid, steps.batch))
         elif estimator.average_gae:
             advantage = steps.standardized(advantage, 1e-4)
     else:
@@ -315,7 +311,7 @@ class OwnEstimates:
         with torch.set_grad_enabled(self.differentiable), skipping, recurrent.explaining():
             results = _results(steps, params, target_params)
         # Every step has a value now, whichever steps an earlier estimate dropped.
-        is_marked = (self.shifted and _versions.HAS_SHIFTED_BUDGET) or _SHIFTED_VALID in tensordict
+        is_marked = (self.shifted and _compat.HAS_SHIFTED_BUDGET) or _SHIFTED_VALID in tensordict
         if self.value_network is not None and is_marked:
             results[_SHIFTED_VALID] = keep(steps.fragments.valid, torch.ones_like(steps.cuts))
         for key, result in results.items():
@@ -335,7 +331,7 @@ class OwnEstimates:
         value, after = critic.values(self, steps.batch, steps.fragments, steps.cuts, params, next_params)
         steps.align({self.tensor_keys.value: value, steps.next_value_key: after.detach()})
         data.update(steps.signals)
-        return _versions.value_results(
+        return _compat.value_results(
             steps.signals[self.tensor_keys.value], steps.signals[steps.next_value_key]
         )
 
@@ -352,8 +348,8 @@ class _OwnTD(OwnEstimates):
         steps = Steps(self, tensordict, time_dim, shifted=False)
         if 0 in tensordict.batch_size:
             return steps.zeros()
-        if next_value is None and _overrides(self, _upstream.NEXT_VALUE):
-            next_value = getattr(self, _upstream.NEXT_VALUE)(steps.batch, target_params, kwargs=kwargs)
+        if next_value is None and _overrides(self, _compat.NEXT_VALUE):
+            next_value = getattr(self, _compat.NEXT_VALUE)(steps.batch, target_params, kwargs=kwargs)
         elif next_value is None and self.value_network is None:
             next_value = steps.stored(steps.next_value_key)
         elif next_value is None:
@@ -431,7 +427,7 @@ def _as_torchrl_reads(
 
 @builder.register(ValueEstimatorBase)
 def _wrapped_estimator(cls: type) -> type:
-    if names := [name for name in _upstream.ESTIMATOR_HELPERS if not is_torchrls(getattr(cls, name, GAE))]:
+    if names := [name for name in _compat.ESTIMATOR_HELPERS if not is_torchrls(getattr(cls, name, GAE))]:
         raise ShapeError(
             f"{cls.__name__} overrides {', '.join(names)}, which a wrapped estimator does not call.",
             fix="Make the change in `forward`, around a call of `super().forward`.",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..excluded import keep, spread
+from .._tensors import keep, spread
 from ..kernels import reverse_scan
 
 
@@ -24,7 +24,7 @@ def mean(valid: Tensor | None, tensor: Tensor, dims: Sequence[int] | None = None
         return tensor.mean()
     used = torch.ones_like(tensor, dtype=torch.bool) if valid is None else spread(valid, tensor)
     total, count = (
-        x.sum() if dims is None else x.sum(dims, keepdim=True)
+        x.sum() if dims is None else x.sum([*dims], keepdim=True)
         for x in (widened(keep(valid, tensor)), used.expand(tensor.shape))
     )
     result = total / (count - less).clamp_min(1)

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
-from .._versions import can_wrap
+from .._compat import can_wrap
+from .._tensors import PADDING, join, keep, parts
 from ..distributions import MaskedCategorical, MaskedOneHotCategorical
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
-from ..excluded import keep
-from ..keys import PADDING, join, parts
 from ..shapes import Shape
 from .batch.actions import stored_action
 from .batch.aligned import align

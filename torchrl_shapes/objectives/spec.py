@@ -6,8 +6,8 @@ from typing import Any
 
 from tensordict import NestedKey
 
+from .._tensors import join
 from ..errors import ShapeError
-from ..keys import join
 
 Networks = str | Sequence[str] | Mapping[str, NestedKey]
 

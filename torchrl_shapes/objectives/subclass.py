@@ -3,7 +3,7 @@
 from functools import cache, singledispatch
 from typing import Any
 
-from .._versions import require_wrappable
+from .._compat import require_wrappable
 
 
 class Wrapped:

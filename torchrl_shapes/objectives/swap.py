@@ -9,8 +9,7 @@ import torchrl
 from tensordict import is_tensor_collection
 from tensordict.nn import dispatch
 
-from .._upstream import TENSOR_KEYS
-from .._versions import existing
+from .._compat import TENSOR_KEYS, existing
 
 # Called as `hook(self, method, *args, **kwargs)` in place of `method(self, *args, **kwargs)`.
 Hook = Callable[..., Any]

@@ -6,7 +6,7 @@ import torchrl.objectives
 from tensordict import NestedKey
 from torch import nn
 
-from .._versions import exists
+from .._compat import exists
 from . import estimators, losses
 from .spec import LossSpec
 from .subclass import Wrapped, wrapped_class

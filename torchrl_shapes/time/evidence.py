@@ -18,10 +18,8 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from ..keys import PADDING
-from ..nested import as_tensor, lookup, rows_differ, rows_with
+from .._tensors import PADDING, as_tensor, lookup, rows_differ, rows_with, to_device, to_host
 from ..shapes import Shape, squeezed
-from ..transfers import to_device, to_host
 
 TRAJ_IDS = ("collector", "traj_ids")
 MASK = PADDING

@@ -7,10 +7,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from ..excluded import any_agent
-from ..keys import PADDING
-from ..nested import lookup, take
-from ..transfers import to_device, to_host
+from .._tensors import PADDING, any_agent, lookup, take, to_device, to_host
 from ..values import may_check
 from .evidence import DONE, TRAJ_IDS
 from .timeline import Timeline, find_timeline
@@ -95,7 +92,7 @@ def fragments_of(
     found = None if with_follows or done_key != DONE else _as_collected(batch, time_dim)
     if found is None:
         found = _of_timeline(find_timeline(batch, time_dim, done_key=done_key), with_follows)
-    return Fragments(*[to_device(x, device) if isinstance(x, Tensor) else x for x in found])
+    return Fragments._make([to_device(x, device) if isinstance(x, Tensor) else x for x in found])
 
 
 def _of_sequences(batch: TensorDictBase) -> Fragments:
@@ -122,8 +119,8 @@ def _as_collected(batch: TensorDictBase, time_dim: int | None) -> Fragments | No
     if not all(isinstance(x, Tensor) and x.numel() and not x.is_floating_point() for x in entries):
         return None
     ids, count, flags, *masks = (x.numpy().reshape(*size, -1).swapaxes(0, axis) for x in to_host(entries))
-    ids, count, done = ids[..., 0], count[..., 0], flags.all(-1)
-    valid = masks[0].any(-1) if masks else np.ones_like(done)
+    ids, count, done = ids[..., 0], count[..., 0], np.asarray(flags.all(-1))
+    valid = np.asarray(masks[0].any(-1)) if masks else np.ones_like(done)
     is_open = valid[:-1] & valid[1:] & ~done[:-1]
     agree = (ids[1:] == ids[:-1]) & (count[1:] == count[:-1] + 1)
     # After padding, a trajectory may resume.
@@ -131,8 +128,8 @@ def _as_collected(batch: TensorDictBase, time_dim: int | None) -> Fragments | No
         return None
     ends = valid.copy("K")
     ends[:-1] &= ~is_open
-    real, *rest = (torch.from_numpy(x.swapaxes(0, axis)) for x in (valid, done, ends))
-    return Fragments(axis, None if valid.all() else real, *rest)
+    real, is_done, is_end = (torch.from_numpy(x.swapaxes(0, axis)) for x in (valid, done, ends))
+    return Fragments(axis, None if valid.all() else real, is_done, is_end)
 
 
 def _of_timeline(timeline: Timeline, with_follows: bool) -> Fragments:

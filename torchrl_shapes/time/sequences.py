@@ -11,8 +11,8 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
+from .._tensors import as_tensor, leading_dims, leaves, lookup, take_rows
 from ..errors import ShapeError
-from ..nested import as_tensor, leading_dims, leaves, lookup, take_rows
 from .evidence import DONE, MASK, TRAJ_IDS
 from .fragments import SOURCE
 from .timeline import find_timeline

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from .._tensors import leading_dims, leaves, lookup, take_rows
 from ..errors import ShapeError
-from ..nested import leading_dims, leaves, lookup, take_rows
 from .evidence import DONE
 from .timeline import find_timeline
 

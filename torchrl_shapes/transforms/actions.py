@@ -8,8 +8,8 @@ from tensordict import NestedKey, TensorDictBase
 from torchrl.data import OneHot
 from torchrl.envs import EnvBase, Transform
 
+from .._tensors import label
 from ..errors import ShapeError, ShapeWarning
-from ..keys import label
 from ..values import read_index, refuse_out_of_range
 from .spaces import Space
 

@@ -11,7 +11,7 @@ from torchrl.envs import (
     TransformedEnv,
 )
 
-from .._upstream import inner_env
+from .._compat import inner_env
 
 USE_DISABLED = "Pass GymWrapper a vector environment built with autoreset_mode=AutoresetMode.DISABLED."
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._tensors import label
 from ..errors import ShapeError
-from ..keys import label
 from ..shapes import Shape, squeezed
 from ..values import read_mask
 from .spaces import Space

@@ -11,9 +11,9 @@ from tensordict import NestedKey
 from torchrl.data import MultiOneHot, OneHot, Stacked
 from torchrl.envs import EnvBase, GymWrapper, PettingZooWrapper
 
-from .._versions import require
+from .._compat import require
+from .._tensors import label, parts
 from ..errors import ShapeError
-from ..keys import label, parts
 from .environments import USE_DISABLED, resets_itself
 
 _KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Tuple", "Dict")

@@ -10,9 +10,9 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase
 from torchrl.envs import PettingZooWrapper
 
-from .._upstream import PETTINGZOO_MASKS, inner_env
+from .._compat import PETTINGZOO_MASKS, inner_env
+from .._tensors import parts
 from ..errors import ShapeError
-from ..keys import parts
 from .forms import to_mask
 from .spaces import Space, find_space
 

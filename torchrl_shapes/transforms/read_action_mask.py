@@ -11,9 +11,8 @@ from torch import Tensor
 from torchrl.data import Binary, Bounded, Categorical, Composite
 from torchrl.envs import EnvBase, OpenSpielWrapper, PettingZooWrapper, Transform
 
+from .._tensors import join, spread
 from ..errors import ShapeError
-from ..excluded import spread
-from ..keys import join
 from .actions import is_sent_as_it_is, may_add_start, send
 from .environments import base_env, draws_its_own_actions, outer_key, resets_itself
 from .forms import to_mask

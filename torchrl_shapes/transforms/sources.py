@@ -11,9 +11,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, GymLikeEnv, GymWrapper, OpenSpielWrapper
 
-from .._upstream import inner_env
+from .._compat import inner_env
+from .._tensors import label
 from ..errors import ShapeError
-from ..keys import label
 from ..values import mask_of_indices
 from .environments import USE_DISABLED, holds_others, resets_itself
 from .targets import Path, Target

@@ -16,8 +16,8 @@ from torch import Tensor
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import EnvBase, GymWrapper
 
+from .._tensors import label, parts
 from ..errors import ShapeError
-from ..keys import label, parts
 from ..shapes import Shape, squeezed
 from .environments import base_env, base_key, holds_others
 from .gym_spaces import Heads, heads_of, kind_of, spaces_of, whole_space

@@ -8,8 +8,8 @@ from tensordict import NestedKey
 from torchrl.data import Binary, TensorSpec
 from torchrl.envs import EnvBase, GymLikeEnv, GymWrapper
 
+from .._tensors import join, label, parts
 from ..errors import ShapeError
-from ..keys import join, label, parts
 from .environments import USE_DISABLED, base_env, resets_itself
 from .forms import refuse_flags_for_ternary
 from .spaces import Space, as_stored_inside, find_space

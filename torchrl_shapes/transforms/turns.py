@@ -5,8 +5,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, OpenSpielWrapper, PettingZooWrapper
 
+from .._tensors import join, label
 from ..errors import ShapeError
-from ..keys import join, label
 
 
 def read_turn(base: EnvBase, data: TensorDictBase, key: tuple[str, ...]) -> Tensor:

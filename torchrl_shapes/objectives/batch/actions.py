@@ -3,9 +3,8 @@
 from tensordict import NestedKey
 
 from ... import values
+from ..._tensors import keep, label
 from ...errors import ShapeError
-from ...excluded import keep
-from ...keys import label
 from .call import Call
 from .layout import Entry
 from .plan import Head

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ... import values
-from ..._upstream import version
+from ..._compat import version
+from ..._tensors import any_agent, keep, label, spread
 from ...errors import ShapeError
-from ...excluded import any_agent, keep, spread
-from ...keys import label
 from ...shapes import Shape, squeezed, width
 from .junk import Cleaning, without_junk
 from .layout import Entry, Layout

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ... import values
-from ...excluded import any_agent, spread
-from ...keys import label
+from ..._tensors import any_agent, label, spread
 from ...rows import quiet
 from ...shapes import Shape
 from .aligned import AlignedBatch, rows_of

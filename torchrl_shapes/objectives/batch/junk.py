@@ -11,9 +11,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from ...excluded import any_agent, keep
-from ...keys import PADDING, parts
-from ...nested import stacked
+from ..._tensors import PADDING, any_agent, keep, parts, stacked
 from ...shapes import squeezed
 from ...values import is_free_to_read
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
+from ..._tensors import label
 from ...errors import ShapeError
-from ...keys import label
 from ...shapes import Shape, fit
 from .plan import Head, Request, Role, Stored, Wanted, plan
 

@@ -6,8 +6,7 @@ The loss masks are entries, so they go wherever the rows go. An equal shape show
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from ...keys import join, parts
-from ...nested import stacked
+from ..._tensors import join, parts, stacked
 from ...shapes import Shape
 from .aligned import AlignedBatch
 

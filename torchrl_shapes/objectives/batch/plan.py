@@ -4,8 +4,8 @@ from typing import Literal, NamedTuple
 
 from tensordict import NestedKey
 
+from ..._tensors import label
 from ...errors import ShapeError
-from ...keys import label
 from ...shapes import Shape, agent_axes, cached, squeezed
 
 # A "mask" is a loss mask, and a "turn" excludes rows from the policy's terms alone. Returns run through a

@@ -8,10 +8,9 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..._versions import LOSS_MASK_KEYS
+from ..._compat import LOSS_MASK_KEYS
+from ..._tensors import any_agent, label, spread
 from ...errors import ShapeError, ShapeWarning
-from ...excluded import any_agent, spread
-from ...keys import label
 from ...shapes import Shape, squeezed
 from ...values import read_mask
 from ..maths import mean, widened

@@ -12,10 +12,9 @@ from tensordict.nn import CompositeDistribution, composite_lp_aggregate, set_com
 from torch import Tensor
 from torchrl.objectives import A2CLoss
 
-from ... import _upstream, _versions
+from ... import _compat
+from ..._tensors import any_agent, join, keep, parts
 from ...errors import ShapeError
-from ...excluded import any_agent, keep
-from ...keys import join, parts
 from ..batch.call import Call
 from ..batch.plan import Request, Wanted
 from ..batch.statistics import mean, standardize
@@ -47,7 +46,7 @@ def _see_entropy(loss: Any, method: Any, dist: Any, *args: Any, **kwargs: Any) -
             raise
         # A2C estimates a composite's entropy with `rsample`, which discrete heads lack.
         with set_composite_lp_aggregate(True):
-            entropy = _versions.composite_entropy(dist, loss.samples_mc_entropy).unsqueeze(-1)
+            entropy = _compat.composite_entropy(dist, loss.samples_mc_entropy).unsqueeze(-1)
     if call := _with_exclusions(loss):
         call.record.entropy = entropy.detach()
     return entropy
@@ -107,16 +106,16 @@ def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) ->
 
 def _forward_with_masks(loss: Any, call: Call, method: Any, data: TensorDictBase) -> TensorDictBase:
     if call.layout.composite and composite_lp_aggregate():
-        _versions.require(
+        _compat.require(
             (0, 14), "PPO with summed log-probs of a composite", "use set_composite_lp_aggregate(False)"
         )
     if loss.critic_network is not None and loss.tensor_keys.advantage not in data:
         _ = loss.value_estimator  # made on first use, which must not be the twin's
-    return _versions.forward_with_masks(
+    return _compat.forward_with_masks(
         twin(loss),
         method,
         data,
-        lambda advantage: _standardize(loss, _versions.standardized, advantage, data),
+        lambda advantage: _standardize(loss, _compat.standardized, advantage, data),
         lambda name: call.batch.valid if name == "loss_critic" else call.batch.scored,
     )
 
@@ -130,7 +129,7 @@ class ActorCritic(Adapter):
         log_probs=["sample_log_prob"],
     )
     methods = ("loss_critic",)
-    hooks: dict[str, Hook] = {_upstream.REDUCE: _reduce}  # noqa: RUF012
+    hooks: dict[str, Hook] = {_compat.REDUCE: _reduce}  # noqa: RUF012
     takes_turn_key = True
     masks_since = (0, 11)
 
@@ -144,7 +143,7 @@ class ActorCritic(Adapter):
         return request._replace(entries=(*request.entries, Wanted(found[0], "turn")))
 
     def run(self, loss: Any, call: Call, method: Callable[..., Any], data: TensorDictBase) -> Any:
-        is_ours_to_mask = not _versions.HAS_LOSS_MASKS and call.is_stock and method.__name__ == "forward"
+        is_ours_to_mask = not _compat.HAS_LOSS_MASKS and call.is_stock and method.__name__ == "forward"
         out = _forward_with_masks(loss, call, method, data) if is_ours_to_mask else method(loss, data)
         if method.__name__ == "loss_critic":
             call.record.critic_terms = out[0] if isinstance(out, tuple) else out
@@ -177,7 +176,7 @@ class ActorCritic(Adapter):
 
 
 class A2C(ActorCritic):
-    hooks = ActorCritic.hooks | {"get_entropy_bonus": _see_entropy, _upstream.SCALE: _scale}
+    hooks = ActorCritic.hooks | {"get_entropy_bonus": _see_entropy, _compat.SCALE: _scale}
 
     def attributes(self, cls: Any) -> dict[str, Any]:
         return {"in_keys": property(_a2c_in_keys)} if cls.in_keys is A2CLoss.in_keys else {}
@@ -192,11 +191,11 @@ def _a2c_in_keys(loss: Any) -> list[Any]:
 
 class PPO(ActorCritic):
     hooks = ActorCritic.hooks | {
-        _upstream.LOG_WEIGHT: _see_log_ratio,
-        _upstream.ENTROPY: _see_entropy,
-        _upstream.CRITIC_INPUTS: _critic_inputs,
-        _upstream.STANDARDIZE: _standardize,
-        _upstream.SCALE: _scale,
+        _compat.LOG_WEIGHT: _see_log_ratio,
+        _compat.ENTROPY: _see_entropy,
+        _compat.CRITIC_INPUTS: _critic_inputs,
+        _compat.STANDARDIZE: _standardize,
+        _compat.SCALE: _scale,
     }
 
 

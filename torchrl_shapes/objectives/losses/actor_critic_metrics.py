@@ -7,8 +7,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ... import _upstream, _versions
-from ...excluded import keep, spread
+from ... import _compat
+from ..._tensors import keep, spread
 from ..batch.call import Call
 from ..batch.statistics import mean, widened
 from . import metrics
@@ -24,7 +24,7 @@ def policy_metrics(loss: Any, call: Call, valid: Tensor, out: TensorDictBase) ->
     if record.log_ratio is not None and record.log_behaviour_ratio is not None and "ESS" in out:
         log_ratio, live = record.log_ratio, keep(valid, record.log_behaviour_ratio, -inf)
         per_row["mean_ratio"] = ratio = live.exp()
-        per_row["clip_fraction"] = (log_ratio.clamp(*getattr(loss, _upstream.CLIP_BOUNDS)) != log_ratio).to(
+        per_row["clip_fraction"] = (log_ratio.clamp(*getattr(loss, _compat.CLIP_BOUNDS)) != log_ratio).to(
             ratio.dtype
         )
         share = _effective_share(valid, live.squeeze(-1))
@@ -32,7 +32,7 @@ def policy_metrics(loss: Any, call: Call, valid: Tensor, out: TensorDictBase) ->
             call.batch.on_turn is not None
         ):  # in games that start together, a player has no row at every other step
             share = torch.where(valid.any(0), share, mean(valid.any(0), share))
-        found |= {"ESS": _versions.logged_ess(share, loss.reduction), "max_ratio": ratio.max()}
+        found |= {"ESS": _compat.logged_ess(share, loss.reduction), "max_ratio": ratio.max()}
     return found | metrics.means(valid, per_row)
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from tensordict import NestedKey, TensorDictBase
 from torch import nn
 
-from ..._versions import LOSS_MASK_KEYS
+from ..._compat import LOSS_MASK_KEYS
+from ..._tensors import join, label, parts
 from ...errors import ShapeError
-from ...keys import join, label, parts
 from ..batch.call import Call
 from ..batch.layout import summed_log_probs
 from ..batch.plan import Head, LoneAgent, Request, Role, Wanted

@@ -3,7 +3,7 @@
 from torchrl import objectives
 from torchrl.objectives import multiagent
 
-from ... import _versions
+from ... import _compat
 from . import actor_critic, q_learning
 from .adapter import Adapter
 from .cloning import Cloning
@@ -11,11 +11,11 @@ from .distributional import DistributionalDQN
 from .qmix import QMix
 
 ADAPTERS: dict[type, Adapter] = {
-    _versions.IPPOLoss: actor_critic.MultiAgentPPO(),
-    _versions.MAPPOLoss: actor_critic.MultiAgentPPO(),
+    _compat.IPPOLoss: actor_critic.MultiAgentPPO(),
+    _compat.MAPPOLoss: actor_critic.MultiAgentPPO(),
     multiagent.QMixerLoss: QMix(),
     objectives.A2CLoss: actor_critic.A2C(),
-    _versions.BCLoss: Cloning(),
+    _compat.BCLoss: Cloning(),
     objectives.ClipPPOLoss: actor_critic.PPO(),
     objectives.DiscreteCQLLoss: q_learning.CQL(),
     objectives.DiscreteIQLLoss: q_learning.IQL(),

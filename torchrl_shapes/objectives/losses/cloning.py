@@ -10,10 +10,9 @@ from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
 
-from ..._upstream import REDUCE
-from ..._versions import with_params
+from ..._compat import REDUCE, with_params
+from ..._tensors import join
 from ...errors import ShapeWarning
-from ...keys import join
 from ...shapes import squeezed, width
 from ..batch.actions import check_stored, stored_action
 from ..batch.call import Call

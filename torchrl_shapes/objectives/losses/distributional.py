@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.modules import DistributionalDQNnet, DistributionalQValueModule
 
+from ..._tensors import join, label
 from ...errors import ShapeError
-from ...keys import join, label
 from ...modules import greedy_action
 from ...shapes import squeezed
 from ..batch.actions import check_stored, stored_action

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torchrl.objectives import ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
-from ..._upstream import IQL_ENSEMBLE, SAC_ENSEMBLE
+from ..._compat import IQL_ENSEMBLE, SAC_ENSEMBLE
 from ...errors import ShapeError
 from ..batch.call import Call
 from ..batch.plan import Wanted

@@ -7,10 +7,9 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from ..._upstream import REDUCE
+from ..._compat import REDUCE
+from ..._tensors import PADDING, any_agent, label
 from ...errors import ShapeWarning
-from ...excluded import any_agent
-from ...keys import PADDING, label
 from ...values import may_check, read_mask
 from ..batch.plan import Wanted
 from ..networks.q_values import QView

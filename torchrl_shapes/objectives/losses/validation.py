@@ -5,8 +5,8 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase
 from torch import nn
 
+from ..._tensors import join
 from ...errors import ShapeError
-from ...keys import join
 from ..spec import LossSpec, networks_of, resolve
 from .adapter import missing
 from .adapters import adapter_of

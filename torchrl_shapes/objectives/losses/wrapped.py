@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
-from ..._versions import require, require_wrappable
+from ..._compat import require, require_wrappable
+from ..._tensors import dense, parts
 from ...errors import ShapeError, ShapeWarning
-from ...keys import parts
-from ...nested import dense
 from .. import estimators
 from ..batch.aligned import align
 from ..batch.call import Call, Scope, within

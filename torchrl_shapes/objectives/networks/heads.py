@@ -14,9 +14,9 @@ from tensordict.nn import (
 )
 from torch import distributions, nn
 
-from ..._upstream import has_hooks
+from ..._compat import has_hooks
+from ..._tensors import join, parts, suffixed
 from ...distributions import MaskedMultiCategorical
-from ...keys import join, parts, suffixed
 from ..batch.plan import Head
 
 _ONE_HOT = (

@@ -8,8 +8,7 @@ from tensordict import nn as tensordict_nn
 from torch import nn
 from torchrl.modules import GRUModule, LSTMModule
 
-from ..._upstream import has_hooks
-from ..._versions import TransformerModule
+from ..._compat import TransformerModule, has_hooks
 from ...layers import MaskedLinear
 
 _WITH_STATE = (LSTMModule, GRUModule)

@@ -7,10 +7,9 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
+from ..._tensors import keep, label
 from ...distributions.base import MaskedDistribution
 from ...errors import ShapeError
-from ...excluded import keep
-from ...keys import label
 from ...shapes import Shape, fit, squeezed, width
 from ..batch.actions import stored_action
 from ..batch.call import Call

@@ -15,11 +15,10 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from ... import values
+from ..._tensors import join, keep, label, spread
 from ...distributions import MaskedCategorical, MaskedOneHotCategorical
 from ...distributions.base import MaskedDistribution
 from ...errors import ShapeError
-from ...excluded import keep, spread
-from ...keys import join, label
 from ...shapes import Shape, squeezed
 from ..batch.actions import check_stored, stored_action
 from ..batch.aligned import blank

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torchrl.modules import QValueModule
 
 from ... import values
-from ...excluded import spread
-from ...keys import label
+from ..._tensors import label, spread
 from ...shapes import squeezed, width
 from ..batch.actions import check_stored, stored_action
 from ..batch.call import Call

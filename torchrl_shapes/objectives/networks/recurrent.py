@@ -11,9 +11,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ..._tensors import any_agent, keep, label, spread
 from ...errors import ShapeError, ShapeWarning
-from ...excluded import any_agent, keep, spread
-from ...keys import label
 from ...time.fragments import Fragments, are_sequences, fragments_of
 from ...values import name_rows
 from ..batch.junk import written

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._tensors import label
 from ...errors import ShapeError
-from ...keys import label
 from ..batch.call import Call, Scope, within
 from .views import PolicyView, view
 

@@ -8,8 +8,8 @@ from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from tensordict.nn import ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential
 from torch import Tensor, nn
 
+from ..._tensors import label
 from ...errors import ShapeError
-from ...keys import label
 from ...shapes import squeezed
 from ..batch.aligned import comes_once
 from ..batch.call import Call, Scope, within

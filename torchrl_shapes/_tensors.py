@@ -1,22 +1,81 @@
-"""One way to move the rows of a TensorDict, a tensor, an array, or nested dicts of them."""
-
-from __future__ import annotations
+"""Helpers for tensors and TensorDicts: keys, masks of rows, copies between devices, and moving rows."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
-from tensordict.utils import NestedKey, is_non_tensor
+from tensordict import (
+    LazyStackedTensorDict,
+    NestedKey,
+    TensorDict,
+    TensorDictBase,
+    is_tensor_collection,
+    unravel_key,
+)
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from ._versions import contiguous
+from ._compat import contiguous
 from .errors import ShapeError
-from .transfers import to_device
+from .shapes import Shape
+
+PADDING = ("collector", "mask")
+
+
+def label(key: NestedKey) -> str:
+    """`key` as messages show it."""
+    return key if isinstance(key, str) else repr(tuple(key))
+
+
+def join(*parts: NestedKey) -> NestedKey:
+    return unravel_key(parts)
+
+
+def parts(key: NestedKey) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def suffixed(key: NestedKey, suffix: str) -> NestedKey:
+    return key + suffix if isinstance(key, str) else (*key[:-1], key[-1] + suffix)
+
+
+def spread(valid: Tensor, like: Tensor) -> Tensor:
+    """`valid [*S]`, with a size-1 axis for each further axis of `like [*S, ...]`."""
+    return valid if like.ndim <= valid.ndim else valid.reshape(valid.shape + (1,) * (like.ndim - valid.ndim))
+
+
+def keep(valid: Tensor | None, tensor: Tensor, fill: float = 0) -> Tensor:
+    """`tensor [*S, ...]`, with `fill` in the excluded rows."""
+    if valid is None:
+        return tensor
+    return torch.where(spread(valid, tensor), tensor, bool(fill) if tensor.dtype == torch.bool else fill)
+
+
+def any_agent(valid: Tensor, batch: Shape) -> Tensor:
+    """From `[*batch, ...]` to `[*batch]`."""
+    return valid.flatten(len(batch)).any(-1) if valid.ndim > len(batch) else valid
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the host, without waiting. Apple's devices may read the source after it is freed."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """All of `tensors` on the CPU, after one wait for each device."""
+    found = list(tensors)
+    for device in {x.device for x in tensors if not x.is_cpu}:
+        places = [at for at, x in enumerate(tensors) if x.device == device]
+        parts = [tensors[at].flatten().contiguous().view(torch.uint8) for at in places]
+        copies = torch.cat(parts).cpu().split([len(part) for part in parts])
+        for at, copy in zip(places, copies, strict=True):
+            found[at] = copy.clone().view(tensors[at].dtype).reshape(tensors[at].shape)
+    return found
+
 
 _Data = TypeVar("_Data", Tensor, TensorDictBase)
 _FEW_COLUMNS = 32

@@ -6,10 +6,10 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from . import values
-from .errors import ShapeError
-from .rows import Rows
-from .shapes import Shape, pair, squeezed
+from .. import values
+from ..errors import ShapeError
+from ..rows import Rows
+from ..shapes import Shape, pair, squeezed
 
 _SAFE_DIVISOR = 1e-6  # from here up, real float32 logits can be divided without overflow
 
