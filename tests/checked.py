@@ -8,7 +8,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torchrl.objectives import LossModule
 
 from torchrl_shapes import check
-from torchrl_shapes.objectives.probe import is_wrapped
+from torchrl_shapes.diagnostics.inspection import is_wrapped
 
 
 def inside_check():

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 from torchrl.envs import PettingZooWrapper
 
-from torchrl_shapes.objectives.probe import is_wrapped
+from torchrl_shapes.diagnostics.inspection import is_wrapped
 
 pytest.importorskip("benchmarl")
 

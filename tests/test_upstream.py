@@ -14,11 +14,14 @@ from pettingzoo.classic import tictactoe_v3
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
+from torchrl.objectives.multiagent import QMixerLoss
 from torchrl.objectives.value import GAE
 
-from torchrl_shapes import _compat, wrap
+from torchrl_shapes import ShapeError, ShapeWarning, _compat, wrap
+from torchrl_shapes.objectives.estimators import SUPPORTED
 
-from .objectives.cases import LOSSES, Case
+from .objectives.cases import LOSSES, POLICY_LOSSES, Case
+from .objectives.test_estimators import rollout
 from .versions import since
 
 
@@ -142,12 +145,69 @@ def test_every_private_upstream_name_that_we_use_is_listed():
     assert set(_compat.CATEGORICAL_STATE) <= set(dir(masked))
 
 
-@since(0, 14, why="that method")
+@since(0, 15, why="a loss mask in QMIX")
 def test_a_hook_whose_method_has_gone_is_an_error():
-    later = type("LaterPPO", (torchrl.objectives.ClipPPOLoss,), {_compat.STANDARDIZE: None})
+    later = type("LaterQMix", (QMixerLoss,), {_compat.REDUCE: None})
+    with pytest.raises(RuntimeError, match=f"has no {_compat.REDUCE}"):
+        wrap(object.__new__(later))
+
+
+def methods_called(cls, *roots):
+    """The methods of `cls` that those named call on `self`, directly or not."""
+    found, left = set(), [name for name in roots if hasattr(cls, name)]
+    while left:
+        source = inspect.getsource(inspect.unwrap(getattr(cls, left.pop())))
+        new = {
+            name for name in re.findall(r"self\.(\w+)\(", source) if inspect.isroutine(getattr(cls, name, 0))
+        }
+        left += new - found
+        found |= new
+    return found
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if name in POLICY_LOSSES])
+def test_we_know_each_step_of_torchrls_forward_that_a_subclass_may_override(name):
+    called = methods_called(POLICY_LOSSES[name], "forward")
+    assert "loss_critic" in called
+    assert called - {"_clear_weakrefs", "_expand_loss_mask", "_loss_mask_keys"} <= set(
+        _compat.ACTOR_CRITIC_STEPS
+    )
+
+
+@pytest.mark.parametrize("cls", [cls for cls in SUPPORTED if _compat.exists(cls) and _compat.can_wrap(cls)])
+def test_we_know_each_helper_of_torchrls_estimators(cls):
+    called = methods_called(cls, "forward", "value_estimate")
+    steps = {_compat.VALUES, _compat.NORMALIZE, _compat.SIGNALS, _compat.NEXT_VALUE, "value_estimate"}
+    assert _compat.VALUES in called
+    assert called <= steps | set(_compat.ESTIMATOR_HELPERS)
+
+
+@pytest.mark.parametrize("cls", [*POLICY_LOSSES.values(), *SUPPORTED])
+def test_we_know_every_constructor_argument(cls):
+    assert _compat.unknown_arguments(cls) == ()
+
+
+@pytest.mark.parametrize("base", [torchrl.objectives.ClipPPOLoss, GAE])
+def test_an_argument_of_a_later_torchrl_is_never_ignored(base):
+    class Later(base):
+        __module__ = base.__module__
+
+        def __init__(self, *args, dual_clip=None, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.dual_clip = dual_clip
+
     case = Case("ClipPPO")
-    with pytest.raises(RuntimeError, match=f"has no {_compat.STANDARDIZE}"):
-        wrap(later(case.actor({}), case.net(1, "state_value", {})))
+    critic = case.net(1, "state_value", {})
+    options = {"gamma": 0.9, "lmbda": 0.9, "value_network": critic}
+    module = wrap(Later(**options) if base is GAE else Later(case.actor({}), critic))
+    batch = rollout() if base is GAE else case.batch
+    module(batch)
+    module.dual_clip = 3.0
+    with pytest.raises(ShapeError, match="the argument dual_clip, which wrap ignores"):
+        module(batch)
+    del module.dual_clip
+    with pytest.warns(ShapeWarning, match="the argument dual_clip"):
+        module(batch)
 
 
 @since(0, 13, why="these methods")

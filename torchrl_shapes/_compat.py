@@ -8,27 +8,24 @@ import inspect
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
 import torch
 import torchrl
-import torchrl._utils
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.compiler import is_compiling
+from torch.distributions import Distribution
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torchrl.objectives import A2CLoss, LossModule, ReinforceLoss
 from torchrl.objectives.value import VTrace
 
 from .errors import ShapeError, ShapeWarning
-
-# Standardises an advantage, but for the given dims.
-standardize = torchrl._utils._standardize
 
 # Whether `torch.jit.trace` runs, which makes sizes tensors. The public function is several times slower.
 is_tracing = torch._C._is_tracing
@@ -88,14 +85,25 @@ def are_plain(*tensors: Tensor | None) -> bool:
     return not in_forward_mode()
 
 
-# Methods of TorchRL's losses and estimators that wrapping intercepts, with what is relied on.
-LOG_WEIGHT = "_log_weight"  # -> log-ratio [*S, 1], distribution, KL estimate [*S, 1], log of a further weight
-ENTROPY = "_get_entropy"  # -> [*S, 1], or a TensorDict of heads
-CRITIC_INPUTS = "_critic_loss_inputs"  # (target, value, old value) -> the same, normalised
+# The steps of TorchRL's actor-critic losses that a subclass may override, with what is relied on.
+NORMALIZE_ADVANTAGE = "_maybe_normalize_advantage"  # (advantage, batch, update_norm=) -> advantage
 STANDARDIZE = "_standardize_advantage"  # (advantage, batch) -> advantage
 SCALE = "_scale_advantage"  # (advantage, batch, update=) -> advantage
-VALUES = "_call_value_nets"  # (data=, params=, next_params=, single_call=, ...) -> value, next value, valid
+LOG_WEIGHT = "_log_weight"  # -> log-ratio [*S, 1], distribution, KL estimate [*S, 1], log of a further weight
+CURRENT_LOG_PROB = "_get_cur_log_prob"  # only `_log_weight` calls it
+LOG_PROBS = "_log_probs"  # of A2C: (batch) -> log-prob [*S, 1], distribution
+ENTROPY = "_get_entropy"  # -> [*S, 1], or a TensorDict of heads
+ENTROPY_BONUS = "get_entropy_bonus"  # of A2C: (distribution) -> [*S, 1]
+WEIGH_ENTROPY = "_weighted_loss_entropy"  # (entropy) -> the terms of its loss
+CRITIC_INPUTS = "_critic_loss_inputs"  # (target, value, old value) -> the same, normalised
 REDUCE = "_reduce_loss"  # (terms, tensordict=, mask=, weights=) -> the loss
+ACTOR_CRITIC_STEPS = (
+    *(NORMALIZE_ADVANTAGE, STANDARDIZE, SCALE, LOG_WEIGHT, CURRENT_LOG_PROB, LOG_PROBS),
+    *(ENTROPY, ENTROPY_BONUS, WEIGH_ENTROPY, "loss_critic", CRITIC_INPUTS, REDUCE),
+)
+
+# The same for TorchRL's estimators.
+VALUES = "_call_value_nets"  # (data=, params=, next_params=, single_call=, ...) -> value, next value, valid
 NORMALIZE = "_normalize_advantage"  # of GAE: (advantage, valid, groups) -> advantage
 SIGNALS = "_prepare_signals"  # of GAE: (reward, done, terminated, value) -> the first three
 NEXT_VALUE = "_next_value"  # of the TD estimators: (batch, target params, kwargs=) -> next value
@@ -122,7 +130,8 @@ ARGUMENTS = """
 # Attributes of TorchRL's losses and estimators.
 TENSOR_KEYS = "_tensor_keys"  # what `tensor_keys` returns
 CLIP_BOUNDS = "_clip_bounds"  # the bounds of the log-ratio
-DETACHED_CRITIC = "_cached_critic_network_params_detached"  # the parameters that PPO gives its estimator
+HAS_CRITIC = "_has_critic"  # whether PPO has a value loss
+ENTROPY_COEFFS = "_entropy_coeff_map"  # PPO's coefficient for each head, or None
 SAC_ENSEMBLE = "_vmap_qnetworkN0"  # (batch, params) -> the Q-networks' outputs, [networks, *batch]
 IQL_ENSEMBLE = "_vmap_qvalue_networkN0"  # the same
 
@@ -162,18 +171,13 @@ VERSION = tuple(map(int, re.findall(r"\d+", _NAME)[:3]))
 HAS_SHIFTED_BUDGET = VERSION >= (0, 13)
 # Losses leave out the rows that a mask excludes, and PPO refuses an advantage that would broadcast.
 HAS_LOSS_MASKS = VERSION >= (0, 14)
+# PPO has `delay_actor` and `max_importance_ratio`.
+HAS_DELAYED_ACTOR = VERSION >= (0, 14)
 
 # Keeps a collector from adding transforms to its environment, and from warning that it may.
 COLLECTOR_OPTIONS = {"auto_register_policy_transforms": False} if VERSION >= (0, 13) else {}
-LOSS_MASK_KEYS = [("collector", "mask")] + ["shifted_valid"] * HAS_SHIFTED_BUDGET
-
-# The methods that wrapping intercepts, where TorchRL has them, by the version that added them.
-_ADDED = {
-    CRITIC_INPUTS: (0, 13),
-    REDUCE: (0, 13),
-    STANDARDIZE: (0, 13),
-    SCALE: (0, 14),
-}
+SHIFTED_VALID = "shifted_valid"
+LOSS_MASK_KEYS = [("collector", "mask")] + [SHIFTED_VALID] * HAS_SHIFTED_BUDGET
 
 
 def _optional(module: str, name: str) -> Any:
@@ -252,14 +256,36 @@ def refuse_unknown_arguments(module: torch.nn.Module) -> None:
             raise ShapeError(found, fix=fix, entry=argument.name)
 
 
-def existing(hooks: Mapping[str, Any]) -> dict[str, Any]:
-    """`hooks`, less those around a method that this version does not have yet."""
-    return {name: hook for name, hook in hooks.items() if _ADDED.get(name, VERSION) <= VERSION}
-
-
-def with_params(params: TensorDictBase, network: Any) -> Any:
-    """A context in which `network` has `params`."""
+def with_params(params: TensorDictBase | None, network: torch.nn.Module) -> AbstractContextManager[object]:
+    """A context in which `network` has `params`. Swapping them costs more than a small network does."""
+    if params is None or _holds(network, getattr(params, "_param_td", params)):
+        return nullcontext()
     return params.to_module(network, **({"preserve_module_state": False} if VERSION >= (0, 13) else {}))
+
+
+def _holds(module: torch.nn.Module | None, params: TensorDictBase) -> bool:
+    """Whether each tensor of `params` is the very one that `module` has in its place."""
+    if module is None or type(params) is not TensorDict:
+        return False
+    for name, value in params.items():
+        if not isinstance(value, Tensor):
+            if not _holds(module._modules.get(name), value):
+                return False
+        elif module._parameters.get(name) is not value and module._buffers.get(name) is not value:
+            return False
+    return True
+
+
+def written_forward(cls: type[LossModule]) -> Callable[..., object]:
+    """The `forward` of `cls`, without the wrapper that TorchRL adds for each subclass."""
+    method = cls.forward
+    while getattr(method, "__code__", None) is LossModule.forward.__code__:
+        method = method.__wrapped__
+    return method
+
+
+def loss_mask_key(loss: torch.nn.Module) -> NestedKey | None:
+    return getattr(loss, "loss_mask_key", "auto")
 
 
 def contiguous(data: TensorDictBase) -> TensorDictBase:
@@ -307,9 +333,20 @@ def composite_entropy(dist: Any, samples: int) -> Tensor:
     return torchrl.modules.distributions.utils.composite_entropy(dist, samples)
 
 
-def logged_ess(share: Tensor, reduction: str) -> Tensor:
-    """The effective sample size as PPO logs it: for each agent, or in older versions reduced."""
-    return share if VERSION >= (0, 13) else _reduced(share, None, reduction)
+def as_logged(out: dict[str, Tensor], loss: LossModule) -> dict[str, Tensor]:
+    """ClipPPO's outputs. Older versions reduce the effective sample size, and log no ratios."""
+    if VERSION >= (0, 13):
+        return out
+    if loss.reduction != "none":
+        out["ESS"] = out["ESS"].mean() if loss.reduction == "mean" else out["ESS"].sum()
+    return {name: x for name, x in out.items() if VERSION >= (0, 12) or not name.endswith("_ratio")}
+
+
+def sampled(dist: Distribution, count: int) -> tuple[Tensor, Tensor]:
+    """Samples and their log-probs. Later versions score a squashed sample before it is rounded."""
+    if VERSION >= (0, 14):
+        return torchrl.modules.distributions.utils.sample_and_log_prob(dist, (count,))
+    return (sample := dist.sample((count,))), dist.log_prob(sample)
 
 
 def refuse_in_plain_loss(found: str) -> None:
@@ -322,55 +359,3 @@ def refuse_in_plain_loss(found: str) -> None:
             f"{found} An unwrapped loss of TorchRL {_NAME} may broadcast them against other entries.",
             fix="Use torchrl_shapes.wrap(loss).",
         )
-
-
-def standardized(loss: Any, advantage: Tensor, data: TensorDictBase) -> Tensor:
-    """What plain PPO makes of `advantage`."""
-    if _ADDED[STANDARDIZE] <= VERSION:
-        return getattr(loss._plain_class, STANDARDIZE)(loss, advantage, data)
-    return standardize(advantage, loss.normalize_advantage_exclude_dims)
-
-
-def forward_with_masks(
-    twin: Any,
-    forward: Callable[..., TensorDictBase],
-    data: TensorDictBase,
-    standardize: Callable[[Tensor], Tensor],
-    rows: Callable[[str], Tensor | None],
-) -> TensorDictBase:
-    """The `forward` of PPO before `HAS_LOSS_MASKS`, over the rows that count.
-
-    Args:
-        twin: a second object over the loss's attributes, which may be changed.
-        standardize: normalises an advantage.
-        rows: for the name of a term, the rows `[*S]` that count, or None for all.
-    """
-    reduction, key = twin.reduction, twin.tensor_keys.advantage
-    if twin.normalize_advantage and (key in data or twin.critic_network is not None):
-        data = data.copy()
-        if key not in data:
-            params = getattr(twin, DETACHED_CRITIC)
-            twin.value_estimator(data, params=params, target_params=twin.target_critic_network_params)
-        data[key] = standardize(data[key]) if data[key].numel() > 1 else data[key]
-    settings = {
-        "reduction": "none",
-        "normalize_advantage": False,
-        REDUCE: lambda terms, *_, **__: terms,
-    }
-    vars(twin).update(settings)
-    out = forward(twin, data)
-    reduced = [name for name in out.keys() if name.startswith("loss_")]  # noqa: SIM118
-    for name in reduced:
-        out[name] = _reduced(out[name], rows(name), reduction)
-    if "ESS" in out:
-        out["ESS"] = logged_ess(out["ESS"], reduction)
-    return out
-
-
-def _reduced(terms: Tensor, rows: Tensor | None, reduction: str) -> Tensor:
-    if rows is not None:
-        rows = rows.reshape(rows.shape + (1,) * (terms.ndim - rows.ndim)).expand(terms.shape)
-        terms = torch.where(rows, terms, 0)
-    if reduction == "mean":
-        return terms.mean() if rows is None else terms.sum() / rows.sum().clamp_min(1)
-    return terms.sum() if reduction == "sum" else terms

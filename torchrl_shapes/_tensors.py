@@ -123,6 +123,12 @@ def _readable_items(data: TensorDictBase) -> Iterator[tuple[str, Any]]:
             yield key, data.get(key)
 
 
+def written(before: TensorDictBase, after: TensorDictBase) -> dict[NestedKey, Tensor]:
+    """The tensors of `after` that `before` does not have."""
+    old = dict(stacked(before))
+    return {key: tensor for key, tensor in stacked(after) if tensor is not old.get(key)}
+
+
 def dense(data: TensorDictBase) -> TensorDictBase:
     """A lazy stack makes a new tensor at each read, which is slow and hides which entries were aligned."""
     if isinstance(data, LazyStackedTensorDict):

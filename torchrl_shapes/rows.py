@@ -1,9 +1,10 @@
 """Logits and their mask, paired by the contract and handed to the kernels as `[rows, n]`."""
 
 import warnings
+from collections.abc import Callable
 from contextvars import ContextVar
 from math import inf, isfinite, nan, prod
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +17,19 @@ from .kernels import bits, reference
 from .shapes import Shape, pair, read_action
 
 # True while a wrapped loss runs: it aligns whatever a repaired shape would meet.
-quiet = ContextVar("quiet", default=False)
+_quiet = ContextVar("quiet", default=False)
+_Result = TypeVar("_Result")
+
+
+def quietly(function: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
+    """Run `function` with no warning of repaired shapes."""
+    if is_compiling():
+        return function(*args, **kwargs)
+    token = _quiet.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _quiet.reset(token)
 
 
 class Rows:
@@ -76,7 +89,7 @@ class Rows:
         self.version = self._version()
 
     def warn(self, found: str, against: str) -> None:
-        if is_compiling() or self.warned or quiet.get():
+        if is_compiling() or self.warned or _quiet.get():
             return
         if torch.is_grad_enabled() and self.source.requires_grad:
             self.warned = True

@@ -7,8 +7,8 @@ from torchrl.objectives import KLPENPPOLoss
 
 from .._tensors import join, label
 from ..errors import ShapeError
-from ..objectives.probe import Shaped
 from ..shapes import Shape, squeezed
+from .inspection import Shaped
 from .report import Finding
 from .results import cannot_run
 from .sandbox import attempt, harm
@@ -25,7 +25,7 @@ def _mended(subject: Subject, rows: list[Shaped], skip: Shaped | None = None) ->
     for row in rows:
         for key in (row.key, join("next", row.key)) if row.is_stored and row is not skip else ():
             if key in batch and batch[key].shape == row.found:
-                batch[key] = row.mended(batch[key])
+                batch[key] = row.conformed(batch[key])
     return batch
 
 

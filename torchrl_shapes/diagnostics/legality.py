@@ -12,9 +12,9 @@ from torchrl.data import OneHot
 from .. import values
 from .._tensors import keep, label, parts
 from ..errors import ShapeError
-from ..objectives.probe import Choices, Head
 from ..shapes import squeezed
 from ..transforms import Space, to_mask
+from .inspection import Choices, Head
 from .report import Finding, Unexamined
 from .sandbox import tensors
 from .subject import Actions, Subject, is_index_list
@@ -142,7 +142,7 @@ def _has_siblings(key: NestedKey, known: Actions) -> bool:
 
 def _spread(subject: Subject, rows: torch.Size) -> Tensor | None:
     """The rows that count, as `[*rows]`, which may have more or fewer axes after the batch dims."""
-    scored, steps = subject.probe.scored, subject.batch.numel()
+    scored, steps = subject.probe.policy_mask, subject.batch.numel()
     if scored is None:
         return None
     if prod(rows) % scored.numel():

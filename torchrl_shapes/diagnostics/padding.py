@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..objectives import probe
+from . import inspection
 from .broadcast import caller
 from .report import Finding
 from .sandbox import attempt, harm, watch
@@ -41,7 +41,7 @@ class _Watcher(TorchFunctionMode):
 
 
 def findings(batch: TensorDictBase, loss: Any) -> Iterator[Finding]:
-    masks = probe.mask_keys(loss, batch)
+    masks = inspection.mask_keys(loss, batch)
     if not isinstance(loss, nn.Module) or all(batch[key].all() for key in masks):
         return
     if watch(loss, batch, watcher := _Watcher(batch.numel())) or not watcher.places:

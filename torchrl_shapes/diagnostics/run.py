@@ -8,11 +8,10 @@ from tensordict import TensorDict, TensorDictBase
 
 from .._compat import uncompiled
 from .._tensors import dense
-from ..objectives import probe
 from ..shapes import Shape
 from ..transforms import base_env, holds_others
 from ..values import always_checking
-from . import axes, broadcast, contents, legality, n_step, padding, ratios, results, specs, turns
+from . import axes, broadcast, contents, inspection, legality, n_step, padding, ratios, results, specs, turns
 from .report import Finding, Report, Unexamined
 from .sandbox import attempt, isolated
 from .subject import Actions, Subject, actions_of, of_each_action, of_loss
@@ -45,7 +44,7 @@ def check(
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a module or a function of the batch, but is a {type(loss).__name__}.")
     loss = uncompiled(loss)
-    is_supported = probe.is_supported(loss)
+    is_supported = inspection.is_supported(loss)
     with isolated(), always_checking(), torch.compiler.set_stance("force_eager"):
         table: Any = batch
         if not isinstance(batch, TensorDictBase) or not batch.ndim:

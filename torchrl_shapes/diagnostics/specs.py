@@ -7,10 +7,10 @@ from torch import Tensor
 from torchrl.data import Bounded, OneHot
 
 from .._tensors import any_agent, label
-from ..objectives.probe import Head
 from ..shapes import Shape, squeezed
 from ..transforms import Space, own_inverses
 from ..values import name_rows
+from .inspection import Head
 from .report import Finding
 from .subject import Actions, Subject
 

@@ -11,9 +11,9 @@ from torchrl.data import OneHot
 from .._tensors import join, parts
 from ..errors import ShapeError
 from ..objectives import wrap
-from ..objectives.probe import Head, Probe, is_wrapped, unwrap
 from ..shapes import squeezed
 from ..transforms import Space, find_space, stored_masks
+from .inspection import Head, Inspection, is_wrapped, unwrap
 from .report import Finding
 from .sandbox import copied, isolated, tensors
 
@@ -66,7 +66,7 @@ class Subject(NamedTuple):
     """
 
     batch: TensorDictBase
-    probe: Probe
+    probe: Inspection
     wrapped: Any = None
     plain: Any = None
     is_wrapped: bool = False
@@ -76,7 +76,7 @@ class Subject(NamedTuple):
 def of_loss(batch: TensorDictBase, loss: Any) -> Subject:
     wrapped = wrap(copied(loss))
     with isolated():
-        probe = Probe(batch, wrapped, restart=is_wrapped(loss))
+        probe = Inspection(batch, wrapped, restart=is_wrapped(loss))
     return Subject(batch, probe, wrapped, unwrap(copied(loss)), is_wrapped(loss))
 
 
@@ -94,7 +94,7 @@ def of_each_action(batch: TensorDictBase, env: Any, known: Actions) -> Iterator[
             if fits and key in known.spaces and len(known.spaces[key].heads) > 1 and log_prob not in batch:
                 # The cells of a grid are not agents.
                 data = batch.copy().set(key, action.flatten(batch.ndim + len(known.spaces[key].rows)))
-            probe = Probe(data, None, Head(key, log_prob, kind, None if is_list else mask_key))
+            probe = Inspection(data, None, Head(key, log_prob, kind, None if is_list else mask_key))
             yield Subject(batch, probe, is_as_declared=fits)
 
 

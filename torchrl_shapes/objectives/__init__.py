@@ -1,6 +1,6 @@
 """`wrap`, for losses and value estimators."""
 
-from .batch.statistics import valid_mean
+from .generic.context import valid_mean
 from .spec import LossSpec
 from .wrapping import ClipPPOLoss, wrap
 

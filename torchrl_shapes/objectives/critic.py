@@ -24,9 +24,9 @@ from .._tensors import any_agent, join, keep, label, rows_differ, stacked, take
 from ..errors import ShapeError
 from ..time.fragments import Fragments
 from ..values import is_free_to_read
-from .batch.junk import without_padding_junk
-from .networks import known
-from .networks.recurrent import in_time_order
+from . import networks
+from .masking import without_non_finite
+from .recurrent import in_time_order
 
 Params: TypeAlias = TensorDictBase | None
 Values = tuple[Tensor, Tensor]
@@ -36,7 +36,7 @@ _Result = TypeVar("_Result")
 
 def needs_order(network: TensorDictModuleBase | None) -> bool:
     """Whether we restart `network` at each fragment. One that reads ahead has no state to restart from."""
-    return bool(known.memories(network)) and not known.is_bidirectional(network)
+    return bool(networks.memories(network)) and not networks.is_bidirectional(network)
 
 
 def values(
@@ -108,13 +108,13 @@ def _despite_padding(
     """An unknown network gets the padding as it is, and zeros only if it cannot run on that."""
     if valid is None:
         return evaluate(data)
-    is_known = known.is_known(network)
+    is_row_wise = networks.is_row_wise(network)
     try:
-        return evaluate(without_padding_junk(data, valid, is_known))
+        return evaluate(without_non_finite(data, valid, is_row_wise))
     except (IndexError, RuntimeError):  # a fault that is not the padding's comes again
-        if is_known:
+        if is_row_wise:
             raise
-    return evaluate(without_padding_junk(data, valid, is_known=True))
+    return evaluate(without_non_finite(data, valid, is_row_wise=True))
 
 
 def _call(estimator: ValueEstimatorBase, data: TensorDictBase) -> Tensor:
@@ -216,11 +216,11 @@ def _shifted(
 def _unshifted(estimator: ValueEstimatorBase, axis: int, data: TensorDictBase) -> Values:
     """Two passes. If rows are independent, the second needs only the observations that the first lacked."""
     network, (now, after) = estimator.value_network, _now_and_next(estimator, data)
-    is_row_wise, tensors = known.is_known(network), dict(stacked(now))
+    is_row_wise, tensors = networks.is_row_wise(network), dict(stacked(now))
     if is_row_wise and (missing := [join("next", key) for key in tensors if key not in after]):
         raise _lacks(missing)
     value = _call_in_chunks(estimator, now)
-    can_share = is_row_wise and not known.is_random(network) and _chunking(estimator) == (None, None)
+    can_share = is_row_wise and not networks.is_random(network) and _chunking(estimator) == (None, None)
     pairs = [(tensor, after[key]) for key, tensor in tensors.items()] if can_share else []
     if not pairs or not all(_are_comparable(*pair) for pair in pairs):
         return value, _call_in_chunks(estimator, _without_nan(after, now))
@@ -256,14 +256,14 @@ def _recurrent(
     """Run a critic from the stored state of each fragment, with time last."""
     network, critic = estimator.value_network, partial(_call, estimator)
     rows, starts, valid, restore = in_time_order(network, data, fragments)
-    (now, after), memories = _now_and_next(estimator, rows), known.memories(network)
-    states = known.state_keys(memories)
+    (now, after), memories = _now_and_next(estimator, rows), networks.memories(network)
+    states = networks.state_keys(memories)
     lacks_next = any(key in now and key not in after for key in network.in_keys if key not in states)
     # One pass is cheaper, but its extra places would show in a module that mixes along time on its own.
     # Counting those places is a host sync too.
-    is_cheaper = known.is_known(network) and not fragments.is_on_device
+    is_cheaper = networks.is_row_wise(network) and not fragments.is_on_device
     with set_recurrent_mode(True):
-        if estimator.shifted or is_cheaper or known.stateless(memories) or lacks_next:
+        if estimator.shifted or is_cheaper or networks.stateless(memories) or lacks_next:
             ends = starts.roll(-1, -1)
             if valid is not None:  # a state may run on into padding, but a next value must not come from it
                 ends = valid & (ends | (valid.flip(-1).cumsum(-1).flip(-1) == 1))

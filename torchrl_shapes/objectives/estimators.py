@@ -22,28 +22,23 @@ from torchrl.objectives.value import (
 )
 
 from .. import _compat
-from .._compat import MultiAgentGAE
-from .._tensors import PADDING, dense, join, keep, label, spread
+from .._compat import SHIFTED_VALID, MultiAgentGAE
+from .._tensors import PADDING, dense, join, keep, label, spread, written
 from ..errors import ShapeError
+from ..rows import quietly
 from ..shapes import Shape, squeezed
 from ..time.evidence import DONE
 from ..time.fragments import Fragments, fragments_of, unordered
-from . import critic, maths
-from .batch.aligned import align
-from .batch.call import Call
-from .batch.junk import Cleaning, written
-from .batch.layout import conform, declared_agents, layout_of, summed_log_probs
-from .batch.plan import Request, Wanted
+from . import critic, maths, networks, policy, recurrent
+from .adapter import Adapter
+from .align import conform
 from .critic import Params
-from .networks import known, recurrent
-from .networks.heads import policy_heads
-from .networks.replay import replay
-from .networks.views import plain
-from .subclass import Wrapped, builder
-from .swap import dispatching, is_torchrls, subclass
+from .networks import plain
+from .plan import declared_agents
+from .spec import LossSpec
+from .subclass import Wrapped, beneath, builder, dispatching, is_torchrls, subclass
 
 SUPPORTED = (GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace)
-_SHIFTED_VALID = "shifted_valid"
 _TRUNCATED = ("next", "truncated")
 
 
@@ -70,7 +65,7 @@ class Steps:
                 )
         device = self.batch[self.reward_key].device
         is_recurrent = critic.needs_order(estimator.value_network)
-        is_recurrent |= isinstance(estimator, VTrace) and bool(known.memories(estimator.actor_network))
+        is_recurrent |= isinstance(estimator, VTrace) and bool(networks.memories(estimator.actor_network))
         if not batch.numel() or not (shifted or is_recurrent or _looks_ahead(estimator)):
             self.fragments = unordered(self.batch, device)
             self.cuts = self.fragments.ends
@@ -206,7 +201,7 @@ def _mask_keys(estimator: ValueEstimatorBase, batch: TensorDictBase) -> list[Nes
     keys = [] if (own := getattr(estimator.tensor_keys, "valid", None)) is None else [own]
     if keys and (mask := batch.get(own, None)) is not None and mask.dtype != torch.bool:
         raise TypeError(f"The valid mask {label(own)} is {mask.dtype}, and must have dtype torch.bool.")
-    return keys + [_SHIFTED_VALID] * (estimator.value_network is None and _SHIFTED_VALID in batch)
+    return keys + [SHIFTED_VALID] * (estimator.value_network is None and SHIFTED_VALID in batch)
 
 
 def _overrides(estimator: ValueEstimatorBase, name: str) -> bool:
@@ -239,23 +234,40 @@ def _v_trace(steps: Steps, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
     return steps.restored(advantage), steps.restored(target)
 
 
+class _Behaviour(Adapter):
+    """What V-trace reads of the policy that collected a batch."""
+
+    spec = LossSpec(policy="actor_network", log_probs=["sample_log_prob"])
+
+    def action(self, loss: VTrace) -> list[NestedKey]:
+        return list(getattr(loss.actor_network, "dist_sample_keys", ["action"]))
+
+    def log_prob(self, loss: VTrace, data: TensorDictBase) -> NestedKey | list[NestedKey]:
+        stored, own = loss.tensor_keys.sample_log_prob, getattr(loss.actor_network, "log_prob_keys", [])
+        return own[0] if not isinstance(stored, list) and stored not in data and len(own) == 1 else stored
+
+    def mask_keys(self, loss: VTrace, batch: TensorDictBase) -> list[NestedKey]:
+        return [PADDING]
+
+    def sums_log_probs(self, composite: bool) -> bool:
+        return True
+
+
+_BEHAVIOUR = _Behaviour()
+
+
 @torch.no_grad()
 def _log_ratio(steps: Steps) -> Tensor:
     """`[*S, 1]`: for the stored action. TorchRL's V-trace scores a fresh one."""
     estimator, inputs, restore = steps.estimator, steps.batch, None
     actor = plain(estimator.actor_network)
-    if known.memories(actor):
+    if networks.memories(actor):
         inputs, _, _, restore = recurrent.in_time_order(actor, inputs, steps.fragments)
-    actions = list(getattr(actor, "dist_sample_keys", ["action"]))
-    stored, own = estimator.tensor_keys.sample_log_prob, getattr(actor, "log_prob_keys", [])
-    if not isinstance(stored, list) and stored not in inputs and len(own) == 1:
-        stored = own[0]
-    heads, composite = policy_heads(actor, actions, stored)
-    request = Request(heads, composite, (Wanted(PADDING, "mask"), *summed_log_probs(heads, [stored])))
-    call = Call(align(inputs, layout_of(inputs, request), Cleaning(known.is_known(actor))))
+    batch = _BEHAVIOUR.align(estimator, inputs, reads_any=True)
     with set_recurrent_mode(True):
-        now, then = replay(call, actor)
-    return (now - then if restore is None else restore(now - then)).unsqueeze(-1)
+        dist = quietly(policy.distribution, batch, actor, batch.inputs.copy())
+    log_ratio = policy.log_ratio(batch, dist, _BEHAVIOUR.log_prob(estimator, inputs))
+    return (log_ratio if restore is None else restore(log_ratio)).unsqueeze(-1)
 
 
 def _results(steps: Steps, params: Params, target_params: Params) -> dict[NestedKey, Tensor]:
@@ -311,9 +323,9 @@ class OwnEstimates:
         with torch.set_grad_enabled(self.differentiable), skipping, recurrent.explaining():
             results = _results(steps, params, target_params)
         # Every step has a value now, whichever steps an earlier estimate dropped.
-        is_marked = (self.shifted and _compat.HAS_SHIFTED_BUDGET) or _SHIFTED_VALID in tensordict
+        is_marked = (self.shifted and _compat.HAS_SHIFTED_BUDGET) or SHIFTED_VALID in tensordict
         if self.value_network is not None and is_marked:
-            results[_SHIFTED_VALID] = keep(steps.fragments.valid, torch.ones_like(steps.cuts))
+            results[SHIFTED_VALID] = keep(steps.fragments.valid, torch.ones_like(steps.cuts))
         for key, result in results.items():
             tensordict.set(key, result)
         return tensordict
@@ -434,10 +446,9 @@ def _wrapped_estimator(cls: type) -> type:
         )
     base = next(base for base in cls.__mro__ if base in SUPPORTED)
     own = _OwnGAE if issubclass(cls, GAE) else _OwnVTrace if base is VTrace else _OwnTD
-    below = type(base.__name__, (own, base), {})
     users = [name for name in ("forward", "value_estimate") if not is_torchrls(getattr(cls, name))]
     return subclass(
-        below if cls is base else type(cls.__name__, (cls, below), {}),
+        beneath(cls, base, own),
         (Wrapped,),
         dict.fromkeys(users, _as_torchrl_reads),
         _plain_class=cls,

@@ -3,14 +3,22 @@
 `valid` is bool `[*S]`, or None if every row counts. What an excluded row holds never reaches a result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from math import inf, prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._tensors import keep, spread
+from ..errors import ShapeError
 from ..kernels import reverse_scan
+
+_DISTANCES: dict[str, Callable[..., Tensor]] = {
+    "l1": torch.nn.functional.l1_loss,
+    "l2": torch.nn.functional.mse_loss,
+    "smooth_l1": torch.nn.functional.smooth_l1_loss,
+}
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -20,8 +28,8 @@ def widened(tensor: Tensor) -> Tensor:
 
 def mean(valid: Tensor | None, tensor: Tensor, dims: Sequence[int] | None = None, less: int = 0) -> Tensor:
     """The mean of `tensor [*S, ...]` over valid rows, or 0 if there are none. `dims` are kept at size 1."""
-    if valid is None and dims is None and not less:
-        return tensor.mean()
+    if valid is None and not less:
+        return tensor.mean() if dims is None else tensor.mean([*dims], keepdim=True)
     used = torch.ones_like(tensor, dtype=torch.bool) if valid is None else spread(valid, tensor)
     total, count = (
         x.sum() if dims is None else x.sum([*dims], keepdim=True)
@@ -51,6 +59,125 @@ def standardize_groups(valid: Tensor | None, tensor: Tensor, groups: Tensor, flo
     centred = keep(valid, wide - total(wide) / count.clamp_min(1))
     variance = total(centred.square()) / (count - 1).clamp_min(1)
     return (centred / variance.clamp_min(floor**2).sqrt()).to(tensor.dtype)
+
+
+def standardize_advantage(valid: Tensor | None, advantage: Tensor, exclude_dims: Sequence[int]) -> Tensor:
+    """Standard scores over all dims but `exclude_dims`. An advantage that is alone in them stays as it is."""
+    if not all([-advantage.ndim <= dim < advantage.ndim for dim in exclude_dims]):  # noqa: C419
+        raise ShapeError(
+            f"normalize_advantage_exclude_dims={tuple(exclude_dims)} is out of bounds for the advantage "
+            f"{list(advantage.shape)}.",
+            fix="Name its axes. The agents' is -2.",
+            entry="normalize_advantage_exclude_dims",
+        )
+    excluded = [dim % advantage.ndim for dim in exclude_dims]
+    dims = [dim for dim in range(advantage.ndim) if dim not in excluded]
+    if prod([advantage.shape[dim] for dim in dims]) <= 1:
+        return advantage
+    scores = standardize(valid, advantage, dims, 1e-6)
+    if valid is None:
+        return scores
+    return torch.where(
+        spread(valid, advantage).expand(advantage.shape).sum(dims, keepdim=True) > 1, scores, advantage
+    )
+
+
+def reduce(valid: Tensor | None, terms: Tensor, reduction: str) -> Tensor:
+    """A loss from its `terms [*S, 1]`. With no reduction it is `[*S]`, and 0 in the excluded rows."""
+    if reduction == "mean":
+        return mean(valid, terms)
+    if reduction not in ("sum", "none"):
+        raise NotImplementedError(f'reduction is {reduction!r}. Use "mean", "sum" or "none".')
+    return keep(valid, terms).sum() if reduction == "sum" else keep(valid, terms).squeeze(-1)
+
+
+class Ratio(NamedTuple):
+    """What PPO's objective is made of, each `[*S, 1]`.
+
+    Attributes:
+        log_ratio: the log-prob of the stored action, less that under the policy which PPO stays close to.
+        log_weight: the log of a further importance weight, which is not clipped.
+        kl: an estimate of the KL divergence to log, in place of `-log_ratio`.
+    """
+
+    log_ratio: Tensor
+    advantage: Tensor
+    log_weight: Tensor | None = None
+    kl: Tensor | None = None
+
+    def weighted(self, log_ratio: Tensor) -> Tensor:
+        return log_ratio if self.log_weight is None else log_ratio + self.log_weight
+
+
+def surrogate(ratio: Ratio) -> Tensor:
+    return ratio.weighted(ratio.log_ratio).exp() * ratio.advantage
+
+
+def clipped_surrogate(ratio: Ratio, low: Tensor, high: Tensor) -> Tensor:
+    """Schulman et al., 2017, equation 7, with bounds on the log-ratio. Only one bound can bind."""
+    clipped = torch.where(
+        ratio.advantage > 0, ratio.log_ratio.clamp(max=high), ratio.log_ratio.clamp(min=low)
+    )
+    return ratio.weighted(clipped).exp() * ratio.advantage
+
+
+def kl_approx(valid: Tensor | None, ratio: Ratio) -> Tensor:
+    return -mean(valid, ratio.log_ratio.detach()) if ratio.kl is None else mean(valid, ratio.kl.detach())
+
+
+def clip_metrics(valid: Tensor | None, ratio: Ratio, low: Tensor, high: Tensor) -> dict[str, Tensor]:
+    """What ClipPPO logs. `"ESS"` is the effective sample size along the first axis, as a share."""
+    log_ratio = ratio.log_ratio.detach()
+    live = keep(valid, ratio.weighted(log_ratio).detach(), -inf)
+    squares = widened(live.squeeze(-1)).softmax(0).square().sum(0)
+    if valid is None:
+        share = 1 / (squares * len(live))
+    else:
+        share = (1 / (squares * spread(valid.sum(0), squares))).nan_to_num(0)
+    return {
+        "clip_fraction": mean(valid, (log_ratio.clamp(low, high) != log_ratio).to(log_ratio.dtype)),
+        "kl_approx": kl_approx(valid, ratio),
+        "ESS": share.to(live.dtype),
+        "max_ratio": live.max().exp(),
+        "mean_ratio": mean(valid, live.exp()),
+    }
+
+
+def penalty_factor(
+    valid: Tensor | None, kl: Tensor, target: float, increment: float, decrement: float
+) -> Tensor:
+    """What the weight of the KL penalty is multiplied by: Schulman et al., 2017, section 4."""
+    found = mean(valid, kl)
+    factor = torch.ones_like(found, dtype=widened(found).dtype)
+    factor = factor.masked_fill(found < target / 1.5, decrement).masked_fill(found > target * 1.5, increment)
+    return factor if valid is None else torch.where(valid.any(), factor, 1)
+
+
+def value_loss(
+    valid: Tensor | None, target: Tensor, value: Tensor, kind: str, old: Tensor | None, clip: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The loss of each row. With `old`, it is no less than that of the value within `clip` of `old`.
+
+    The second result is the share of values that lie further away.
+    """
+    if kind not in _DISTANCES:
+        raise NotImplementedError(f"loss_critic_type is {kind!r}. Use one of {', '.join(_DISTANCES)}.")
+    terms = _DISTANCES[kind](value, target, reduction="none")
+    if old is None or clip is None:
+        return terms, None
+    moved = value - old
+    step = moved.clamp(-clip, clip)
+    terms = torch.maximum(terms, _DISTANCES[kind](old + step, target, reduction="none"))
+    return terms, mean(valid, (step != moved).to(value.dtype))
+
+
+def explained_variance(valid: Tensor | None, target: Tensor, value: Tensor) -> Tensor:
+    """Along the first axis, and 0 where no row counts."""
+    error = target.detach() - value.detach()
+    both = widened(torch.stack([error, target.detach().to(error.dtype)], -1))
+    residual, total = mean(valid, (both - mean(valid, both, [0])).square(), [0])[0].unbind(-1)
+    share = (1 - residual / (total + torch.finfo(target.dtype).eps)).to(error.dtype)
+    return keep(None if valid is None else valid.any(0), share)
 
 
 class Transitions(NamedTuple):

@@ -1,18 +1,21 @@
-"""`LossSpec`, the description of a loss that `wrap` works from."""
+"""`LossSpec`, the description of a loss that `wrap` works from, and its checks."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDictBase
+from torch import nn
+from torchrl.objectives import LossModule
 
-from .._tensors import join
+from .._tensors import join, label
 from ..errors import ShapeError
 
 Networks = str | Sequence[str] | Mapping[str, NestedKey]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LossSpec:
     """Tells `wrap` which networks a loss has, and which entries it reads.
 
@@ -38,7 +41,7 @@ class LossSpec:
     policy: str | None = None
     value_networks: Networks = ()
     q_networks: Networks = ()
-    action: NestedKey | list[NestedKey] = field(default="action", hash=False)
+    action: NestedKey | list[NestedKey] = dataclasses.field(default="action", hash=False)
     scalars: Sequence[NestedKey] = ()
     log_probs: Sequence[NestedKey] = ()
     writes: Sequence[NestedKey] = ()
@@ -63,7 +66,7 @@ def networks_of(given: Any) -> tuple[tuple[str, NestedKey | None], ...]:
     return given
 
 
-def resolve(loss: Any, key: Any) -> Any:
+def resolve(loss: LossModule, key: Any) -> Any:
     """The entry that a key of a spec stands for."""
     names = getattr(loss, "tensor_keys", None)
     if isinstance(key, str):
@@ -98,3 +101,81 @@ def _networks(name: str, given: Any) -> tuple[tuple[str, NestedKey | None], ...]
         if all(len(x) == 2 and isinstance(x[0], str) and (x[1] is None or _is_key(x[1])) for x in pairs):
             return pairs
     raise _wrong(name, given, 'names of attributes, such as ["critic"] or {"critic": "state_value"}')
+
+
+def missing(setting: str, key: NestedKey, batch: TensorDictBase, fix: str) -> ShapeError:
+    names = [label(name) for name in batch.keys(True, True)]
+    near = get_close_matches(label(join(key)), names, cutoff=0.5) or names
+    return ShapeError(
+        f"{setting} names {key!r}, but the batch has no such entry.",
+        fix=f"Nearest names: {', '.join(near)}. {fix}",
+        entry=setting,
+    )
+
+
+_NO_ACTION = (
+    "Name the stored action. If the loss reads none, leave `policy` and `q_networks` out of the spec."
+)
+
+
+def check_against_loss(spec: LossSpec, loss: LossModule) -> None:
+    named = [] if spec.policy is None else [("policy", spec.policy)]
+    named += [
+        (field, name)
+        for field in ("value_networks", "q_networks")
+        for name, _ in networks_of(getattr(spec, field))
+    ]
+    for index, (field, name) in enumerate(named):
+        network = getattr(loss, name, None)
+        if name in [other for _, other in named[:index]]:
+            found, fix = "another field names it too", "Name each network once."
+        elif isinstance(getattr(type(loss), name, None), property):
+            found, fix = "that is a property", "Name the attribute that holds the network."
+        elif not isinstance(network, nn.Module):
+            held = dict.fromkeys(
+                [
+                    *dict(loss.named_children()),
+                    *(k for k, x in vars(loss).items() if isinstance(x, nn.Module)),
+                ]
+            )
+            found, fix = f"{type(loss).__name__} has no such network", f"Name one of: {', '.join(held)}."
+        elif field == "policy" and not hasattr(network, "get_dist"):
+            found, fix = f"that {type(network).__name__} has no get_dist", "Put it in a ProbabilisticActor."
+        elif field != "policy" and not hasattr(network, "out_keys"):
+            found, fix = f"that {type(network).__name__} has no out_keys", "Put it in a TensorDictModule."
+        else:
+            continue
+        raise ShapeError(f"LossSpec.{field} names {name!r}, but {found}.", fix=fix, entry=f"LossSpec.{field}")
+
+
+def check_turn_key(key: NestedKey, loss: LossModule, takes_turn_key: bool) -> None:
+    if not isinstance(key, str | tuple) or not join(key):
+        raise ShapeError(
+            f"turn_key is {key!r}.", fix='Give a key, such as ("agents", "on_turn").', entry="turn_key"
+        )
+    if not takes_turn_key:
+        raise ShapeError(
+            f"turn_key is for PPO, A2C and REINFORCE, but this is a {type(loss).__name__}.",
+            fix=f"To leave the other rows out of every term, set loss.loss_mask_key = {key!r}.",
+            entry="turn_key",
+        )
+
+
+def check_against_batch(spec: LossSpec, loss: LossModule, batch: TensorDictBase) -> None:
+    """An entry that is not found would not be aligned, and nothing else would say so."""
+    # The loss's own value estimator may be about to write these.
+    estimated = [resolve(loss, key) for key in ("advantage", "value_target")]
+    actions = (
+        (spec.action if isinstance(spec.action, list) else [spec.action])
+        if spec.policy or spec.q_networks
+        else []
+    )
+    for field, keys in (("action", actions), ("scalars", spec.scalars), ("log_probs", spec.log_probs)):
+        for given in keys:
+            resolved = resolve(loss, given)
+            for key in resolved if isinstance(resolved, list) else [resolved]:
+                if batch.get(key, None) is None and join(key) not in estimated:
+                    fix = (
+                        _NO_ACTION if field == "action" else "Write a nested key as a tuple inside the list."
+                    )
+                    raise missing(f"LossSpec.{field}", key, batch, fix)

@@ -1,17 +1,44 @@
-"""The public way in."""
+"""`wrap`, and the making of a wrapped loss's class."""
 
+import warnings
 from typing import TypeVar
 
 import torchrl.objectives
 from tensordict import NestedKey
 from torch import nn
+from torchrl.objectives import LossModule
+from torchrl.objectives.multiagent import QMixerLoss
 
-from .._compat import exists
-from . import estimators, losses
-from .spec import LossSpec
-from .subclass import Wrapped, wrapped_class
+from .._compat import BCLoss, IPPOLoss, MAPPOLoss, exists, require_wrappable
+from ..errors import ShapeWarning
+from . import actor_critic, estimators
+from .adapter import Adapter
+from .generic import q_learning
+from .generic.cloning import Cloning
+from .generic.context import LossContext
+from .generic.distributional import DistributionalDQN
+from .generic.qmix import QMix
+from .generic.wrapped import FORWARD, AlignedLoss, AlignedLossModule
+from .spec import LossSpec, check_against_loss, check_turn_key
+from .subclass import Wrapped, around, beneath, builder, is_torchrls, subclass, wrapped_class
 
 _Module = TypeVar("_Module")
+_ADAPTERS: dict[type, Adapter] = {
+    IPPOLoss: actor_critic.MultiAgentPPO(),
+    MAPPOLoss: actor_critic.MultiAgentPPO(),
+    torchrl.objectives.A2CLoss: actor_critic.A2C(),
+    torchrl.objectives.ClipPPOLoss: actor_critic.ClipPPO(),
+    torchrl.objectives.KLPENPPOLoss: actor_critic.KLPenaltyPPO(),
+    torchrl.objectives.PPOLoss: actor_critic.PPO(),
+    torchrl.objectives.ReinforceLoss: actor_critic.Reinforce(),
+    BCLoss: Cloning(),
+    QMixerLoss: QMix(),
+    torchrl.objectives.DiscreteCQLLoss: q_learning.CQL(),
+    torchrl.objectives.DiscreteIQLLoss: q_learning.IQL(),
+    torchrl.objectives.DiscreteSACLoss: q_learning.SAC(),
+    torchrl.objectives.DistributionalDQNLoss: DistributionalDQN(),
+    torchrl.objectives.DQNLoss: q_learning.DQN(),
+}
 
 
 def wrap(module: _Module, spec: LossSpec | None = None, *, turn_key: NestedKey | None = None) -> _Module:
@@ -54,21 +81,59 @@ def wrap(module: _Module, spec: LossSpec | None = None, *, turn_key: NestedKey |
             )
         if not isinstance(module, Wrapped):
             module.__class__ = wrapped_class(module.__class__)
-    elif (
-        isinstance(module, Wrapped)
-        or losses.adapter_of(type(module))
-        or (spec and isinstance(module, nn.Module))
-    ):
-        losses.attach(module, spec, turn_key)
+    elif isinstance(module, Wrapped) or adapter_of(type(module)) or (spec and isinstance(module, nn.Module)):
+        _attach(module, spec, turn_key)
     else:
         raise TypeError(_unknown(module))
     return module
 
 
+def adapter_of(cls: type) -> Adapter | None:
+    """The adapter of the nearest base class that has one."""
+    return next((_ADAPTERS[base] for base in cls.__mro__ if base in _ADAPTERS), None)
+
+
+def _attach(loss: LossModule, spec: LossSpec | None, turn_key: NestedKey | None) -> None:
+    """Wrap `loss` in place. A new `spec` or `turn_key` replaces an earlier one."""
+    require_wrappable(type(loss))  # before anything is changed
+    if turn_key is not None:
+        check_turn_key(turn_key, loss, getattr(adapter_of(type(loss)), "takes_turn_key", False))
+    if spec is not None:
+        check_against_loss(spec, loss)
+        loss.__dict__["_shapes_spec"] = spec
+    if turn_key is not None:
+        loss.__dict__["_shapes_turn_key"] = turn_key
+    if not isinstance(loss, Wrapped):
+        if "forward" in vars(loss):
+            message = f"This {type(loss).__name__} has a `forward` of its own, which hides the wrapped one."
+            warnings.warn(
+                f"{message} Call wrap first, and replace `forward` afterwards.", ShapeWarning, stacklevel=3
+            )
+        loss.__class__ = wrapped_class(loss.__class__)
+        loss.__dict__["_shapes_context"] = LossContext()
+
+
+@builder.register(nn.Module)
+def _wrapped_loss(cls: type[LossModule]) -> type:
+    adapter, base = adapter_of(cls) or Adapter(), cls
+    if isinstance(adapter, actor_critic.ActorCritic):
+        base = actor_critic.with_our_methods(cls, next(x for x in cls.__mro__ if x in _ADAPTERS))
+    elif type(adapter) is not Adapter and not is_torchrls(
+        cls.forward
+    ):  # `super().forward` is a call of its own
+        bases: list[LossModule] = [x for x in cls.__mro__ if issubclass(x, LossModule)]
+        theirs = next(x for x in bases if is_torchrls(x.forward))
+        base = beneath(cls, theirs, forward=around(theirs.forward, FORWARD))
+    mixin = AlignedLossModule if issubclass(cls, LossModule) else AlignedLoss
+    return subclass(
+        base, (mixin,), adapter.hooks, _plain_class=cls, _shapes_adapter=adapter, **adapter.attributes(cls)
+    )
+
+
 def _unknown(module: object) -> str:
     known = [
         ", ".join(sorted(cls.__name__ for cls in some if exists(cls)))
-        for some in (losses.ADAPTERS, estimators.SUPPORTED)
+        for some in (_ADAPTERS, estimators.SUPPORTED)
     ]
     return (
         f"wrap cannot align a {type(module).__name__} on its own. Describe a loss, which must be an "

@@ -1,22 +1,25 @@
 """Makes the rows that a loss mask excludes safe to run networks on: `0 * NaN` would reach the weights.
 
-Junk is what such a row may hold that no real step does: NaN, infinity, and numbers that overflow.
+Such a row may hold what no real step does: NaN, infinity, and numbers that overflow. All of these count as
+non-finite here.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from ..._tensors import PADDING, any_agent, keep, parts, stacked
-from ...shapes import squeezed
-from ...values import is_free_to_read
+from .._tensors import PADDING, any_agent, keep, parts, stacked, written
+from ..shapes import Shape, squeezed
+from ..values import is_free_to_read
 
-# No fixed bound parts junk from data, whose scale is the user's. Real rows are not this far from valid ones.
-_JUNK_FACTOR = 1e6
+# The scale of the data is the user's, so no fixed bound would do. Real rows are not this far from valid ones.
+_OVERFLOW_FACTOR = 1e6
+_Result = TypeVar("_Result")
 
 
 class Cleaning(NamedTuple):
@@ -26,8 +29,8 @@ class Cleaning(NamedTuple):
     replace: bool
     # Returns are still to be computed through the excluded rows.
     needs_steps: bool = True
-    # The loss is TorchRL's own, which reads no entry in an excluded row. A user's may.
-    blank: bool = True
+    # A user's method computes the loss, and may read an entry in an excluded row.
+    for_user: bool = False
     # The entries and groups that the loss and its networks read, or None if that is unknown.
     reads: frozenset[tuple[str, ...]] | None = None
 
@@ -36,7 +39,7 @@ class Cleaning(NamedTuple):
         return self.reads is None or any([path[: end + 1] in self.reads for end in range(len(path))])  # noqa: C419
 
 
-def without_junk(
+def clean(
     data: TensorDictBase,
     masks: Mapping[NestedKey, Tensor],
     valid: Tensor,
@@ -46,10 +49,10 @@ def without_junk(
     """The tensors of `data`, such that the rows that `valid [*S]` excludes are harmless.
 
     Such a row may be a real input, as a burn-in step or a dead agent's observation is, so unless it is
-    replaced only its junk becomes 0. The second result is `valid`, or None if they were all replaced.
-    `read` are the entries that the loss computes with.
+    replaced only what is not finite becomes 0. The second result is `valid`, or None if they were all
+    replaced. `read` are the entries that the loss computes with.
     """
-    batch, clean, free = tuple(data.batch_size), {}, is_free_to_read(valid)
+    batch, cleaned, free = tuple(data.batch_size), {}, is_free_to_read(valid)
     team, source, any_kept = any_agent(valid, batch), None, None
     all_replaced = False
     if cleaning.replace:
@@ -65,12 +68,17 @@ def without_junk(
             continue
         if not all_replaced and tensor.is_floating_point():
             per_agent = squeezed(tensor.shape)[: len(squeezed(valid.shape))] == squeezed(valid.shape)
-            zero = _zero_junk if cleaning.replace or key in read else _zero_nan
+            zero = _zero_non_finite if cleaning.replace or key in read else _zero_nan
             tensor = zero(tensor, valid if per_agent else team)
         if source is not None:
             tensor = keep(any_kept, _take(tensor, source, len(batch)))
-        clean[key] = tensor
-    return clean, None if all_replaced else valid
+        cleaned[key] = tensor
+    return cleaned, None if all_replaced else valid
+
+
+def rows_of(valid: Tensor | None, tensor: Tensor, batch: Shape) -> Tensor | None:
+    """`valid [*S]`, or `[*batch]` for a tensor that has no agent axes."""
+    return valid if valid is None or tensor.shape[: valid.ndim] == valid.shape else any_agent(valid, batch)
 
 
 def _take(tensor: Tensor, rows: Tensor, ndim: int) -> Tensor:
@@ -94,10 +102,10 @@ def _kept_rows(
     return real.flip(time).cumsum(time).flip(time) > 0
 
 
-def _zero_junk(tensor: Tensor, valid: Tensor) -> Tensor:
+def _zero_non_finite(tensor: Tensor, valid: Tensor) -> Tensor:
     table, used = tensor.reshape(valid.numel(), -1), valid.reshape(-1, 1)
     size = table.detach().abs().float()
-    limit = _JUNK_FACTOR * (1 + torch.where(used & (size < inf), size, 0).max())
+    limit = _OVERFLOW_FACTOR * (1 + torch.where(used & (size < inf), size, 0).max())
     return torch.where(used | (size < limit), table, 0).reshape(tensor.shape)
 
 
@@ -107,21 +115,50 @@ def _zero_nan(tensor: Tensor, valid: Tensor) -> Tensor:
     return torch.where(valid.reshape(-1, 1) | (table < inf), table, 0).reshape(tensor.shape)
 
 
-def without_padding_junk(data: TensorDictBase, valid: Tensor, is_known: bool) -> TensorDictBase:
-    """A shallow copy of `data` whose padding has no NaN, and for a known network no other junk."""
-    clean = data.copy()
+def without_non_finite(data: TensorDictBase, valid: Tensor, is_row_wise: bool) -> TensorDictBase:
+    """A shallow copy of `data` whose padding has no NaN, and for a row-wise network nothing non-finite."""
+    cleaned = data.copy()
     for key, tensor in stacked(data):
         if tensor.device != valid.device:
             continue
         if not tensor.is_floating_point():
-            if is_known and tensor.dtype != torch.bool:
-                clean.set(key, keep(valid, tensor))
+            if is_row_wise and tensor.dtype != torch.bool:
+                cleaned.set(key, keep(valid, tensor))
         elif not is_free_to_read(tensor) or not tensor.detach().sum().isfinite():
-            clean.set(key, keep(valid, tensor) if is_known else _zero_nan(tensor, valid))
-    return clean
+            cleaned.set(key, keep(valid, tensor) if is_row_wise else _zero_nan(tensor, valid))
+    return cleaned
 
 
-def is_sound(before: TensorDictBase, after: TensorDictBase) -> bool:
+def run_despite_padding(
+    network: Callable[[TensorDictBase], _Result],
+    data: TensorDictBase,
+    masks: Mapping[NestedKey, Tensor],
+    valid: Tensor,
+    cleaning: Cleaning,
+) -> _Result:
+    """`network(data)`, and if that fails, again with a valid row in place of each excluded one."""
+    if not is_free_to_read(valid):  # a failure then surfaces as it is
+        return network(data)
+
+    def attempt(inputs: TensorDictBase) -> tuple[_Result, bool]:
+        before, out = inputs.copy(), network(inputs)
+        return out, _is_sound(before, out if isinstance(out, TensorDictBase) else inputs)
+
+    given, first = data.copy(), None
+    with suppress(IndexError, RuntimeError, ValueError):  # a fault that is not the padding's comes again
+        first, is_done = attempt(data)
+        if is_done:
+            return first
+    given.update(clean(given, masks, valid, cleaning._replace(replace=True, reads=None))[0])
+    before = given.copy()
+    second, is_done = attempt(given)
+    if first is not None and not is_done:
+        return first
+    data.update(written(before, given))
+    return data if second is given else second
+
+
+def _is_sound(before: TensorDictBase, after: TensorDictBase) -> bool:
     """Whether what a network wrote is finite. Scores may hold `-inf`, unless the inputs held it too."""
     outputs = [x for x in written(before, after).values() if x.is_floating_point() and not x.isfinite().all()]
     if not outputs:
@@ -133,12 +170,6 @@ def is_sound(before: TensorDictBase, after: TensorDictBase) -> bool:
 
 def _floats(data: TensorDictBase) -> list[Tensor]:
     return [x for _, x in stacked(data) if x.is_floating_point()]
-
-
-def written(before: TensorDictBase, after: TensorDictBase) -> dict[NestedKey, Tensor]:
-    """The tensors of `after` that `before` does not have."""
-    old = dict(stacked(before))
-    return {key: tensor for key, tensor in stacked(after) if tensor is not old.get(key)}
 
 
 class GuardGradient(torch.autograd.Function):

@@ -1,23 +1,27 @@
-"""Reads from a network's structure which actions it takes, without running it."""
+"""What the structure of a network shows without running it: its actions, its memory, and if it mixes rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torchrl.modules
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDictBase, is_tensor_collection
+from tensordict import nn as tensordict_nn
 from tensordict.nn import (
     CompositeDistribution,
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
+    TensorDictModuleBase,
     TensorDictSequential,
 )
 from torch import distributions, nn
+from torchrl.modules import GRUModule, LSTMModule
 
-from ..._compat import has_hooks
-from ..._tensors import join, parts, suffixed
-from ...distributions import MaskedMultiCategorical
-from ..batch.plan import Head
+from .._compat import TransformerModule, has_hooks
+from .._tensors import join, parts, suffixed
+from ..distributions.multi import MaskedMultiCategorical
+from ..layers import MaskedLinear
+from .plan import Head
 
 _ONE_HOT = (
     torchrl.modules.MaskedOneHotCategorical,
@@ -30,7 +34,41 @@ _JOINT = (
     distributions.Independent,
     distributions.MultivariateNormal,
 )
-_STOCK_FORWARD = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
+_TORCHRL_FORWARD = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
+
+_WITH_STATE = (LSTMModule, GRUModule)
+MEMORIES = (*_WITH_STATE, TransformerModule)  # the last keeps its past in a cache, and not in the batch
+
+
+def _classes(package: Any, names: str) -> frozenset[type]:
+    return frozenset(getattr(package, name) for name in names.split())
+
+
+_LAYERS = (
+    _classes(nn, "Identity Linear Embedding LayerNorm RMSNorm Dropout")
+    | _classes(nn, "ELU GELU LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh")
+    | {MaskedLinear}
+)
+_ROW_WISE = _LAYERS.union(
+    _classes(nn, "Sequential ModuleList ModuleDict"),
+    _classes(tensordict_nn, "TensorDictModule TensorDictSequential"),
+    _classes(tensordict_nn, "NormalParamExtractor AddStateIndependentNormalScale"),
+    _classes(tensordict_nn, "ProbabilisticTensorDictModule ProbabilisticTensorDictSequential"),
+    _classes(torchrl.modules, "SafeModule SafeSequential"),
+    _classes(torchrl.modules, "SafeProbabilisticModule SafeProbabilisticTensorDictSequential"),
+    _classes(torchrl.modules, "MLP ProbabilisticActor QValueActor QValueModule ValueOperator"),
+)
+
+
+class Proxy:
+    """The base of an object that stands in for the network `_plain`."""
+
+    __slots__ = ()
+    _plain: TensorDictModuleBase
+
+
+def plain(network: TensorDictModuleBase) -> TensorDictModuleBase:
+    return network._plain if isinstance(network, Proxy) else network
 
 
 def kind_of(cls: Any) -> str:
@@ -62,7 +100,7 @@ def is_composite(module: ProbabilisticTensorDictModule) -> bool:
     return "distribution_map" in kwargs and isinstance(cls, type) and issubclass(cls, CompositeDistribution)
 
 
-def steps(network: Any) -> list[Any]:
+def steps(network: TensorDictModuleBase) -> list[Any]:
     """The modules that `network` runs in turn, opened just far enough to show those that pick an action."""
     if not isinstance(network, TensorDictSequential):
         return [network]
@@ -70,17 +108,17 @@ def steps(network: Any) -> list[Any]:
     for module in _children(network):
         # A policy's `get_dist` runs no hooks of the sequences that it opens; a Q-network's call does.
         can_open = isinstance(module, ProbabilisticTensorDictSequential) or not has_hooks(module)
-        inner = steps(module) if can_open and type(module).forward in _STOCK_FORWARD else []
+        inner = steps(module) if can_open and type(module).forward in _TORCHRL_FORWARD else []
         found += inner if any([picks_action(step) for step in inner]) else [module]  # noqa: C419
     return found
 
 
-def _children(network: Any) -> list[Any]:
+def _children(network: TensorDictModuleBase) -> list[Any]:
     modules = network.module
     return [*(modules.values() if isinstance(modules, nn.ModuleDict) else modules)]
 
 
-def is_stock(actor: Any) -> bool:
+def runs_only_steps(actor: TensorDictModuleBase) -> bool:
     """Whether `actor.get_dist` does nothing but run its `steps`."""
     if not isinstance(actor, ProbabilisticTensorDictSequential):
         return isinstance(actor, ProbabilisticTensorDictModule)
@@ -89,16 +127,20 @@ def is_stock(actor: Any) -> bool:
             return False
     for child in _children(actor):
         if isinstance(child, ProbabilisticTensorDictSequential) and (
-            type(child).forward not in _STOCK_FORWARD or not is_stock(child)
+            type(child).forward not in _TORCHRL_FORWARD or not runs_only_steps(child)
         ):
             return False
     return True
 
 
-def run_step(module: Any, data: TensorDictBase) -> TensorDictBase:
-    """Call `module`. One that does not work in place returns no batch dims, which are put back."""
-    out = module(data)
-    if out is not data and out.ndim < data.ndim:
+def run_step(
+    module: Callable[..., TensorDictBase | None], data: TensorDictBase, /, *args: object, **kwargs: object
+) -> TensorDictBase:
+    """Call `module`. One that works in place may return nothing, and one that does not, no batch dims."""
+    out = module(data, *args, **kwargs)
+    if out is data or out is None or not is_tensor_collection(out):
+        return data
+    if out.ndim < data.ndim:
         out.batch_size = data.batch_size
     return out
 
@@ -120,7 +162,7 @@ def components(
     ]
 
 
-def policy_heads(actor: nn.Module, action: Any, log_prob: Any) -> tuple[tuple[Head, ...], bool]:
+def policy_heads(actor: TensorDictModuleBase, action: Any, log_prob: Any) -> tuple[tuple[Head, ...], bool]:
     """The heads that `actor.get_dist` covers, and whether it gives a composite distribution.
 
     `action` and `log_prob` are the loss's keys, each one key or a list of them.
@@ -162,10 +204,56 @@ def _hides_heads(module: ProbabilisticTensorDictModule, actions: list[NestedKey]
     return len(module.dist_sample_keys) > 1 or (len(sample) > len(action) and sample[: len(action)] == action)
 
 
-def q_head(network: nn.Module, action: NestedKey, action_space: Any) -> Head:
+def q_head(network: TensorDictModuleBase, action: NestedKey, action_space: Any) -> Head:
     """The action of a loss that has Q-values and no policy. With nothing to say otherwise, it is an index."""
     picks = [step for step in steps(network) if isinstance(step, torchrl.modules.QValueModule)]
     if not isinstance(action_space, str):
         action_space = picks[-1].action_space if picks else "categorical"
     kind = {"categorical": "index", "one_hot": "one-hot", "one-hot": "one-hot"}.get(action_space, "joint")
     return Head(join(action), None, kind, picks[-1].action_mask_key if picks else None)
+
+
+def is_row_wise(network: TensorDictModuleBase) -> bool:
+    """Whether each row's output depends on that row alone, or on the earlier steps of its own fragment."""
+    kind = type(plain(network))
+    if kind in _WITH_STATE:
+        return not has_hooks(network) and not is_bidirectional(network)
+    if kind not in _ROW_WISE or has_hooks(network):
+        return False
+    if kind in _LAYERS:
+        return True
+    if isinstance(network, tensordict_nn.TensorDictModule):  # it may hold a plain function
+        return is_row_wise(network.module)
+    return all(map(is_row_wise, network.children()))
+
+
+def _modules(network: TensorDictModuleBase) -> list[nn.Module]:
+    return list(network.modules()) if isinstance(network, nn.Module) else []
+
+
+def is_bidirectional(network: TensorDictModuleBase) -> bool:
+    return any([isinstance(x, nn.RNNBase) and x.bidirectional for x in _modules(network)])  # noqa: C419
+
+
+def is_random(network: TensorDictModuleBase) -> bool:
+    """Whether a known network gives the same row another output each time."""
+    return any(isinstance(x, nn.Dropout) and x.training for x in _modules(network))
+
+
+def memories(*networks: Any) -> list[Any]:
+    """The modules that read time along the last batch axis, and restart where `"is_init"` is set."""
+    return [x for network in networks for x in _modules(network) if isinstance(x, MEMORIES)]
+
+
+def stateless(memories: list[TensorDictModuleBase]) -> list[Any]:
+    """Those of `memories` that can start only at the first step of an episode."""
+    return [module for module in memories if not isinstance(module, _WITH_STATE)]
+
+
+def state_keys(memories: list[TensorDictModuleBase]) -> dict[NestedKey, NestedKey]:
+    """Where `memories` read each state, and where they write it after a step."""
+    return {
+        key: after
+        for module in memories
+        for key, after in zip(module.in_keys[1:-1], module.out_keys[1:], strict=True)
+    }

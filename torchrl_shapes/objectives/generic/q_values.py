@@ -6,27 +6,27 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.modules import QValueModule
 
 from ... import values
 from ..._tensors import label, spread
 from ...shapes import squeezed, width
-from ..batch.actions import check_stored, stored_action
-from ..batch.call import Call
-from ..batch.plan import not_an_index
-from .heads import run_step, steps
-from .known import memories, state_keys
-from .views import Output, View
+from ..actions import check_stored
+from ..adapter import Output
+from ..align import AlignedBatch
+from ..networks import memories, run_step, state_keys, steps
+from ..plan import not_an_index
+from .proxies import NetworkProxy
 
 
-class QView(View):
+class QProxy(NetworkProxy):
     """Its first output holds the Q-values, and any other is a value."""
 
     __slots__ = ()
 
-    def _run_network(self, call: Call, data: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
+    def _run_network(self, batch: AlignedBatch, data: TensorDictBase, *args: object, **kwargs: object) -> Any:
         if not isinstance(self, nn.Module):
             return self._plain(data, *args, **kwargs)
         # A pass over a sequence blanks the stored next states, which double DQN goes on to read.
@@ -35,51 +35,55 @@ class QView(View):
         out = nn.Module.__call__(self, data, *args, **kwargs)  # its hooks, around `forward` below
         return out if stored is None else out.update(stored)
 
-    def forward(self, data: Any, *args: Any, **kwargs: Any) -> Any:
-        call = self._scope.call
-        if call is None or args or kwargs or type(self._plain).forward is not TensorDictSequential.forward:
+    def forward(self, data: Any, *args: object, **kwargs: object) -> Any:
+        batch = self._context.batch
+        if batch is None or args or kwargs or type(self._plain).forward is not TensorDictSequential.forward:
             return self._plain.forward(data, *args, **kwargs)
         for module in steps(self._plain):
-            data = self._run_step(call, module, data)
+            data = self._run_step(batch, module, data)
         return data
 
-    def _run_step(self, call: Call, module: Any, data: TensorDictBase) -> TensorDictBase:
+    def _run_step(
+        self, batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase
+    ) -> TensorDictBase:
         if isinstance(module, QValueModule):
-            return _pick(call, module, data)
-        return call.run(partial(run_step, module), data)  # a mask would hide what junk did to the Q-values
+            return _pick(batch, module, data)
+        return batch.run(partial(run_step, module), data)  # a mask would hide what junk did to the Q-values
 
-    def _align_output(self, call: Call, output: Output, tensor: Tensor, out: TensorDictBase) -> Tensor:
+    def _align_output(
+        self, batch: AlignedBatch, output: Output, tensor: Tensor, out: TensorDictBase
+    ) -> Tensor:
         if output != self._outputs[0]:
-            return View._align_output(self, call, output, tensor, out)
-        aligned = _q_values(call, output.key, tensor, out)
-        check_stored(call, call.layout.heads[0], aligned.shape[-1])
+            return NetworkProxy._align_output(self, batch, output, tensor, out)
+        aligned = _q_values(batch, output.key, tensor, out)
+        check_stored(batch, batch.plan.heads[0], aligned.shape[-1])
         return aligned
 
 
-def _q_values(call: Call, key: NestedKey, tensor: Tensor, data: TensorDictBase) -> Tensor:
+def _q_values(batch: AlignedBatch, key: NestedKey, tensor: Tensor, data: TensorDictBase) -> Tensor:
     """`tensor` as `S + [n]`."""
-    batch, agents, head = tuple(data.batch_size), call.layout.agents, call.layout.heads[0]
-    n = width(tensor.shape, batch, agents)
+    size, agents, head = tuple(data.batch_size), batch.plan.agents, batch.plan.heads[0]
+    n = width(tensor.shape, size, agents)
     if (
         agents
         and head.kind == "index"
         and n > 1
-        and len(squeezed(tensor.shape[len(batch) :])) == len(squeezed(agents))
+        and len(squeezed(tensor.shape[len(size) :])) == len(squeezed(agents))
     ):
-        shape = stored_action(call, head.key).tensor.shape
+        shape = batch.plan.shape(batch.plan.action(head.key))
         raise not_an_index(head.key, shape, f"the batch of {label(key)} {list(tensor.shape)}")
-    return call.conform(key, tensor, batch, agents, (n,), share=False)
+    return batch.conform(key, tensor, size, agents, (n,), share=False)
 
 
-def _pick(call: Call, module: Any, data: TensorDictBase) -> TensorDictBase:
+def _pick(batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase) -> TensorDictBase:
     """Run a `QValueModule` on aligned Q-values and mask. A Q-value of `-inf` forbids its action too."""
-    key, mask_key, batch = module.action_value_key, module.action_mask_key, tuple(data.batch_size)
+    key, mask_key, size = module.action_value_key, module.action_mask_key, tuple(data.batch_size)
     given = {name: data.get(name) for name in module.in_keys}
-    q = _q_values(call, key, given[key], data)
+    q = _q_values(batch, key, given[key], data)
     inputs, legal = {key: q}, None
     if mask_key is not None:
-        inputs[mask_key] = legal = call.action_mask(
-            mask_key, given[mask_key], batch, call.layout.agents, q.shape[-1]
+        inputs[mask_key] = legal = batch.action_mask(
+            mask_key, given[mask_key], size, batch.plan.agents, q.shape[-1]
         )
     if not _has_legal_finite_values(q, legal):
         legal = q != -inf if legal is None else legal & (q != -inf)
@@ -90,7 +94,7 @@ def _pick(call: Call, module: Any, data: TensorDictBase) -> TensorDictBase:
             inputs[mask_key] = legal | ~some
     moved = {name: tensor for name, tensor in inputs.items() if tensor is not given[name]}
     data = module(data.update(moved) if moved else data)
-    if legal is not None and (intact := call.filled_rows(batch)) is not None:
+    if legal is not None and (intact := batch.filled_rows(size)) is not None:
         # An excluded row may pick a masked slot, and the square of the lowest float has a NaN gradient.
         data.set(key, torch.where(spread(intact, legal) | legal, data[key], 0))
     if mask_key in moved:

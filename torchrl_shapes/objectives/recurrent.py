@@ -8,32 +8,34 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..._tensors import any_agent, keep, label, spread
-from ...errors import ShapeError, ShapeWarning
-from ...time.fragments import Fragments, are_sequences, fragments_of
-from ...values import name_rows
-from ..batch.junk import written
-from . import known
+from .._tensors import any_agent, keep, label, spread, written
+from ..errors import ShapeError, ShapeWarning
+from ..time.fragments import Fragments, are_sequences, fragments_of
+from ..values import name_rows
+from .networks import MEMORIES, memories, state_keys, stateless
 
 
-def with_starts(networks: list[Any], data: TensorDictBase) -> TensorDictBase:
+def with_starts(networks: list[TensorDictModuleBase], data: TensorDictBase) -> TensorDictBase:
     """`data`, or a shallow copy on which no state of `networks` runs on from one fragment into another."""
-    memories, is_init = known.memories(*networks), data["is_init"]
-    if not memories or not data.ndim or data.shape[-1] < 2:
+    found, is_init = memories(*networks), data["is_init"]
+    if not found or not data.ndim or data.shape[-1] < 2:
         return data
-    if is_compiling() and (known.stateless(memories) or not are_sequences(data)):
+    if is_compiling() and (stateless(found) or not are_sequences(data)):
         return data
-    breaks = _breaks(data, memories)
+    breaks = _breaks(data, found)
     return data.copy().set("is_init", is_init.bool() | spread(breaks, is_init))
 
 
-def restarting(network: Any, data: TensorDictBase, run: Callable[[TensorDictBase], Any]) -> Any:
+def restarting(
+    network: TensorDictModuleBase, data: TensorDictBase, run: Callable[[TensorDictBase], Any]
+) -> Any:
     """`run(data)`, with the starts of fragments marked if `network` now reads sequences."""
     is_init = data.get("is_init", None)
-    if is_init is None or "next" not in data or not any(x.recurrent_mode for x in known.memories(network)):
+    if is_init is None or "next" not in data or not any(x.recurrent_mode for x in memories(network)):
         return run(data)
     marked = with_starts([network], data)
     before, out = marked.copy(), run(marked)
@@ -41,18 +43,18 @@ def restarting(network: Any, data: TensorDictBase, run: Callable[[TensorDictBase
     return data if out is marked else out
 
 
-def with_next_starts(networks: list[Any], data: TensorDictBase) -> TensorDictBase:
+def with_next_starts(networks: list[TensorDictModuleBase], data: TensorDictBase) -> TensorDictBase:
     """The same for a pass over the next observations alone, which start one step into each fragment."""
-    memories, is_init = known.memories(*networks), data["is_init"]
-    if not memories or not data.ndim:
+    found, is_init = memories(*networks), data["is_init"]
+    if not found or not data.ndim:
         return data
-    if known.stateless(memories):
+    if stateless(found):
         raise ShapeError(
             "This loss runs its networks on the next observations alone, but a TransformerModule stores no "
             "state to start them from.",
             fix="Use an LSTMModule or GRUModule, or DQNLoss with double_dqn=False.",
         )
-    if missing := [label(key) for key in known.state_keys(memories).values() if data.get(key, None) is None]:
+    if missing := [label(key) for key in state_keys(found).values() if data.get(key, None) is None]:
         raise ShapeError(
             f"The batch has no {', '.join(missing)}, so next values would start from no memory.",
             fix="Run each recurrent module during collection, and keep the states that it writes.",
@@ -75,7 +77,7 @@ class InTimeOrder(NamedTuple):
     restore: Callable[[Tensor], Tensor]
 
 
-def in_time_order(network: Any, data: TensorDictBase, fragments: Fragments) -> InTimeOrder:
+def in_time_order(network: TensorDictModuleBase, data: TensorDictBase, fragments: Fragments) -> InTimeOrder:
     axis, last = fragments.axis, data.ndim - 1
     if fragments.order is None:
         assert fragments.follows is not None
@@ -85,7 +87,7 @@ def in_time_order(network: Any, data: TensorDictBase, fragments: Fragments) -> I
     starts = starts.movedim(axis, last)
     valid = None if fragments.valid is None else fragments.arrange(fragments.valid).movedim(axis, last)
     rows = fragments.arrange(data).permute(*range(axis), *range(axis + 1, last + 1), axis).copy()
-    require_restartable(known.memories(network), rows, keep(valid, starts))
+    require_restartable(memories(network), rows, keep(valid, starts))
     given = rows.get("is_init", None)
     is_init = starts if given is None else starts | any_agent(given.bool(), tuple(rows.batch_size))
     rows["is_init"] = is_init.unsqueeze(-1)
@@ -107,7 +109,7 @@ def explain(error: Exception) -> None:
         return
     for frame, _ in traceback.walk_tb(error.__traceback__):
         module, data = frame.f_locals.get("self"), frame.f_locals.get("tensordict")
-        if isinstance(module, known.MEMORIES) and isinstance(data, TensorDictBase):
+        if isinstance(module, MEMORIES) and isinstance(data, TensorDictBase):
             key = module.in_keys[0]
             if isinstance(value := data.get(key, None), Tensor) and value.ndim > data.ndim + 1:
                 raise ShapeError(
@@ -123,7 +125,7 @@ def explain(error: Exception) -> None:
                 ) from error
 
 
-def _breaks(data: TensorDictBase, memories: list[Any]) -> Tensor:
+def _breaks(data: TensorDictBase, found: list[TensorDictModuleBase]) -> Tensor:
     """Bool `[*batch]`: the step is real, and does not continue the one before it in its row."""
     fragments = fragments_of(data, data.get("is_init").device, with_follows=True)
     if fragments.is_interleaved or (fragments.axis != data.ndim - 1 and data.shape[fragments.axis] > 1):
@@ -133,13 +135,13 @@ def _breaks(data: TensorDictBase, memories: list[Any]) -> Tensor:
             fix="Cut the batch as collected with to_sequences, and shuffle whole sequences.",
         )
     assert fragments.follows is not None
-    require_restartable(memories, data, breaks := keep(fragments.valid, ~fragments.follows))
+    require_restartable(found, data, breaks := keep(fragments.valid, ~fragments.follows))
     return breaks & (torch.arange(data.shape[-1], device=breaks.device) > 0)
 
 
-def require_restartable(memories: list[Any], data: TensorDictBase, starts: Tensor) -> None:
+def require_restartable(found: list[TensorDictModuleBase], data: TensorDictBase, starts: Tensor) -> None:
     """Raise if a module with no stored state would have to start inside an episode, at `starts [*batch]`."""
-    if not (modules := known.stateless(memories)):
+    if not (modules := stateless(found)):
         return
     batch, is_init = tuple(data.batch_size), data.get("is_init", None)
     is_init = torch.zeros_like(starts) if is_init is None else any_agent(is_init.bool(), batch)

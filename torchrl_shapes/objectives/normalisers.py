@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
-from ..._tensors import keep, spread
-from ...values import is_free_to_read
-from ..batch.statistics import mean
+from .._compat import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
+from .._tensors import keep, spread
+from ..values import is_free_to_read
+from .maths import mean
 
 
 def frozen(norm: Any) -> Any:
@@ -21,8 +21,10 @@ def frozen(norm: Any) -> Any:
 
 
 @torch.no_grad()
-def update(norm: Any, target: Tensor, rows: Tensor) -> None:
+def update(norm: Any, target: Tensor, rows: Tensor | None) -> None:
     """`norm.update(target[rows])`. Picking rows is a host sync, which TorchRL's own classes are spared."""
+    if rows is None:
+        return norm.update(target)
     masked = _MASKED_UPDATES.get(type(norm))
     if masked is None or is_free_to_read(rows) or target.shape[rows.ndim :][-len(norm.shape) :] != norm.shape:
         if len(picked := target[rows]):

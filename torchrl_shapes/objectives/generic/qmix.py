@@ -1,20 +1,20 @@
 """The adapter for `QMixerLoss`: Q-values are each agent's, and everything after the mixer is the team's."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
+from torchrl.objectives import LossModule
 
-from ..._compat import REDUCE
+from ..._compat import HAS_LOSS_MASKS, REDUCE
 from ..._tensors import PADDING, any_agent, label
 from ...errors import ShapeWarning
 from ...values import may_check, read_mask
-from ..batch.plan import Wanted
-from ..networks.q_values import QView
-from ..networks.views import Output, View
-from .adapter import Network
+from ..adapter import Network, Output
+from ..plan import Entry
 from .q_learning import QLearning
 
 _TEAM_MASK = "_team_mask"
@@ -25,15 +25,17 @@ _PLACEHOLDER = (
 )
 
 
-def _reduce(loss: Any, method: Any, terms: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _reduce(
+    loss: LossModule, method: Callable[..., Any], terms: Tensor, *args: object, **kwargs: object
+) -> Tensor:
     """TorchRL gives its reduction no batch here, and so counts the padding."""
-    call = loss._shapes_scope.call
-    if call is not None and call.batch.valid is not None and not args:
-        kwargs.setdefault("mask", any_agent(call.batch.valid, call.layout.batch))
+    batch = loss._shapes_context.batch
+    if batch is not None and batch.valid is not None and not args:
+        kwargs.setdefault("mask", any_agent(batch.valid, batch.plan.batch))
     return method(loss, terms, *args, **kwargs)
 
 
-def _without_placeholder(loss: Any, batch: TensorDictBase) -> TensorDictBase:
+def _without_placeholder(loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
     """TorchRL's QMIX reads no mask, so an unfilled one does no harm there. Real padding has no reward."""
     mask, reward = batch.get(PADDING, None), batch.get(("next", loss.tensor_keys.reward), None)
     if getattr(loss, "loss_mask_key", "auto") != "auto" or mask is None or reward is None:
@@ -49,23 +51,23 @@ def _without_placeholder(loss: Any, batch: TensorDictBase) -> TensorDictBase:
 
 class QMix(QLearning):
     spec = replace(QLearning.spec, q_networks=["local_value_network"])
-    hooks = {REDUCE: _reduce}  # noqa: RUF012
+    hooks = {REDUCE: _reduce} if HAS_LOSS_MASKS else {}
     lone_agent = "always"
     masks_since = (0, 15)
     target_is_per_agent = False
 
-    def networks(self, loss: Any) -> list[Network]:
+    def networks(self, loss: LossModule) -> list[Network]:
         local, team = (
             Output(loss.tensor_keys.action_value),
             Output(loss.tensor_keys.global_value, per_agent=False),
         )
         mixer, whole = (
-            Network("mixer_network", View, (team,)),
-            Network("global_value_network", QView, (local, team)),
+            Network("mixer_network", "value", (team,)),
+            Network("global_value_network", "q", (local, team)),
         )
         return [*super().networks(loss), mixer, whole]
 
-    def prepare(self, loss: Any, batch: TensorDictBase) -> TensorDictBase:
+    def prepare(self, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
         """A step counts if it does for any agent. The mixer reads the others' Q-values all the same."""
         batch, valid = _without_placeholder(loss, batch), None
         for key in super().mask_keys(loss, batch):
@@ -74,10 +76,10 @@ class QMix(QLearning):
                 valid = mask if valid is None else valid & mask
         return batch if valid is None else batch.copy().set(_TEAM_MASK, valid)
 
-    def mask_keys(self, loss: Any, batch: TensorDictBase) -> list[NestedKey]:
+    def mask_keys(self, loss: LossModule, batch: TensorDictBase) -> list[NestedKey]:
         # Padding is named too, since only there may rows be replaced while returns run through the others.
         is_read = PADDING in super().mask_keys(loss, batch) and (mask := batch.get(PADDING, None)) is not None
         return [_TEAM_MASK, PADDING] if is_read and mask.numel() == batch.numel() else [_TEAM_MASK]
 
-    def scalars(self, loss: Any) -> list[Wanted]:
+    def scalars(self, loss: LossModule) -> list[Entry]:
         return [entry._replace(per_agent=False) for entry in super().scalars(loss)]

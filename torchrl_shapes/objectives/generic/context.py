@@ -1,0 +1,190 @@
+"""Finds the batch of the loss that runs in this thread, and follows its rows through a user's `forward`.
+
+The loss masks are entries, so they go wherever the rows go. An equal shape shows nothing: a shuffle keeps it.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..._compat import LOSS_MASK_KEYS
+from ..._tensors import any_agent, join, label, parts, stacked
+from ...errors import ShapeError, ShapeWarning
+from ...rows import quietly
+from ...shapes import Shape, squeezed
+from ...values import read_mask
+from ..align import AlignedBatch, conform
+from ..maths import mean
+
+_Result = TypeVar("_Result")
+
+
+class LossContext(threading.local):
+    """Where the proxies of a loss's networks find this thread's batch. Between calls they do nothing."""
+
+    def __init__(self) -> None:
+        self.batch: AlignedBatch | None = None
+        self.inner_calls = 0  # how often a user's `forward` reached the one below it
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return LossContext, ()
+
+
+# The context of whichever loss runs in this thread. `valid_mean` is not told the loss.
+running = LossContext()
+
+
+def within(
+    context: LossContext,
+    batch: AlignedBatch | None,
+    function: Callable[..., _Result],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> _Result:
+    """Run `function` with `batch` as the running one."""
+    outer, before = context.batch, running.batch
+    context.batch = running.batch = batch
+    try:
+        return quietly(function, *args, **kwargs)
+    finally:
+        context.batch, running.batch = outer, before
+
+
+def rows_in(batch: AlignedBatch, data: TensorDictBase) -> AlignedBatch | None:
+    """`batch`, for the rows that a user's method gives to a network. None if their axes are unknown."""
+    if not batch.for_user or data is batch.inputs:
+        return batch
+    if data.batch_size == batch.plan.batch and _is_part(data, batch):
+        return batch
+    whole = batch if batch.whole is None else batch.whole
+    return None if (agents := _agents_in(data, whole)) is None else _narrowed(whole, data, agents)
+
+
+def _is_part(data: TensorDictBase, batch: AlignedBatch) -> bool:
+    """Whether `data` holds some of the very tensors of `batch`, as `batch["next"]` does."""
+    if data.batch_size[: batch.inputs.ndim] != batch.inputs.batch_size:
+        return False
+    held = [x for _, x in stacked(batch.inputs)] + list(batch.entries.values())
+    return any([x is y for _, x in stacked(data) for y in held])  # noqa: C419
+
+
+def _agents_in(data: TensorDictBase, batch: AlignedBatch) -> Shape | None:
+    """The agent axes that follow the batch dims of `data`, or None if nothing shows them."""
+    plan, size = batch.plan, tuple(data.batch_size)
+    agents = plan.agents
+    if not agents or size == plan.batch + agents:
+        return ()
+    if size == plan.batch and _is_part(data, batch):
+        return agents
+    found = [x.batch_size[len(size) :] for x in data.values() if isinstance(x, TensorDictBase)]
+    for entry in plan.entries:
+        path = parts(entry.key)
+        for key in [entry.key, join(*path[1:])] if path[0] == "next" else [entry.key]:
+            if isinstance(tensor := data.get(key, None), Tensor):
+                found.append(tensor.shape[len(size) : tensor.ndim - len(entry.event)])
+    return agents if agents in found else None
+
+
+def _masks_of(data: TensorDictBase, batch: AlignedBatch) -> tuple[dict[NestedKey, Tensor], list[NestedKey]]:
+    """The loss masks for the rows of `data`, and the keys of those that exclude rows and cannot be found."""
+    masks = {key: mask for key in batch.plan.mask_keys if (mask := data.get(key, None)) is not None}
+    lost = [] if batch.valid is None else [key for key in batch.plan.masks if key not in masks]
+    if not lost or not _is_part(data, batch):
+        return masks, lost
+    for key in lost:
+        mask = batch.entries[key]
+        spare = data.batch_size[mask.ndim :]  # a group's agents, if the loss knows of none
+        masks[key] = mask.reshape(mask.shape + (1,) * len(spare)).expand(mask.shape + spare)
+    return masks, []
+
+
+def _narrowed(batch: AlignedBatch, data: TensorDictBase, agents: Shape) -> AlignedBatch:
+    """`batch` for the rows of `data`. No row is excluded unless that is known."""
+    plan, size, valid = batch.plan, tuple(data.batch_size), None
+    masks, lost = _masks_of(data, batch)
+    if batch.valid is not None and not lost:
+        for mask in masks.values():
+            if mask.shape == size + agents:
+                valid = mask.bool() if valid is None else valid & mask.bool()
+    taken = len(plan.agents) - len(agents)
+    entries = tuple([entry._replace(agents=entry.agents[taken:]) for entry in plan.entries])
+    return replace(
+        batch,
+        plan=plan._replace(batch=size, agents=agents, entries=entries, masks=()),
+        inputs=data,
+        entries={key: data.get(key, tensor) for key, tensor in batch.entries.items()},
+        whole=batch,
+        valid=valid,
+        intact=valid,
+        on_turn=None,
+    )
+
+
+def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
+    """The mean of `terms` over the rows of `batch` that count, or 0 if none does.
+
+    Whatever an excluded row holds, NaN too, adds nothing to the value and gets a gradient of 0. In a wrapped
+    loss the loss's own masks decide. Elsewhere `("collector", "mask")` and `"shifted_valid"` do.
+
+    Args:
+        terms: one number for each row, `[*batch]` or `[*batch, *agents]`, with any size-1 axes.
+        batch: the TensorDict that the terms were computed from.
+
+    Raises:
+        ShapeError: `terms` does not have the rows of `batch`, as after an outer product.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_shapes import valid_mean
+        >>> batch = TensorDict({("collector", "mask"): torch.tensor([True, True, False])}, [3])
+        >>> valid_mean(torch.tensor([1.0, 2.0, torch.nan]), batch)
+        tensor(1.5000)
+    """
+    if not isinstance(batch, TensorDictBase):
+        raise TypeError(f"batch must be a TensorDict, but is a {type(batch).__name__}.")
+    size, masks, agents = tuple(batch.batch_size), *_masks_and_agents(batch)
+    groups = [value for value in batch.values() if isinstance(value, TensorDictBase)]
+    axes = [squeezed(x.shape[len(size) :]) for x in (*masks.values(), *groups)]
+    fitting = [own for own in (agents, *axes, ()) if _has_rows(terms, size, own)]
+    if not fitting:
+        raise ShapeError(
+            f"terms {list(terms.shape)} do not have the batch's rows {list(size + agents)}.",
+            fix="An extra axis usually comes from an outer product, such as a scalar [..., 1] times a "
+            "log-prob [...]: use `.squeeze(-1)` on the scalar. Sum over any axis that is meant.",
+            entry="terms",
+        )
+    agents = fitting[0] or next((own for own in axes[: len(masks)] if own), ())
+    valid = terms.new_ones(size + agents, dtype=torch.bool)
+    for key, mask in masks.items():
+        valid = valid & conform(key, read_mask(mask, label(key))[0], size, agents, ())
+    valid = valid if fitting[0] else any_agent(valid, size)
+    return mean(valid, terms.reshape(valid.shape))
+
+
+def _has_rows(terms: Tensor, size: Shape, agents: Shape) -> bool:
+    return squeezed(terms.shape) == squeezed(size + agents)
+
+
+def _masks_and_agents(batch: TensorDictBase) -> tuple[dict[NestedKey, Tensor], Shape]:
+    whole = running.batch
+    if whole is None or not whole.for_user:
+        return {key: mask for key in LOSS_MASK_KEYS if (mask := batch.get(key, None)) is not None}, ()
+    masks, lost = _masks_of(batch, whole)
+    if lost and not is_compiling():
+        warnings.warn(
+            f"valid_mean got a TensorDict {list(batch.batch_size)} without {' and '.join(map(label, lost))}, "
+            "which excludes rows of the loss's batch. We count all its rows. If it is a copy of some "
+            "entries, pass the batch that they came from. Give other data a mask that is all True.",
+            ShapeWarning,
+            stacklevel=3,
+        )
+    return masks, squeezed(_agents_in(batch, whole) or ())

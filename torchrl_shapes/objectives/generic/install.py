@@ -1,0 +1,118 @@
+"""Puts proxies in front of the networks and the value estimator of a loss."""
+
+from functools import cache, partial
+from typing import Any
+
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.objectives import LossModule
+from torchrl.objectives.value import TD0Estimator, ValueEstimatorBase
+
+from ..adapter import Network
+from ..align import AlignedBatch, conform
+from ..networks import memories, plain
+from .context import LossContext, rows_in, within
+from .proxies import NetworkProxy, PolicyProxy
+from .q_values import QProxy
+
+_KINDS: dict[str, type[NetworkProxy]] = {"policy": PolicyProxy, "q": QProxy, "value": NetworkProxy}
+
+
+@cache
+def _proxy_class(cls: type, kind: Any) -> type:
+    namespace = {
+        "__slots__": ("_plain", "_context", "_outputs"),
+        "__module__": cls.__module__,
+        "_network_class": cls,
+    }
+    return type(cls.__name__, (kind, cls) if issubclass(cls, nn.Module) else (kind,), namespace)
+
+
+def proxy(network: TensorDictModuleBase, context: LossContext, known: Network) -> Any:
+    """Return a proxy of `network`, a module or a function of a TensorDict."""
+    outputs = known.outputs
+    if network is None or (
+        isinstance(network, NetworkProxy) and network._context is context and network._outputs == outputs
+    ):
+        return network
+    network = plain(network)
+    new: Any = object.__new__(_proxy_class(network.__class__, known.proxy or _KINDS[known.kind]))
+    if isinstance(network, nn.Module):
+        object.__setattr__(new, "__dict__", network.__dict__)
+    for name, value in (("_plain", network), ("_context", context), ("_outputs", outputs)):
+        object.__setattr__(new, name, value)
+    return new
+
+
+def install_proxies(loss: LossModule) -> None:
+    """Put a proxy in front of each network that has none, since the user may have replaced it."""
+    for known in loss._shapes_adapter.networks(loss):
+        network = getattr(loss, known.name)
+        if (found := proxy(network, loss._shapes_context, known)) is not network:
+            # Past `nn.Module.__setattr__`: a registered network stays in `state_dict`, once.
+            loss.__dict__[known.name] = found
+
+
+class EstimatorProxy:
+    """The loss's own value estimator, during a call. What it gives is aligned like any other entry."""
+
+    def __init__(self, loss: LossModule, estimator: ValueEstimatorBase) -> None:
+        self._loss, self._estimator = loss, estimator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._estimator, name)
+
+    def __call__(self, data: TensorDictBase, *args: object, **kwargs: object) -> TensorDictBase:
+        loss, context = self._loss, self._loss._shapes_context
+        batch = context.batch
+        out = within(context, None, self._estimator, batch.restore(data).copy(), *args, **kwargs)
+        data.update(out.exclude(*batch.entries))
+        for entry in loss._shapes_adapter.scalars(loss):
+            if entry.role != "scalar" or not entry.event or entry.key not in out:
+                continue
+            if data.batch_size == batch.plan.batch:
+                batch.add_scalar(entry.key, out[entry.key])
+                data.set(entry.key, batch.entries[entry.key])
+            else:  # a subclass picked rows
+                data.set(
+                    entry.key,
+                    conform(entry.key, out[entry.key], tuple(data.batch_size), batch.plan.agents, (1,)),
+                )
+        return data
+
+    def value_estimate(self, data: TensorDictBase, *args: object, **kwargs: object) -> Tensor:
+        loss, estimator = self._loss, self._estimator
+        batch: AlignedBatch = loss._shapes_context.batch
+        network, method = self._critic_proxy(), estimator.value_estimate
+        is_recurrent = batch.inputs.get("is_init", None) is not None and bool(memories(network))
+        if not isinstance(estimator, TD0Estimator) or is_recurrent:
+            if data.batch_size == batch.plan.batch and rows_in(batch, data) is batch:
+                # The loss may have left out the entries that show the order of the steps.
+                data = batch.tensordict().update(data)
+            if isinstance(estimator, TD0Estimator) and data.shape[-1:] == (1,) and "time" not in data.names:
+                data = data.copy().refine_names(..., "time")  # sequences of one step, in any order
+        elif (
+            not batch.for_user
+            and not estimator.average_rewards
+            and data.get(estimator.steps_to_next_obs_key, None) is None
+        ):
+            # Rows are independent and already aligned, so there is nothing left to arrange.
+            method = partial(estimator._plain_class.value_estimate, estimator)
+        agents = batch.plan.agents if loss._shapes_adapter.target_is_per_agent else ()
+        target = conform("value_target", method(data, *args, **kwargs), tuple(data.batch_size), agents, (1,))
+        batch.logged["target"] = target.detach()
+        return target
+
+    def _critic_proxy(self) -> Any:
+        """The estimator's network, behind a proxy. That may be a copy of the loss's own."""
+        loss, network = self._loss, self._estimator.value_network
+        if network is None or (
+            isinstance(network, NetworkProxy) and network._context is loss._shapes_context
+        ):
+            return network
+        candidates = loss._shapes_adapter.networks(loss)
+        same = [x for x in candidates if plain(getattr(loss, x.name)) is plain(network)]
+        for known in same or candidates[-1:] * (not loss._shapes_context.batch.for_user):
+            network = self._estimator.__dict__["value_network"] = proxy(network, loss._shapes_context, known)
+        return network

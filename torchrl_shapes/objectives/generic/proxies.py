@@ -1,0 +1,131 @@
+"""Proxies for a loss's networks. They align outputs during a call, and leave the networks as they are."""
+
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from tensordict import TensorDictBase, is_tensor_collection
+from torch import Tensor
+
+from ..._tensors import label, written
+from ...errors import ShapeError
+from ...shapes import squeezed
+from .. import policy, recurrent
+from ..adapter import Output
+from ..align import AlignedBatch
+from ..networks import Proxy, run_step
+from .context import LossContext, rows_in, within
+
+
+class NetworkProxy(Proxy):
+    """A second face of a network: another class over the very same `__dict__`, so it is never out of date."""
+
+    __slots__ = ()
+    _network_class: Any
+    _context: LossContext
+    _outputs: tuple[Output, ...]
+
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
+        # A network that builds another of its class, as slicing does, is to get the class and not its proxy.
+        return cls._network_class(*args, **kwargs) if args or kwargs else object.__new__(cls._network_class)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Copies and pickles are of the network alone.
+        return itemgetter(0), ((self._plain,),)
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        batch = self._context.batch
+        if batch is None or not args or not is_tensor_collection(args[0]):
+            return self._plain(*args, **kwargs)
+        if not batch.for_user:
+            return self._call_aligned(batch, *args, **kwargs)
+        return self._for_user(batch, NetworkProxy._call_aligned, self._plain, *args, **kwargs)
+
+    def _for_user(
+        self,
+        batch: AlignedBatch,
+        aligned: Any,
+        plain: Any,
+        data: TensorDictBase,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> Any:
+        """Run `aligned` for a user's method, or `plain` if the axes of its `data` are unknown."""
+
+        def run(inputs: TensorDictBase) -> Any:
+            if (part := rows_in(batch, inputs)) is None:
+                return within(self._context, None, plain, inputs, *args, **kwargs)
+            return within(self._context, part, aligned, self, part, inputs, *args, **kwargs)
+
+        return recurrent.restarting(self._plain, data, run)
+
+    def _call_aligned(
+        self, batch: AlignedBatch, data: TensorDictBase, /, *args: object, **kwargs: object
+    ) -> Any:
+        inputs = batch.restore(data, getattr(self._plain, "in_keys", None)) if batch.changes else data
+        before = None if inputs is data else inputs.copy()
+        out = batch.run(lambda x: run_step(partial(self._run_network, batch), x, *args, **kwargs), inputs)
+        if out is inputs and before is not None:
+            keys = getattr(self._plain, "out_keys", None)
+            out = data.update(out.select(*keys, strict=False) if keys else written(before, out))
+        for output in self._outputs:
+            if isinstance(tensor := out.get(output.key, None), Tensor):
+                aligned = batch.guarded(self._align_output(batch, output, tensor, out), tuple(out.batch_size))
+                if aligned is not tensor:
+                    out.set(output.key, aligned)
+            elif output.field:
+                raise ShapeError(
+                    f"A network in {output.field} wrote no {label(output.key)}.",
+                    fix=f'Name its output, as in {output.field.split(".")[1]}={{"attribute": "key"}}.',
+                    entry=output.field,
+                )
+        if batch.for_user and not self._outputs:  # a policy that is called for its parameters
+            for key in getattr(self._plain, "out_keys", ()):
+                if isinstance(tensor := out.get(key, None), Tensor):
+                    out.set(key, batch.guarded(tensor, tuple(out.batch_size)))
+        return out
+
+    def _run_network(self, batch: AlignedBatch, data: TensorDictBase, *args: object, **kwargs: object) -> Any:
+        return self._plain(data, *args, **kwargs)
+
+    def _align_output(
+        self, batch: AlignedBatch, output: Output, tensor: Tensor, out: TensorDictBase
+    ) -> Tensor:
+        """Values become `S + [1]`."""
+        is_central = tensor.shape[out.ndim :] in ((), (1,)) and squeezed(batch.plan.agents)
+        agents = (
+            batch.plan.agents if output.per_agent or (output.per_agent is None and not is_central) else ()
+        )
+        return batch.conform(output.key, tensor, tuple(out.batch_size), agents, (1,))
+
+
+class PolicyProxy(NetworkProxy):
+    __slots__ = ()
+
+    def get_dist(self, tensordict: TensorDictBase, *args: object, **kwargs: object) -> Any:
+        batch = self._context.batch
+        if batch is None:
+            return self._plain.get_dist(tensordict, *args, **kwargs)
+        if not batch.for_user:
+            return self._aligned_dist(batch, tensordict, *args, **kwargs)
+        return self._for_user(
+            batch, PolicyProxy._aligned_dist, self._plain.get_dist, tensordict, *args, **kwargs
+        )
+
+    def _aligned_dist(
+        self, batch: AlignedBatch, tensordict: TensorDictBase, /, *args: object, **kwargs: object
+    ) -> Any:
+        reads = getattr(self._plain, "in_keys", None) or list(batch.entries)
+        inputs = batch.restore(tensordict, reads)
+        dist = policy.distribution(batch, self._plain, inputs, *args, **kwargs)
+        if inputs is not tensordict:
+            # A critic may read what the actor's trunk wrote.
+            tensordict.update(inputs.exclude(*reads))
+        return dist
+
+    def build_dist_from_params(self, tensordict: TensorDictBase) -> Any:
+        batch = self._context.batch
+        if batch is None or (batch := rows_in(batch, tensordict)) is None:
+            return self._plain.build_dist_from_params(tensordict)
+        return policy.stored_distribution(batch, self._plain, tensordict)

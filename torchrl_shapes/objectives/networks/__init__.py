@@ -1,1 +1,0 @@
-"""The user's networks: what is known of them, and the views that align their outputs."""

@@ -1,0 +1,138 @@
+"""Reads a distribution's parameters in the shapes that the stored action asks for."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from .._tensors import keep, label
+from ..distributions.base import MaskedDistribution
+from ..errors import ShapeError
+from ..shapes import Shape, fit, squeezed, width
+from .align import AlignedBatch
+from .networks import kind_of
+from .plan import Entry, not_an_index
+
+# Parameters that are known to hold one number for each component of an action.
+_ELEMENTWISE = ("loc", "scale", "concentration", "concentration0", "concentration1", "rate", "df", "param")
+
+
+def aligned_parameters(
+    batch: AlignedBatch, data: TensorDictBase, keys: Mapping[str, NestedKey], key: NestedKey, cls: Any
+) -> dict[str, Any]:
+    """The arguments of `cls` for the action `key`, read from `data` at `keys`."""
+    action, size = batch.plan.action(key), tuple(data.batch_size)
+    params = {name: data.get(at, None) for name, at in keys.items()}
+    tensors = {name: batch.guarded(x, size) for name, x in params.items() if isinstance(x, Tensor)}
+    params, valid = params | tensors, batch.filled_rows(size)
+    if "temperature" in tensors and isinstance(cls, type) and issubclass(cls, MaskedDistribution):
+        rows = batch.conform(keys["temperature"], tensors.pop("temperature"), size, action.agents, ())
+        params["temperature"] = keep(valid, rows, 1)
+    scores = "logits" if "logits" in tensors else "probs"
+    if scores not in tensors:
+        if (
+            not batch.plan.sums_log_probs
+            and kind_of(cls) == "other"
+            and _is_one_number(tensors, size, action)
+        ):
+            action = action._replace(event=())
+        for name, tensor in tensors.items():
+            aligned = _align_continuous(batch, name, keys[name], tensor, size, action)
+            params[name] = tensor if aligned is None else _filled(valid, aligned, size, action)
+        return params
+
+    own_axes = len(squeezed(tensors[scores].shape[len(size) :])) - len(squeezed(action.agents))
+    if kind_of(cls) in ("joint", "other") and own_axes > 1:  # such as heads under `Independent`
+        return params | {name: _filled(valid, tensor, size, action) for name, tensor in tensors.items()}
+
+    def classes(name: str) -> int:
+        return width(tensors[name].shape, size, action.agents)
+
+    n, rest = classes(scores), tensors[scores].shape[len(size) :]
+    legal = "mask" if "mask" in tensors else "indices"
+    # Agents may share logits only if their masks show that they are agents.
+    share = legal in tensors and len(squeezed(tensors[legal].shape[len(size) :])) > len(
+        squeezed(action.agents)
+    )
+    if (
+        kind_of(cls) == "index"
+        and n > 1
+        and not share
+        and len(squeezed(rest)) == len(squeezed(action.agents))
+    ):
+        raise not_an_index(
+            key, batch.plan.shape(action), f"the batch of {label(keys[scores])} {list(tensors[scores].shape)}"
+        )
+    params[scores] = keep(
+        valid, batch.conform(keys[scores], tensors[scores], size, action.agents, (n,), share), 1
+    )
+    if "mask" in tensors:
+        params["mask"] = keep(
+            valid, batch.action_mask(keys["mask"], tensors["mask"], size, action.agents, n), 1
+        )
+    if "indices" in tensors:
+        indices = batch.conform(
+            keys["indices"], tensors["indices"], size, action.agents, (classes("indices"),)
+        )
+        params["indices"] = keep(valid, indices)
+    return params
+
+
+def _is_one_number(params: Mapping[str, Tensor], size: Shape, action: Entry) -> bool:
+    """Whether the policy has no axis for an action of width 1, so that its log-prob has none either."""
+    return action.event == (1,) and next(iter(params.values())).shape == (*size, *action.agents)
+
+
+def _filled(valid: Tensor | None, tensor: Tensor, size: Shape, action: Entry) -> Tensor:
+    """Ones in the excluded rows: they are a valid location, scale, logit or mask."""
+    rows = (*size, *action.agents)
+    return keep(valid if tensor.shape[: len(rows)] == rows else None, tensor, 1)
+
+
+def _align_continuous(
+    batch: AlignedBatch, name: str, key: NestedKey, tensor: Tensor, size: Shape, action: Entry
+) -> Tensor | None:
+    """Return a parameter as `[*S, *event]` or `[*S, 1]`, or None if it has a form of its own."""
+    rest, agents = squeezed(tensor.shape[len(size) :]), squeezed(action.agents)
+    if name not in _ELEMENTWISE and tensor.ndim > len(size) + len(action.agents) + len(action.event):
+        return None  # such as a covariance matrix, whose size-1 axes count
+    if rest == agents + squeezed(action.event):
+        if name == "loc" and squeezed(action.event):
+            _refuse_possible_agents(batch, key, tensor, action)
+        return batch.conform(key, tensor, size, action.agents, action.event)
+    if name != "loc" and rest == agents:
+        return batch.conform(key, tensor, size, action.agents, (1,) * len(action.event))
+    if name not in ("loc", "scale") or len(rest) > len(agents) + len(action.event):
+        return None  # such as the components of a mixture
+    if name == "scale" and tensor.ndim == len(size) + len(action.agents) + len(action.event):
+        fit(label(key), tensor.shape, size, action.agents, action.event, True)
+        return tensor
+    raise wrong_width(batch, label(key), tensor.shape, prod(rest[len(agents) :]), action)
+
+
+def _refuse_possible_agents(batch: AlignedBatch, key: NestedKey, loc: Tensor, action: Entry) -> None:
+    """`[B, k, 1]` everywhere may be one action with a stray axis, or `k` agents with one number each."""
+    log_prob = batch.plan.head(action.key).log_prob
+    stored = [batch.plan.shape(entry) for entry in batch.plan.entries if entry.key == log_prob]
+    ends_in_one = [shape[-1] == 1 for shape in (loc.shape, batch.plan.shape(action), *stored)]
+    if action.event[-1] != 1 and False not in ends_in_one and all(prod(x) == loc.numel() for x in stored):
+        raise ShapeError(
+            f"{label(action.key)} {list(batch.plan.shape(action))} and {label(key)} {list(loc.shape)} "
+            f"can be one action of width {prod(action.event)}, or as many agents.",
+            fix="For one action, squeeze the last axis. For agents, keep their entries in a nested "
+            "TensorDict whose batch size includes them.",
+            entry=label(action.key),
+        )
+
+
+def wrong_width(batch: AlignedBatch, name: str, shape: Shape, head: int, action: Entry) -> ShapeError:
+    size = prod(action.event)
+    return ShapeError(
+        f"The policy head is {head} wide, as {name} {list(shape)} shows, but {label(action.key)} "
+        f"{list(batch.plan.shape(action))} is {size} wide.",
+        fix=f"Give the last layer {size} outputs for each parameter: {2 * size} before a "
+        "NormalParamExtractor.",
+        entry=name,
+    )

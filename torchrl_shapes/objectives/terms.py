@@ -1,0 +1,368 @@
+"""Gets what an actor-critic loss computes with: advantages, log-probs, entropies and values.
+
+Where a subclass overrides one of TorchRL's steps, that step runs in place of ours.
+"""
+
+import warnings
+from functools import partial
+from math import prod
+from typing import Any, TypeVar
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import CompositeDistribution, set_composite_lp_aggregate
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.distributions import Distribution
+from torchrl.objectives import A2CLoss, LossModule, PPOLoss
+
+from .._compat import (
+    CRITIC_INPUTS,
+    CURRENT_LOG_PROB,
+    ENTROPY,
+    ENTROPY_BONUS,
+    ENTROPY_COEFFS,
+    HAS_CRITIC,
+    HAS_DELAYED_ACTOR,
+    HAS_LOSS_MASKS,
+    LOG_WEIGHT,
+    NORMALIZE_ADVANTAGE,
+    REDUCE,
+    SCALE,
+    SHIFTED_VALID,
+    STANDARDIZE,
+    WEIGH_ENTROPY,
+    composite_entropy,
+    with_params,
+)
+from .._tensors import any_agent, join, keep, label
+from ..distributions.base import MaskedDistribution
+from ..errors import ShapeError
+from . import maths, normalisers, policy
+from .align import AlignedBatch, conform
+from .masking import rows_of
+from .networks import plain, run_step, steps
+from .plan import comes_once
+from .subclass import shallow_copy
+
+Outputs = dict[str, Tensor]
+_Optional = TypeVar("_Optional", Tensor, Tensor | None)
+_ACROSS_AGENTS = (
+    "Advantages are normalised across agents. To normalise each agent's own, give the loss "
+    "normalize_advantage_exclude_dims=(-2,)."
+)
+
+
+class Terms:
+    """One call of `loss` on `data`. `outer` is the batch of a user's method that made the call.
+
+    Attributes:
+        data: the batch in the caller's shapes, which the networks read and write to.
+        overridden: the names of TorchRL's steps that a user replaced.
+    """
+
+    def __init__(self, loss: LossModule, data: TensorDictBase, outer: AlignedBatch | None) -> None:
+        cls, own, adapter = type(loss), vars(loss), loss._shapes_adapter
+        self.loss, self.keys, self.is_estimated = loss, loss.tensor_keys, False
+        self.overridden = [
+            name for name, step in cls._shapes_steps.items() if name in own or getattr(cls, name) is not step
+        ]
+        self._align(adapter.prepared(loss, data))
+        if outer is not None:
+            self.batch.met = outer.met
+
+    def _align(self, data: TensorDictBase) -> None:
+        self.batch: AlignedBatch = self.loss._shapes_adapter.align(
+            self.loss, data, reads_any=bool(self.overridden)
+        )
+        self.data = self.batch.inputs.copy()
+
+    def aligned(self) -> TensorDictBase:
+        """The batch for a user's step. What that step writes to it, later steps can read."""
+        for change in self.batch.changes:
+            if self.data.get(change.key, None) is change.given:
+                self.data.set(change.key, change.aligned)
+        return self.data
+
+    def run(self, step: str, *args: object, **kwargs: object) -> Any:
+        """Run a user's step."""
+        return self.loss._shapes_run_step(self.batch, step, *args, **kwargs)
+
+    def _inputs(self) -> TensorDictBase:
+        """`data`, in the caller's shapes again if a user's step had it."""
+        if self.overridden:
+            self.data = self.batch.restore(self.data)
+        return self.data
+
+    def _stored(self, key: NestedKey, fix: str) -> Tensor:
+        if (tensor := self.batch.entries.get(join(key))) is None:
+            raise KeyError(f"The batch has no {label(key)}. {fix}")
+        return tensor
+
+    def reduced(self, terms: Tensor, is_critics: bool = False) -> Tensor:
+        """A loss from its `terms [*S, 1]`. The critic's count off turn too."""
+        batch, reduction = self.batch, self.loss.reduction
+        rows = rows_of(batch.valid, terms, batch.plan.batch) if is_critics else batch.policy_mask
+        if REDUCE not in self.overridden:
+            return maths.reduce(rows, terms, reduction)
+        # TorchRL's finds the loss masks in the batch. With no reduction, a `mask` would make it drop rows.
+        is_told = rows is not None and (rows is batch.on_turn or not HAS_LOSS_MASKS)
+        options = {"mask": rows} if is_told and reduction != "none" else {}
+        terms = self.for_each_agent(terms) if is_critics and rows is not None else terms
+        return self.run(REDUCE, keep(rows, terms) if is_told else terms, self.aligned(), **options).squeeze(
+            -1
+        )
+
+    # The advantage
+
+    def estimate_missing_advantage(self) -> None:
+        loss = self.loss
+        if self.data.get(self.keys.advantage, None) is not None:
+            return
+        if loss.critic_network is None:
+            raise RuntimeError(
+                f"The batch has no {label(self.keys.advantage)}, and the loss has no critic "
+                "to estimate it with. Run a value estimator first."
+            )
+        params = loss.critic_network_params.detach() if loss.functional else None
+        target_params = loss.target_critic_network_params if loss.functional else None
+        loss.value_estimator(self.data, params=params, target_params=target_params)
+        self._align(self.data)
+        self.is_estimated = True
+
+    def advantage(self) -> Tensor:
+        """`[*S, 1]`, normalised as the loss's settings say."""
+        loss, advantage = (
+            self.loss,
+            self._stored(self.keys.advantage, "Name it with set_keys(advantage=...)."),
+        )
+        if NORMALIZE_ADVANTAGE in self.overridden:
+            return self.run(NORMALIZE_ADVANTAGE, advantage, self.aligned(), update_norm=self.is_estimated)
+        if SCALE in loss._shapes_steps and loss.advantage_norm is not None:
+            if SCALE in self.overridden:
+                return self.run(SCALE, advantage, self.aligned(), update=self.is_estimated)
+            return self.scaled(advantage, self.is_estimated)
+        if not isinstance(loss, PPOLoss) or not loss.normalize_advantage or advantage.numel() <= 1:
+            return advantage
+        plan = self.batch.plan
+        is_across = prod(plan.agents) > 1 and self.keys.advantage not in plan.team_wide
+        if is_across and not len(loss.normalize_advantage_exclude_dims) and not is_compiling():
+            warnings.warn(_ACROSS_AGENTS, stacklevel=2)
+        if STANDARDIZE in self.overridden:
+            return self.run(STANDARDIZE, advantage, self.aligned())
+        return self.standardized(advantage)
+
+    def standardized(self, advantage: Tensor) -> Tensor:
+        loss, batch, plan = self.loss, self.batch, self.batch.plan
+        rows, exclude = batch.policy_mask, loss.normalize_advantage_exclude_dims
+        if batch.on_turn is None and not exclude and plan.is_team_wide(self.keys.advantage):
+            team = maths.standardize_advantage(self._once(rows), self._once(advantage), ())
+            return self.for_each_agent(team)
+        # Under this mask alone, TorchRL divides by the number of rows and not by one less. That is as right.
+        is_theirs = batch.on_turn is None and (rows is None or plan.masks == (SHIFTED_VALID,))
+        if is_theirs and STANDARDIZE in loss._shapes_steps and SHIFTED_VALID in self.data:
+            return getattr(loss._shapes_base, STANDARDIZE)(loss, advantage, batch.tensordict())
+        return maths.standardize_advantage(rows, advantage, exclude)
+
+    def scaled(self, advantage: Tensor, update: bool) -> Tensor:
+        norm = self.loss.advantage_norm
+        if update and self.loss.training:
+            target = self._stored(self.keys.value_target, "advantage_norm takes its statistics from it.")
+            normalisers.update(norm, target, self.batch.policy_mask)
+        return advantage / norm.scale()
+
+    # The policy
+
+    def distribution(
+        self, params: TensorDictBase | None = None, data: TensorDictBase | None = None
+    ) -> Distribution:
+        """The policy's distribution, under `params` or else those that it trains."""
+        loss, actor = self.loss, plain(self.loss.actor_network)
+        if params is None and loss.functional:
+            params = loss.actor_network_params
+        with with_params(params, actor):
+            return policy.distribution(self.batch, actor, self._inputs() if data is None else data)
+
+    def previous_distribution(self) -> Distribution:
+        """The distribution that KLPEN stays close to."""
+        if HAS_DELAYED_ACTOR and self.loss.delay_actor:
+            with torch.no_grad():
+                return self.distribution(self.loss.target_actor_network_params)
+        actor = plain(self.loss.actor_network)
+        if absent := [key for key in getattr(steps(actor)[-1], "in_keys", ()) if key not in self.data]:
+            raise KeyError(
+                f"The batch has no {', '.join(map(label, absent))}, from which "
+                f"{type(self.loss).__name__} builds the distribution that collected it. Keep the actor's "
+                "outputs in the batch."
+            )
+        return policy.stored_distribution(self.batch, actor, self.data)
+
+    def log_prob(self, dist: Distribution) -> Tensor:
+        """`[*S]`, of the stored action."""
+        for head in self.batch.plan.heads:
+            _require_constant(head.key, self.batch.entries.get(head.key))
+        return policy.log_prob(self.batch, dist)
+
+    def ratio(self, advantage: Tensor) -> tuple[maths.Ratio, Distribution]:
+        """PPO's importance ratio for `advantage`, and the policy's distribution."""
+        loss = self.loss
+        if LOG_WEIGHT in self.overridden or CURRENT_LOG_PROB in self.overridden:
+            log_ratio, dist, kl, *weight = self.run(
+                LOG_WEIGHT, self.aligned(), adv_shape=advantage.shape[:-1]
+            )
+            return maths.Ratio(*paired(log_ratio, advantage), weight[0] if weight else None, kl), dist
+        if (stored := policy.stored_log_prob(self.batch, self.keys.sample_log_prob)) is None:
+            raise KeyError(f"The batch has no {self.keys.sample_log_prob!r}. {policy.STORE_LOG_PROB}")
+        _require_constant(self.keys.sample_log_prob, stored)
+        dist = self.distribution()
+        log_prob, proximal, log_weight = self.log_prob(dist), stored, None
+        if HAS_DELAYED_ACTOR and loss.delay_actor:  # the clipped ratio is then to the target actor
+            with torch.no_grad():
+                proximal = self.log_prob(self.distribution(loss.target_actor_network_params))
+            log_weight = (proximal - stored).unsqueeze(-1)
+        log_ratio = (log_prob - proximal).unsqueeze(-1)
+        if HAS_DELAYED_ACTOR and (limit := loss.max_importance_ratio) is not None:
+            room = limit.log() - log_ratio.detach()
+            log_weight = room.clamp(max=0) if log_weight is None else torch.minimum(log_weight, room)
+        return maths.Ratio(*paired(log_ratio, advantage), log_weight), dist
+
+    def entropy_outputs(self, dist: Distribution) -> Outputs:
+        loss, rows = self.loss, self.batch.policy_mask
+        if not loss.entropy_bonus:
+            return {}
+        entropy = each = self._entropy(dist)
+        out = {}
+        if not isinstance(each, Tensor):
+            out["composite_entropy"] = each.detach().apply(lambda head: keep(rows, head))
+            entropy = each.sum(dim="feature", reduce=True)
+        if WEIGH_ENTROPY in self.overridden:
+            bonus = self.run(WEIGH_ENTROPY, each)
+        elif isinstance(loss, PPOLoss) and getattr(loss, ENTROPY_COEFFS) is not None:
+            bonus = getattr(loss, WEIGH_ENTROPY)(each)
+        else:
+            bonus = -loss.entropy_coeff * entropy
+        return out | {"entropy": maths.mean(rows, entropy.detach()), "loss_entropy": self.reduced(bonus)}
+
+    def _entropy(self, dist: Distribution) -> Tensor | TensorDictBase:
+        """`[*S, 1]`, or that for each head. TorchRL's step estimates it where there is no formula."""
+        loss, plan = self.loss, self.batch.plan
+        step, options = (ENTROPY, {"adv_shape": torch.Size(plan.batch + plan.agents)})
+        if not isinstance(loss, PPOLoss):
+            step, options = ENTROPY_BONUS, {}
+        if step not in self.overridden and isinstance(dist, MaskedDistribution):
+            return dist.entropy().unsqueeze(-1)
+        try:
+            return (
+                self.run(step, dist, **options)
+                if step in self.overridden
+                else getattr(loss, step)(dist, **options)
+            )
+        except NotImplementedError:
+            if not isinstance(dist, CompositeDistribution):
+                raise
+        # A2C estimates a composite's entropy with `rsample`, which discrete heads lack.
+        with set_composite_lp_aggregate(True):
+            return composite_entropy(dist, loss.samples_mc_entropy).unsqueeze(-1)
+
+    # The critic
+
+    def critic_outputs(self, name: str) -> Outputs:
+        if self.overridden:  # any of them may have edited the batch
+            terms, *metrics = self.run("loss_critic", self.aligned())
+            terms = self._once(terms) if self._is_for_team() else terms
+        else:
+            terms, *metrics = self.critic()
+        named = zip(("value_clip_fraction", "explained_variance"), metrics, strict=False)
+        return {name: self.reduced(terms, is_critics=True)} | {key: x for key, x in named if x is not None}
+
+    def critic(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The value loss of each row, the share of clipped values, and the explained variance."""
+        loss = self.loss
+        valid, target, value, old = self._critic_values()
+        terms, clip_fraction = maths.value_loss(
+            valid, target, value, loss.loss_critic_type, old, loss.clip_value
+        )
+        is_ppo = isinstance(loss, PPOLoss)
+        if (
+            getattr(loss, HAS_CRITIC)
+            if is_ppo
+            else isinstance(loss, A2CLoss) and loss.critic_coeff is not None
+        ):
+            terms = loss.critic_coeff * terms
+        is_logged = is_ppo and loss.log_explained_variance
+        return terms, clip_fraction, maths.explained_variance(valid, target, value) if is_logged else None
+
+    def _critic_values(self) -> tuple[Tensor | None, Tensor, Tensor, Tensor | None]:
+        """The valid rows, the target, the critic's value, and the stored value if that is clipped to."""
+        loss, batch, plan, key = self.loss, self.batch, self.batch.plan, self.keys.value
+        target = self._stored(self.keys.value_target, "Run a value estimator, which writes it.")
+        old = (
+            self._stored(key, "clip_value needs the values that were collected.") if loss.clip_value else None
+        )
+        is_ppo, network = isinstance(loss, PPOLoss), plain(loss.critic_network)
+        if is_ppo and loss.separate_losses:
+            self.data, target, old = (
+                self.data.detach(),
+                target.detach(),
+                None if old is None else old.detach(),
+            )
+        with with_params(loss.critic_network_params if loss.functional else None, network):
+            out = batch.run(partial(run_step, network), self.data)
+        if (value := out.get(key, None)) is None:
+            raise KeyError(f"The critic wrote no {label(key)}. Name its output with set_keys(value=...).")
+        valid, value = batch.valid, batch.conform(key, value, plan.batch, plan.agents, (1,))
+        self.data.set(key, value)
+        if self._is_for_team():
+            valid, old = self._once(valid), self._once(old)
+            target, value = self._once(target), self._once(value)
+        if CRITIC_INPUTS not in loss._shapes_steps:
+            return valid, target, value, old
+        if valid is not None and (norm := getattr(loss, "value_norm", None)) is not None:
+            is_by_team = all([key in plan.team_wide for key in plan.masks])  # noqa: C419
+            normalisers.update(norm, target, any_agent(valid, plan.batch) if is_by_team else valid)
+            loss = shallow_copy(loss, value_norm=normalisers.frozen(norm))
+        target, value, old = getattr(loss, CRITIC_INPUTS)(target, value, old)
+        return valid, target, value, old
+
+    # Entries that came once for the whole team count once.
+
+    def _is_for_team(self) -> bool:
+        plan, value = self.batch.plan, self.batch.met.get(self.keys.value)
+        return (
+            plan.is_team_wide(self.keys.value_target)
+            and value is not None
+            and comes_once(value.stored, plan.agents)
+        )
+
+    def _once(self, tensor: _Optional) -> _Optional:
+        """From `[*S, ...]` to `[*batch, ...]`."""
+        plan = self.batch.plan
+        if tensor is None or tensor.shape[: len(plan.batch + plan.agents)] != plan.batch + plan.agents:
+            return tensor
+        ndim = len(plan.batch)
+        return tensor.flatten(ndim, ndim + len(plan.agents) - 1).select(ndim, 0)
+
+    def for_each_agent(self, tensor: Tensor) -> Tensor:
+        plan = self.batch.plan
+        return conform("a term of the loss", tensor, plan.batch, plan.agents, (1,))
+
+
+def paired(term: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:
+    """The two in one shape. A user's step may give either of them further axes, or fewer."""
+    if term.shape == advantage.shape:
+        return term, advantage
+    ndim = max(term.ndim, advantage.ndim)
+    first, second = (x.reshape(*x.shape[:-1], *[1] * (ndim - max(x.ndim, 1)), -1) for x in (term, advantage))
+    if prod(map(max, first.shape, second.shape)) > max(term.numel(), advantage.numel()):
+        raise ShapeError(
+            f"A step that the subclass overrides gave log-probs {list(term.shape)} for the advantage "
+            f"{list(advantage.shape)}, and their product would pair rows that do not belong together.",
+            fix="Give both one number for each row, with a last axis of size 1.",
+        )
+    first, second = torch.broadcast_tensors(first, second)
+    return first, second
+
+
+def _require_constant(key: NestedKey, tensor: Tensor | None) -> None:
+    if tensor is not None and tensor.requires_grad:
+        raise RuntimeError(f"The stored {key!r} requires grad. Collect under torch.no_grad(), or detach it.")
