@@ -179,7 +179,7 @@ def test_we_know_each_helper_of_torchrls_estimators(cls):
     called = methods_called(cls, "forward", "value_estimate")
     steps = {_compat.VALUES, _compat.NORMALIZE, _compat.SIGNALS, _compat.NEXT_VALUE, "value_estimate"}
     assert _compat.VALUES in called
-    assert called <= steps | set(_compat.ESTIMATOR_HELPERS)
+    assert called - {_compat.VALIDATE_RECURRENT} <= steps | set(_compat.ESTIMATOR_HELPERS)
 
 
 @pytest.mark.parametrize("cls", [*POLICY_LOSSES.values(), *SUPPORTED])

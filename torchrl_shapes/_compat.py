@@ -11,24 +11,27 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
-from typing import Any
+from math import log1p
+from typing import Any, cast
 
 import torch
 import torchrl
 from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torchrl.objectives import A2CLoss, LossModule, ReinforceLoss
+from torchrl.objectives import A2CLoss, ClipPPOLoss, LossModule, ReinforceLoss
 from torchrl.objectives.value import VTrace
 
 from .errors import ShapeError, ShapeWarning
 
 # Whether `torch.jit.trace` runs, which makes sizes tensors. The public function is several times slower.
 is_tracing = torch._C._is_tracing
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def in_transform() -> bool:
@@ -68,7 +71,7 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def _in_pre_dispatch() -> bool:
-    return torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
+    return torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
 
 
 def _in_fake_mode() -> bool:
@@ -106,6 +109,9 @@ ACTOR_CRITIC_STEPS = (
 VALUES = "_call_value_nets"  # (data=, params=, next_params=, single_call=, ...) -> value, next value, valid
 NORMALIZE = "_normalize_advantage"  # of GAE: (advantage, valid, groups) -> advantage
 SIGNALS = "_prepare_signals"  # of GAE: (reward, done, terminated, value) -> the first three
+VALIDATE_RECURRENT = (
+    "_validate_recurrent_inputs"  # of GAE: (batch, time_dim), checks `for_recurrent`'s entries
+)
 NEXT_VALUE = "_next_value"  # of the TD estimators: (batch, target params, kwargs=) -> next value
 
 # The other methods that TorchRL's estimators call, and ours do not.
@@ -263,17 +269,35 @@ def with_params(params: TensorDictBase | None, network: torch.nn.Module) -> Abst
     return params.to_module(network, **({"preserve_module_state": False} if VERSION >= (0, 13) else {}))
 
 
-def _holds(module: torch.nn.Module | None, params: TensorDictBase) -> bool:
-    """Whether each tensor of `params` is the very one that `module` has in its place."""
-    if module is None or type(params) is not TensorDict:
-        return False
-    for name, value in params.items():
-        if not isinstance(value, Tensor):
-            if not _holds(module._modules.get(name), value):
-                return False
-        elif module._parameters.get(name) is not value and module._buffers.get(name) is not value:
+def _holds(network: torch.nn.Module, params: TensorDictBase) -> bool:
+    """Whether each tensor of `params` is the very one that `network` has in its place."""
+    pairs: list[tuple[torch.nn.Module | None, TensorDictBase]] = [(network, params)]
+    for module, own in pairs:
+        if module is None or type(own) is not TensorDict:
             return False
+        for name, value in own._tensordict.items():
+            if not isinstance(value, Tensor):
+                pairs.append((module._modules.get(name), value))
+            elif module._parameters.get(name) is not value and module._buffers.get(name) is not value:
+                return False
     return True
+
+
+def direct_modules(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """`module.children()`, which takes several times as long."""
+    return [child for child in module._modules.values() if child is not None]
+
+
+def submodules(network: object) -> list[torch.nn.Module]:
+    """The same as `network.modules()` in another order, and several times as fast. A function has none."""
+    found = [network] if isinstance(network, torch.nn.Module) else []
+    seen = {id(network), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(cast(torch.nn.Module, child))
+    return found
 
 
 def written_forward(cls: type[LossModule]) -> Callable[..., object]:
@@ -282,6 +306,32 @@ def written_forward(cls: type[LossModule]) -> Callable[..., object]:
     while getattr(method, "__code__", None) is LossModule.forward.__code__:
         method = method.__wrapped__
     return method
+
+
+def drop_repeated_wrappers(cls: type[LossModule]) -> None:
+    """Each of those wrappers sets the same modes, and takes its time."""
+    written = written_forward(cls)
+    while cls.forward is not written and cls.forward.__wrapped__ is not written:
+        cls.forward = cls.forward.__wrapped__
+
+
+def clip_bounds(loss: LossModule) -> tuple[float, float]:
+    """The bounds of ClipPPO's log-ratio, as numbers. TorchRL's property takes three ops to compute them."""
+    epsilon = loss._buffers.get("clip_epsilon")
+    if (
+        epsilon is not None
+        and type(loss)._clip_bounds is ClipPPOLoss._clip_bounds
+        and (size := epsilon.item()) < 1
+    ):
+        return log1p(-size), log1p(size)
+    low, high = loss._clip_bounds
+    return float(low), float(high)
+
+
+def children(sequence: TensorDictSequential) -> list[TensorDictModuleBase]:
+    """The modules of `sequence`, which its public attributes take much longer to list."""
+    held = sequence._modules.get("module")
+    return [*(sequence.module if held is None else held._modules.values())]
 
 
 def loss_mask_key(loss: torch.nn.Module) -> NestedKey | None:

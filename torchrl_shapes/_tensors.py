@@ -32,7 +32,7 @@ def label(key: NestedKey) -> str:
 
 
 def join(*parts: NestedKey) -> NestedKey:
-    return unravel_key(parts)
+    return parts[0] if len(parts) == 1 and type(parts[0]) is str else unravel_key(parts)
 
 
 def parts(key: NestedKey) -> tuple[str, ...]:
@@ -52,7 +52,10 @@ def keep(valid: Tensor | None, tensor: Tensor, fill: float = 0) -> Tensor:
     """`tensor [*S, ...]`, with `fill` in the excluded rows."""
     if valid is None:
         return tensor
-    return torch.where(spread(valid, tensor), tensor, bool(fill) if tensor.dtype == torch.bool else fill)
+    valid = spread(valid, tensor)
+    if tensor.dtype == torch.bool:  # many times as fast as `where`
+        return tensor | ~valid if fill else tensor & valid
+    return torch.where(valid, tensor, fill)
 
 
 def any_agent(valid: Tensor, batch: Shape) -> Tensor:
@@ -172,7 +175,7 @@ def rows_differ(first: Tensor, second: Tensor) -> Tensor:
 
 def rows_with(found: Tensor) -> Tensor:
     """Whether each row of bool `found` has a True. Reductions are slow along a short axis."""
-    found = found.flatten(1).contiguous().view(torch.uint8)
+    found = found.reshape(len(found), math.prod(found.shape[1:])).contiguous().view(torch.uint8)
     # Eight flags at a time, where they divide evenly.
     words = found.numpy().view(f"u{math.gcd(found.shape[1], 8)}")
     any_word = words.max(1) if words.shape[1] > _FEW_COLUMNS else reduce(np.bitwise_or, words.T)

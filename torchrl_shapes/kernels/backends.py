@@ -88,10 +88,12 @@ def serving(given: Operands, action: Tensor | None = None, is_dense: bool = Fals
 
 def can_loop(*tensors: Tensor | None) -> bool:
     """Whether a Numba loop that has no counterpart on other devices may run on these now."""
-    if torch.compiler.is_compiling() or state.forced == "reference":
+    if torch.compiler.is_compiling() or state.forced not in ("auto", "numba"):
         return False
-    on_cpu = all(x is None or x.is_cpu for x in tensors)
-    return on_cpu and _obstacle("numba", _CPU, torch.float32, are_plain(*tensors), False) is None
+    for x in tensors:
+        if x is not None and not x.is_cpu:
+            return False
+    return _obstacle("numba", _CPU, torch.float32, are_plain(*tensors), False) is None
 
 
 def is_plain(*tensors: Tensor | None) -> bool:

@@ -8,18 +8,19 @@ from torch import Tensor
 from . import backends
 
 
-def reverse_scan(terms: Tensor, decay: Tensor, axis: int) -> Tensor:
+def reverse_scan(terms: Tensor, decay: Tensor, stops: Tensor, axis: int) -> Tensor:
     """Return `out[t] = terms[t] + decay[t] * out[t + 1]` along `axis`, with 0 after the last place.
 
-    Both are float32 or float64, of one shape. Nothing passes a decay of 0, not even NaN.
+    `terms` and `decay`, which broadcasts to it, are float32 or float64. Nothing passes a place where `stops` is
+    True or the decay is 0, not even NaN.
     """
     needs_gradient = torch.is_grad_enabled() and (terms.requires_grad or decay.requires_grad)
-    if needs_gradient or not backends.can_loop(terms, decay):
-        return _by_doubling(terms, decay, axis)
+    if needs_gradient or not backends.can_loop(terms, decay, stops):
+        return _by_doubling(terms, decay * ~stops, axis)
     shape = math.prod(terms.shape[:axis]), terms.shape[axis], math.prod(terms.shape[axis + 1 :])
     out = terms.clone(memory_format=torch.contiguous_format).detach()
-    factors = decay.detach().contiguous()
-    backends.load("numba").reverse_scan(out.numpy().reshape(shape), factors.numpy().reshape(shape))
+    tables = out, decay.detach().expand(terms.shape), stops.contiguous()
+    backends.load("numba").reverse_scan(*(x.numpy().reshape(shape) for x in tables))
     return out
 
 

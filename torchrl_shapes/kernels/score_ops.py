@@ -4,7 +4,7 @@ Compiled code calls the `torch.library` ops. Eager code goes around them, as the
 than a small batch does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -80,13 +80,15 @@ class _EagerScore(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         ctx.passes.append(None)
-        if torch.compiler.is_compiling():
-            return _gradient(ctx, score_backward_op, *d_results), None
-        return _gradient(ctx, _backward if are_plain(*d_results) else None, *d_results), None
+        return score_gradient(ctx.saved_tensors, ctx.options, *d_results), None
 
 
-# Past the Python part of `apply`, which serves only `torch.func` and costs a tenth of a small call.
-_apply_score = super(torch.autograd.Function, _EagerScore).apply
+def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Past the Python part of `apply`, which serves only `torch.func` and costs a tenth of a small call."""
+    return super(torch.autograd.Function, function).apply
+
+
+_apply_score = fast_apply(_EagerScore)
 
 
 def backward_passes(result: Tensor) -> list[None]:
@@ -99,8 +101,15 @@ def backward_passes(result: Tensor) -> list[None]:
     return passes
 
 
-def _gradient(ctx: Any, fused: Any, *d_results: Tensor) -> Tensor:
-    (logits, mask, action, stats), (sizes, name) = ctx.saved_tensors, ctx.options
+def score_gradient(saved: Sequence[Tensor], options: tuple[list[int], str], *d_results: Tensor) -> Tensor:
+    """The gradient of an eager `score`, from its logits, mask, action and statistics, sizes and back end."""
+    if torch.compiler.is_compiling():
+        return _gradient(saved, options, score_backward_op, *d_results)
+    return _gradient(saved, options, _backward if are_plain(*d_results) else None, *d_results)
+
+
+def _gradient(saved: Sequence[Tensor], options: tuple[list[int], str], fused: Any, *d_results: Tensor) -> Tensor:
+    (logits, mask, action, stats), (sizes, name) = saved, options
     if fused is None or torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable
         return reference.gradient(unflat(logits, mask, sizes), action, *d_results)
     return fused(logits, mask, sizes, action, stats, *d_results, name)
@@ -168,6 +177,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 score_op.register_autograd(
-    lambda ctx, *d_results: (_gradient(ctx, score_backward_op, *d_results[:2]), None, None, None, None),
+    lambda ctx, *d_results: (_gradient(ctx.saved_tensors, ctx.options, score_backward_op, *d_results[:2]), *[None] * 4),
     setup_context=_save,
 )

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torch.distributions import Distribution
 from torchrl.objectives import A2CLoss, LossModule, PPOLoss
 
 from .._compat import (
@@ -55,6 +55,7 @@ class ActorCritic(Adapter):
     )
     methods = ("loss_critic",)
     takes_turn_key = True
+    always_reads_next = False
     masks_since = (0, 11)
 
     def outputs(self, terms: Terms) -> Outputs:
@@ -81,9 +82,6 @@ class ActorCritic(Adapter):
         keys = loss.tensor_keys
         needed = [keys.advantage] + [keys.value_target] * (loss.critic_network is not None)
         return any([data.get(key, None) is None for key in needed])  # noqa: C419
-
-    def reads_next(self, loss: LossModule, data: TensorDictBase) -> bool:
-        return self.needs_steps(loss, data)
 
 
 class Reinforce(ActorCritic):
@@ -118,31 +116,28 @@ def _a2c_in_keys(loss: A2CLoss) -> list[NestedKey]:
 
 class PPO(ActorCritic):
     def outputs(self, terms: Terms) -> Outputs:
-        out, dist = self.objective(terms)
-        out |= terms.entropy_outputs(dist)
+        out = self.policy_outputs(terms)
         return out | terms.critic_outputs("loss_critic") if getattr(terms.loss, HAS_CRITIC) else out
 
-    def objective(self, terms: Terms) -> tuple[Outputs, Distribution]:
-        """`"loss_objective"` with its metrics, and the policy's distribution."""
+    def policy_outputs(self, terms: Terms) -> Outputs:
         ratio, dist = terms.ratio(terms.advantage())
-        objective = terms.reduced(-maths.surrogate(ratio))
-        return {
-            "loss_objective": objective,
-            "kl_approx": maths.kl_approx(terms.batch.policy_mask, ratio),
-        }, dist
+        out = {"loss_objective": terms.reduced(-maths.surrogate(ratio))}
+        out["kl_approx"] = maths.kl_approx(terms.batch.policy_mask, ratio)
+        return out | terms.entropy_outputs(dist)
 
 
 class ClipPPO(PPO):
-    def objective(self, terms: Terms) -> tuple[Outputs, Distribution]:
-        loss, rows = terms.loss, terms.batch.policy_mask
-        ratio, dist = terms.ratio(terms.advantage())
-        bounds = getattr(loss, CLIP_BOUNDS)
-        out = {"loss_objective": terms.reduced(-maths.clipped_surrogate(ratio, *bounds))}
-        out |= maths.clip_metrics(rows, ratio, *bounds)
+    def policy_outputs(self, terms: Terms) -> Outputs:
+        loss, advantage = terms.loss, terms.advantage()
+        out, dist = terms.fused_objective(advantage)
+        if out is None:
+            (ratio, dist), bounds = terms.ratio(advantage, dist), getattr(loss, CLIP_BOUNDS)
+            out = {"loss_objective": terms.reduced(-maths.clipped_surrogate(ratio, *bounds))}
+            out |= maths.clip_metrics(terms.batch.policy_mask, ratio, *bounds) | terms.entropy_outputs(dist)
         if (on_turn := terms.batch.on_turn) is not None:
             # In games that start together, a player has no row at every other step.
             out["ESS"] = torch.where(on_turn.any(0), out["ESS"], maths.mean(on_turn.any(0), out["ESS"]))
-        return as_logged(out, loss), dist
+        return as_logged(out, loss)
 
 
 class MultiAgentPPO(ClipPPO):
@@ -151,11 +146,11 @@ class MultiAgentPPO(ClipPPO):
 
 
 class KLPenaltyPPO(PPO):
-    def inputs(self, loss: LossModule) -> list[NestedKey]:
+    def inputs(self, loss: LossModule, modules: list[TensorDictModuleBase]) -> list[NestedKey]:
         """It also reads the parameters of the distribution that collected the batch."""
-        return [*super().inputs(loss), *getattr(loss.actor_network, "out_keys", ())]
+        return [*super().inputs(loss, modules), *getattr(loss.actor_network, "out_keys", ())]
 
-    def objective(self, terms: Terms) -> tuple[Outputs, Distribution]:
+    def policy_outputs(self, terms: Terms) -> Outputs:
         loss, rows, previous = terms.loss, terms.batch.policy_mask, terms.previous_distribution()
         ratio, dist = terms.ratio(terms.advantage())
         # As in TorchRL, the actor runs again, which dropout and running statistics show.
@@ -165,7 +160,7 @@ class KLPenaltyPPO(PPO):
         factor = maths.penalty_factor(rows, kl.detach(), loss.dtarg, loss.increment, loss.decrement)
         loss.beta.data.mul_(factor)
         out = {"loss_objective": objective, "kl": keep(rows, kl.detach())}
-        return out | {"kl_approx": maths.kl_approx(rows, ratio)}, dist
+        return out | {"kl_approx": maths.kl_approx(rows, ratio)} | terms.entropy_outputs(dist)
 
 
 class ActorCriticSteps:
@@ -188,7 +183,7 @@ class ActorCriticSteps:
             loss: LossModule, data: TensorDictBase, outer: AlignedBatch | None
         ) -> tuple[Tensor | None, ...]:
             terms = Terms(loss, data, outer)
-            each, *metrics = terms.critic()
+            each, *metrics = terms.critic(is_reduced=False)
             if outer is not None and isinstance(loss, PPOLoss) and not loss.separate_losses:
                 tensordict.set(loss.tensor_keys.value, terms.data[loss.tensor_keys.value])  # as TorchRL does
             return terms.for_each_agent(each), *metrics[: 2 if isinstance(loss, PPOLoss) else 1]

@@ -5,6 +5,7 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.objectives import LossModule
 
@@ -50,6 +51,7 @@ class Adapter:
     handed_on: tuple[str, ...] = ()
     lone_agent: LoneAgent = "if every entry has it"
     takes_turn_key = False
+    always_reads_next = True  # else it runs no network on "next" unless it `needs_steps`
     masks_since = (0, 14)  # the first TorchRL with which excluded rows can be left out of the loss
     finite_logits = False  # see `AlignedBatch`
     target_is_per_agent = True  # that of the loss's own value estimator
@@ -77,10 +79,8 @@ class Adapter:
         heads, composite = self.heads(loss, data)
         known = remembered(data, lambda: (self, heads, composite, self.settings(loss, data, heads)))
         if not known:
-            wanted = self.wanted(loss, data, heads)
-            known.append(
-                make_plan(data, heads, composite, wanted, self.lone_agent, self.sums_log_probs(composite))
-            )
+            wanted, sums = self.wanted(loss, data, heads), self.sums_log_probs(composite)
+            known.append(make_plan(data, heads, composite, wanted, self.lone_agent, sums))
         return known[0]
 
     def settings(self, loss: LossModule, data: TensorDictBase, heads: tuple[Head, ...]) -> Hashable:
@@ -97,13 +97,16 @@ class Adapter:
     ) -> Cleaning:
         if not plan.masks:
             return Cleaning(False, for_user=for_user)
-        replace = not for_user and all([is_row_wise(network) for network in self.modules(loss)])  # noqa: C419
-        reads = None
-        if not (for_user or reads_any or has_users_code(type(loss))):
-            paths = [parts(key) for key in self.inputs(loss)]
-            paths += [("next", *path) for path in paths] if self.reads_next(loss, data) else []
-            reads = frozenset(paths + [parts(entry.key) for entry in plan.entries])
-        return Cleaning(replace, self.needs_steps(loss, data), for_user, reads)
+        needs_steps = self.needs_steps(loss, data)
+        if for_user:
+            return Cleaning(False, needs_steps, for_user=True)
+        modules, reads = self.modules(loss), None
+        if not reads_any and not has_users_code(type(loss)):
+            keys = [*self.inputs(loss, modules), *[entry.key for entry in plan.entries]]
+            reads = frozenset(
+                keys + [join("next", key) for key in keys if needs_steps or self.always_reads_next]
+            )
+        return Cleaning(all([is_row_wise(network) for network in modules]), needs_steps, False, reads)  # noqa: C419
 
     def specs(self, loss: LossModule) -> tuple[LossSpec, ...]:
         own = vars(loss).get("_shapes_spec")
@@ -140,11 +143,12 @@ class Adapter:
             if isinstance(x := getattr(loss, network.name), nn.Module)
         ]
 
-    def inputs(self, loss: LossModule) -> list[NestedKey]:
+    def inputs(self, loss: LossModule, modules: list[TensorDictModuleBase]) -> list[NestedKey]:
         """The entries that TorchRL's method and the networks may read, each without "next"."""
         named = [*vars(loss.tensor_keys).values(), *_FLAGS, "steps_to_next_obs"]
-        named += [getattr(network, "in_keys", None) for network in self.modules(loss)]
-        return [key for some in named if some for key in (some if isinstance(some, list) else [some])]
+        named += [getattr(network, "in_keys", None) for network in modules]
+        keys = [key for some in named if some for key in (some if isinstance(some, list) else [some])]
+        return [key if isinstance(key, str) else join(key) for key in keys]
 
     def keys(self, loss: LossModule, field: str) -> list[Any]:
         """The entries that a field of the specs names."""
@@ -204,10 +208,6 @@ class Adapter:
 
     def needs_steps(self, loss: LossModule, batch: TensorDictBase) -> bool:
         """Whether the loss computes returns, which run through excluded rows."""
-        return True
-
-    def reads_next(self, loss: LossModule, batch: TensorDictBase) -> bool:
-        """Whether the loss runs a network on the entries in "next"."""
         return True
 
     def run(

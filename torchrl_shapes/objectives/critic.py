@@ -6,12 +6,13 @@ the caller's layout.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import partial, reduce
 from math import prod
 from typing import TypeAlias, TypeVar
 
+import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, skip_existing
 from torch import Tensor
 from torchrl.envs import step_mdp
@@ -22,6 +23,7 @@ from torchrl.objectives.value import ValueEstimatorBase
 from .._compat import with_params
 from .._tensors import any_agent, join, keep, label, rows_differ, stacked, take
 from ..errors import ShapeError
+from ..shapes import Shape
 from ..time.fragments import Fragments
 from ..values import is_free_to_read
 from . import networks
@@ -32,6 +34,7 @@ Params: TypeAlias = TensorDictBase | None
 Values = tuple[Tensor, Tensor]
 Critic = Callable[[TensorDictBase], Tensor]
 _Result = TypeVar("_Result")
+_PIECE = 4096  # rows for one call, so that the activations stay in the cache
 
 
 def needs_order(network: TensorDictModuleBase | None) -> bool:
@@ -214,27 +217,42 @@ def _shifted(
 
 
 def _unshifted(estimator: ValueEstimatorBase, axis: int, data: TensorDictBase) -> Values:
-    """Two passes. If rows are independent, the second needs only the observations that the first lacked."""
+    """Two passes, or for a network whose rows are independent, one over the distinct observations."""
     network, (now, after) = estimator.value_network, _now_and_next(estimator, data)
-    is_row_wise, tensors = networks.is_row_wise(network), dict(stacked(now))
-    if is_row_wise and (missing := [join("next", key) for key in tensors if key not in after]):
-        raise _lacks(missing)
-    value = _call_in_chunks(estimator, now)
-    can_share = is_row_wise and not networks.is_random(network) and _chunking(estimator) == (None, None)
-    pairs = [(tensor, after[key]) for key, tensor in tensors.items()] if can_share else []
-    if not pairs or not all(_are_comparable(*pair) for pair in pairs):
-        return value, _call_in_chunks(estimator, _without_nan(after, now))
+    if networks.is_row_wise(network):
+        pairs = {key: (tensor, after.get(key, None)) for key, tensor in stacked(now)}
+        if missing := [join("next", key) for key, pair in pairs.items() if pair[1] is None]:
+            raise _lacks(missing)
+        can_share = pairs and not networks.is_random(network) and _chunking(estimator) == (None, None)
+        if can_share and all(_are_comparable(*pair) for pair in pairs.values()):
+            return _distinct(estimator, pairs, tuple(now.batch_size), axis)
+    return _call_in_chunks(estimator, now), _call_in_chunks(estimator, _without_nan(after, now))
 
-    count, stride = now.numel(), prod(now.shape[axis + 1 :])
-    is_new = torch.arange(count, device="cpu") >= count - stride
-    for own, following in pairs:
-        is_new[:-stride] |= rows_differ(
-            following.reshape(count, -1)[:-stride], own.reshape(count, -1)[stride:]
-        )
-    rows = is_new.nonzero()[:, 0]
-    found = _call(estimator, _without_nan(take(after, now.ndim, rows), take(now, now.ndim, rows)))
-    shared = value.reshape(count, *value.shape[now.ndim :]).roll(-stride, 0)
-    return value, shared.index_copy(0, rows, found).reshape(value.shape)
+
+def _distinct(
+    estimator: ValueEstimatorBase, pairs: dict[NestedKey, Values], batch: Shape, axis: int
+) -> Values:
+    """Run the critic on each observation, and on each next one that is not the following step's."""
+    count, stride = prod(batch), prod(batch[axis + 1 :])
+    flat = {key: [x.reshape(count, *x.shape[len(batch) :]) for x in pair] for key, pair in pairs.items()}
+    is_new = np.ones(count, bool)
+    differ = [rows_differ(after[:-stride], now[stride:]).numpy() for now, after in flat.values()]
+    is_new[:-stride] = reduce(np.logical_or, differ)
+    rows = torch.from_numpy(np.flatnonzero(is_new))
+
+    # The last piece takes the further rows too, since a call costs as much as hundreds of rows.
+    pieces = {key: [*now.split(_PIECE)] for key, (now, _) in flat.items()}
+    for key, (now, after) in flat.items():
+        further = after.index_select(0, rows)
+        if further.is_floating_point() and further.sum().isnan():
+            further = torch.where(further.isnan(), now.index_select(0, rows), further)
+        pieces[key][-1] = torch.cat([pieces[key][-1], further])
+    inputs = [
+        TensorDict(dict(zip(pieces, x, strict=True)), [len(x[0])]) for x in zip(*pieces.values(), strict=True)
+    ]
+    found = torch.cat([_call(estimator, piece) for piece in inputs])
+    value, shape = found[:count], (*batch, *found.shape[1:])
+    return value.reshape(shape), value.roll(-stride, 0).index_copy(0, rows, found[count:]).reshape(shape)
 
 
 def _are_comparable(own: Tensor, following: Tensor) -> bool:

@@ -49,6 +49,7 @@ class Steps:
         cuts: bool `[*batch]`: the return stops here, even if the step is not done.
         signals: after `align`, the reward, the flags and the values in one shape, with zeros for padding.
         valid: after `align`, False for padding and for steps that the user's masks leave out.
+        marked: the same, but None if the user has no masks.
     """
 
     def __init__(
@@ -63,6 +64,8 @@ class Steps:
                 raise ShapeError(
                     f"The batch has no {label(key)}.", fix=f"Name the entry with set_keys({name}=...)."
                 )
+        if hasattr(type(estimator), _compat.VALIDATE_RECURRENT):  # we find the axis of time ourselves
+            getattr(estimator, _compat.VALIDATE_RECURRENT)(self.batch, -1)
         device = self.batch[self.reward_key].device
         is_recurrent = critic.needs_order(estimator.value_network)
         is_recurrent |= isinstance(estimator, VTrace) and bool(networks.memories(estimator.actor_network))
@@ -121,15 +124,15 @@ class Steps:
         self.signals = {
             key: keep(self.valid, conform(key, x, size, agents, event)) for key, x in (found | values).items()
         }
-        self._marked = None
+        self.marked = None
         for key in _mask_keys(estimator, batch):
             mask = conform(key, batch[key], size, agents, (1,)).expand(size + agents + event)
-            self._marked = self.valid = keep(self.valid, mask.bool())
+            self.marked = self.valid = keep(self.valid, mask.bool())
 
     def transitions(self, auto_resets: bool = False) -> maths.Transitions:
         """The aligned signals in time order. With `auto_resets`, no return bootstraps past a done step."""
         estimator, signals, fragments = self.estimator, self.signals, self.fragments
-        reward, done = keep(self._marked, maths.widened(signals[self.reward_key])), signals[self.done_key]
+        reward, done = keep(self.marked, maths.widened(signals[self.reward_key])), signals[self.done_key]
         if getattr(estimator, "average_rewards", False):
             reward = self.standardized(reward, 1e-4 if isinstance(estimator, TDLambdaEstimator) else 1e-5)
         discount = estimator.gamma.to(reward.device)
@@ -137,12 +140,12 @@ class Steps:
             discount = discount**lengths
         if auto_resets:
             value = signals[estimator.tensor_keys.value]
-            reward = reward + discount * keep(self._marked, value) * signals[_TRUNCATED]
+            reward = reward + discount * keep(self.marked, value) * signals[_TRUNCATED]
         ends = done if auto_resets else signals[self.terminated_key]
-        bootstrap = keep(self._marked, maths.widened(signals[self.next_value_key]).masked_fill(ends, 0))
+        bootstrap = keep(self.marked, maths.widened(signals[self.next_value_key]).masked_fill(ends, 0))
         stops = self.arranged(done | spread(self.cuts, done))
-        if self._marked is not None:
-            marked = self.arranged(self._marked)
+        if self.marked is not None:
+            marked = self.arranged(self.marked)
             stops = stops | ~(marked & marked.roll(-1, fragments.axis))
         reward, bootstrap, discount = map(self.arranged, (reward, bootstrap, discount))
         return maths.Transitions(reward, bootstrap, discount, stops, fragments.axis)
@@ -209,7 +212,7 @@ def _overrides(estimator: ValueEstimatorBase, name: str) -> bool:
 
 
 def _gae(steps: Steps, auto_resets: bool) -> tuple[Tensor, Tensor]:
-    value = keep(steps.valid, steps.signals[steps.estimator.tensor_keys.value])
+    value = keep(steps.marked, steps.signals[steps.estimator.tensor_keys.value])
     lmbda = steps.arranged(steps.estimator.lmbda)
     advantage = maths.generalized_advantage(steps.transitions(auto_resets), steps.arranged(value), lmbda)
     advantage = steps.restored(advantage)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
@@ -32,11 +33,12 @@ class Cleaning(NamedTuple):
     # A user's method computes the loss, and may read an entry in an excluded row.
     for_user: bool = False
     # The entries and groups that the loss and its networks read, or None if that is unknown.
-    reads: frozenset[tuple[str, ...]] | None = None
+    reads: frozenset[NestedKey] | None = None
 
     def covers(self, key: NestedKey) -> bool:
-        path = parts(key)
-        return self.reads is None or any([path[: end + 1] in self.reads for end in range(len(path))])  # noqa: C419
+        if self.reads is None or key in self.reads:
+            return True
+        return not isinstance(key, str) and self.covers(key[0] if len(key) == 2 else key[:-1])
 
 
 def clean(
@@ -57,9 +59,7 @@ def clean(
     all_replaced = False
     if cleaning.replace:
         kept = _kept_rows(data, masks, team, cleaning.needs_steps)
-        best = (team if kept is team else 2 * team + kept).flatten().byte().argmax()
-        source = torch.where(kept.flatten(), torch.arange(team.numel(), device=valid.device), best)
-        any_kept = None if free and kept.any() else kept.any()
+        source, any_kept = _sources(team, kept, free)
         all_replaced = free and any_kept is None and (kept is valid or not keep(kept, ~valid).any())
     for key, tensor in stacked(data):
         if not cleaning.covers(key) or tensor.device != valid.device or not tensor.numel():
@@ -74,6 +74,14 @@ def clean(
             tensor = keep(any_kept, _take(tensor, source, len(batch)))
         cleaned[key] = tensor
     return cleaned, None if all_replaced else valid
+
+
+def _sources(team: Tensor, kept: Tensor, is_free: bool) -> tuple[Tensor, Tensor | None]:
+    """The flat row that each is to hold: its own if `kept`, else a valid one. And whether any is kept, or None."""
+    if is_free and (flags := team.numpy().ravel())[best := flags.argmax()]:  # NumPy is faster on a few rows
+        return torch.from_numpy(np.where(kept.numpy().ravel(), np.arange(len(flags)), best)), None
+    first = (2 * team + kept).flatten().byte().argmax()
+    return torch.where(kept.flatten(), torch.arange(team.numel(), device=team.device), first), kept.any()
 
 
 def rows_of(valid: Tensor | None, tensor: Tensor, batch: Shape) -> Tensor | None:

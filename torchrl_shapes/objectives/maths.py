@@ -197,7 +197,7 @@ class Transitions(NamedTuple):
 
     def scan(self, terms: Tensor, trace: Tensor | float) -> Tensor:
         """The sum of `terms` from each step to its stop, weighted by the discounts and traces so far."""
-        return reverse_scan(terms, (self.discount * trace * ~self.stops).to(terms.dtype), self.axis)
+        return reverse_scan(terms, (self.discount * trace).to(terms.dtype), self.stops, self.axis)
 
     def one_step_return(self) -> Tensor:
         return self.reward + self.discount * self.bootstrap

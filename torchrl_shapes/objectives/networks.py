@@ -17,8 +17,9 @@ from tensordict.nn import (
 from torch import distributions, nn
 from torchrl.modules import GRUModule, LSTMModule
 
-from .._compat import TransformerModule, has_hooks
+from .._compat import TransformerModule, children, direct_modules, has_hooks, submodules
 from .._tensors import join, parts, suffixed
+from ..distributions.categorical import MaskedCategorical
 from ..distributions.multi import MaskedMultiCategorical
 from ..layers import MaskedLinear
 from .plan import Head
@@ -34,6 +35,13 @@ _JOINT = (
     distributions.Independent,
     distributions.MultivariateNormal,
 )
+_ACTORS = (
+    torchrl.modules.ProbabilisticActor,
+    ProbabilisticTensorDictSequential,
+    torchrl.modules.SafeProbabilisticTensorDictSequential,
+)
+_SAMPLERS = (torchrl.modules.SafeProbabilisticModule, ProbabilisticTensorDictModule)
+_MASKED = (MaskedCategorical, torchrl.modules.MaskedCategorical)
 _TORCHRL_FORWARD = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
 
 _WITH_STATE = (LSTMModule, GRUModule)
@@ -44,12 +52,12 @@ def _classes(package: Any, names: str) -> frozenset[type]:
     return frozenset(getattr(package, name) for name in names.split())
 
 
-_LAYERS = (
+_LEAVES = (
     _classes(nn, "Identity Linear Embedding LayerNorm RMSNorm Dropout")
     | _classes(nn, "ELU GELU LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh")
-    | {MaskedLinear}
+    | {MaskedLinear, *_WITH_STATE}
 )
-_ROW_WISE = _LAYERS.union(
+_ROW_WISE = _LEAVES.union(
     _classes(nn, "Sequential ModuleList ModuleDict"),
     _classes(tensordict_nn, "TensorDictModule TensorDictSequential"),
     _classes(tensordict_nn, "NormalParamExtractor AddStateIndependentNormalScale"),
@@ -105,17 +113,12 @@ def steps(network: TensorDictModuleBase) -> list[Any]:
     if not isinstance(network, TensorDictSequential):
         return [network]
     found: list[nn.Module] = []
-    for module in _children(network):
+    for module in children(network):
         # A policy's `get_dist` runs no hooks of the sequences that it opens; a Q-network's call does.
         can_open = isinstance(module, ProbabilisticTensorDictSequential) or not has_hooks(module)
         inner = steps(module) if can_open and type(module).forward in _TORCHRL_FORWARD else []
         found += inner if any([picks_action(step) for step in inner]) else [module]  # noqa: C419
     return found
-
-
-def _children(network: TensorDictModuleBase) -> list[Any]:
-    modules = network.module
-    return [*(modules.values() if isinstance(modules, nn.ModuleDict) else modules)]
 
 
 def runs_only_steps(actor: TensorDictModuleBase) -> bool:
@@ -125,7 +128,7 @@ def runs_only_steps(actor: TensorDictModuleBase) -> bool:
     for name in ("get_dist", "get_dist_params", "build_dist_from_params"):
         if getattr(type(actor), name) is not getattr(ProbabilisticTensorDictSequential, name):
             return False
-    for child in _children(actor):
+    for child in children(actor):
         if isinstance(child, ProbabilisticTensorDictSequential) and (
             type(child).forward not in _TORCHRL_FORWARD or not runs_only_steps(child)
         ):
@@ -167,6 +170,8 @@ def policy_heads(actor: TensorDictModuleBase, action: Any, log_prob: Any) -> tup
 
     `action` and `log_prob` are the loss's keys, each one key or a list of them.
     """
+    if (usual := _usual_head(actor, action, log_prob)) is not None:
+        return (usual,), False
     modules = [step for step in steps(actor) if isinstance(step, ProbabilisticTensorDictModule)]
     actions = action if isinstance(action, list) else [action]
     if not modules:
@@ -198,6 +203,22 @@ def policy_heads(actor: TensorDictModuleBase, action: Any, log_prob: Any) -> tup
     return tuple(heads), composite
 
 
+def _usual_head(actor: TensorDictModuleBase, action: object, log_prob: object) -> Head | None:
+    """For networks that end in a masked categorical, which has no argument but its logits and mask."""
+    if type(plain(actor)) not in _ACTORS or isinstance(action, list) or isinstance(log_prob, list):
+        return None
+    *networks, last = children(actor)
+    if type(last) not in _SAMPLERS or last.distribution_class not in _MASKED or last.distribution_kwargs:
+        return None
+    keys = dict(zip(last.dist_keys, last.in_keys, strict=True))
+    if keys.keys() != {"logits", "mask"} or actor.return_composite or actor.partial_tolerant:
+        return None
+    for network in networks:
+        if isinstance(network, ProbabilisticTensorDictSequential) or any(map(picks_action, steps(network))):
+            return None
+    return Head(join(action), log_prob, "index", keys["mask"], logits=keys["logits"])
+
+
 def _hides_heads(module: ProbabilisticTensorDictModule, actions: list[NestedKey]) -> bool:
     """Whether a function builds a composite: it samples several entries, or one inside the loss's action."""
     sample, action = parts(join(module.dist_sample_keys[0])), parts(join(actions[0]))
@@ -215,34 +236,31 @@ def q_head(network: TensorDictModuleBase, action: NestedKey, action_space: Any) 
 
 def is_row_wise(network: TensorDictModuleBase) -> bool:
     """Whether each row's output depends on that row alone, or on the earlier steps of its own fragment."""
-    kind = type(plain(network))
-    if kind in _WITH_STATE:
-        return not has_hooks(network) and not is_bidirectional(network)
-    if kind not in _ROW_WISE or has_hooks(network):
-        return False
-    if kind in _LAYERS:
-        return True
-    if isinstance(network, tensordict_nn.TensorDictModule):  # it may hold a plain function
-        return is_row_wise(network.module)
-    return all(map(is_row_wise, network.children()))
-
-
-def _modules(network: TensorDictModuleBase) -> list[nn.Module]:
-    return list(network.modules()) if isinstance(network, nn.Module) else []
+    left = [plain(network)]
+    for module in left:
+        kind = type(module)
+        if kind not in _ROW_WISE or has_hooks(module) or (kind in _WITH_STATE and is_bidirectional(module)):
+            return False
+        if kind not in _LEAVES:
+            inner = direct_modules(module)
+            if not inner and isinstance(module, tensordict_nn.TensorDictModule):  # it holds a plain function
+                return False
+            left += inner
+    return True
 
 
 def is_bidirectional(network: TensorDictModuleBase) -> bool:
-    return any([isinstance(x, nn.RNNBase) and x.bidirectional for x in _modules(network)])  # noqa: C419
+    return any([isinstance(x, nn.RNNBase) and x.bidirectional for x in submodules(network)])  # noqa: C419
 
 
 def is_random(network: TensorDictModuleBase) -> bool:
     """Whether a known network gives the same row another output each time."""
-    return any(isinstance(x, nn.Dropout) and x.training for x in _modules(network))
+    return any(isinstance(x, nn.Dropout) and x.training for x in submodules(network))
 
 
 def memories(*networks: Any) -> list[Any]:
     """The modules that read time along the last batch axis, and restart where `"is_init"` is set."""
-    return [x for network in networks for x in _modules(network) if isinstance(x, MEMORIES)]
+    return [x for network in networks for x in submodules(network) if isinstance(x, MEMORIES)]
 
 
 def stateless(memories: list[TensorDictModuleBase]) -> list[Any]:

@@ -41,6 +41,8 @@ class Head(NamedTuple):
     mask: NestedKey | None = None
     # The number of the action's own axes, if the distribution was told it.
     event_ndim: int = 1
+    # Set for the usual actor: networks, and then a masked categorical of this entry and `mask` alone.
+    logits: NestedKey | None = None
 
 
 class Entry(NamedTuple):

@@ -20,12 +20,15 @@ from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
 from .. import values
-from .._compat import sampled
+from .._compat import children, sampled
 from .._tensors import join, keep, label, spread
 from ..distributions.base import MaskedDistribution
 from ..distributions.categorical import MaskedCategorical
+from ..distributions.multi import MaskedMultiCategorical
 from ..distributions.one_hot import MaskedOneHotCategorical
 from ..errors import ShapeError
+from ..kernels import Operands
+from ..kernels.bits import as_table, private_copy
 from ..shapes import Shape, squeezed
 from .actions import check_stored
 from .align import AlignedBatch, zero_invalid
@@ -38,6 +41,7 @@ _OURS = {
     torchrl.modules.MaskedCategorical: MaskedCategorical,
     torchrl.modules.MaskedOneHotCategorical: MaskedOneHotCategorical,
 }
+_FUSED = (MaskedCategorical, MaskedOneHotCategorical, MaskedMultiCategorical)
 # Its exponential is exactly 0, and it stays finite in half precision, so `probs * logits` is never NaN.
 _FINITE_NEG_INF = -1e4
 _TORCHRL_BUILD = (
@@ -82,6 +86,38 @@ def stored_distribution(
     if getattr(type(actor), "build_dist_from_params", None) in _TORCHRL_BUILD:
         return _from_steps(batch, actor, tensordict, run=False)
     return _adapt(batch, actor.build_dist_from_params(tensordict), tuple(tensordict.batch_size))
+
+
+def operands(
+    batch: AlignedBatch, actor: TensorDictModuleBase, data: TensorDictBase
+) -> tuple[tuple[Operands, Tensor] | None, Callable[[], Distribution]]:
+    """Run `actor`. Returns the arguments of `kernels.score`, if any, and a function for the distribution.
+
+    The usual actor needs no distribution, as long as its logits and mask need no aligning.
+    """
+    plan, head = batch.plan, batch.plan.heads[0]
+    action = batch.entries.get(head.key)
+    if head.logits is None or action is None or batch.filled_rows(plan.batch) is not None:
+        dist = distribution(batch, actor, data)
+    else:
+        *networks, last = children(actor)
+        for network in networks:
+            data = batch.run(partial(run_step, network), data)
+        logits, mask = data.get(head.logits, None), data.get(head.mask, None)
+        build = partial(_build_one, batch, last, data, head.key)
+        is_paired = type(logits) is type(mask) is Tensor and logits.shape == mask.shape and logits.numel()
+        if is_paired and mask.dtype == torch.bool and logits.shape[:-1] == action.shape:
+            table = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
+            return (
+                Operands(table, as_table(private_copy(mask)), 1, (table.shape[1],)),
+                action.reshape(-1, 1),
+            ), build
+        dist = build()
+    if not isinstance(dist, MaskedDistribution) or type(dist) not in _FUSED or dist._indices is not None:
+        return None, lambda: dist
+    if action is None or action.requires_grad:  # the distribution's caller refuses it
+        return None, lambda: dist
+    return (dist._rows.operands(), dist._decode(action).reshape(-1, len(dist._rows.nvec))), lambda: dist
 
 
 def log_prob(batch: AlignedBatch, dist: Distribution) -> Tensor:

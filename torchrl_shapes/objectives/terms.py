@@ -32,13 +32,14 @@ from .._compat import (
     SHIFTED_VALID,
     STANDARDIZE,
     WEIGH_ENTROPY,
+    clip_bounds,
     composite_entropy,
     with_params,
 )
 from .._tensors import any_agent, join, keep, label
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
-from . import maths, normalisers, policy
+from . import fused, maths, normalisers, policy
 from .align import AlignedBatch, conform
 from .masking import rows_of
 from .networks import plain, run_step, steps
@@ -75,7 +76,8 @@ class Terms:
         self.batch: AlignedBatch = self.loss._shapes_adapter.align(
             self.loss, data, reads_any=bool(self.overridden)
         )
-        self.data = self.batch.inputs.copy()
+        is_ours = self.batch.inputs is not data and not self.overridden
+        self.data = self.batch.inputs if is_ours else self.batch.inputs.copy()
 
     def aligned(self) -> TensorDictBase:
         """The batch for a user's step. What that step writes to it, later steps can read."""
@@ -203,18 +205,20 @@ class Terms:
             _require_constant(head.key, self.batch.entries.get(head.key))
         return policy.log_prob(self.batch, dist)
 
-    def ratio(self, advantage: Tensor) -> tuple[maths.Ratio, Distribution]:
-        """PPO's importance ratio for `advantage`, and the policy's distribution."""
-        loss = self.loss
-        if LOG_WEIGHT in self.overridden or CURRENT_LOG_PROB in self.overridden:
-            log_ratio, dist, kl, *weight = self.run(
-                LOG_WEIGHT, self.aligned(), adv_shape=advantage.shape[:-1]
-            )
-            return maths.Ratio(*paired(log_ratio, advantage), weight[0] if weight else None, kl), dist
+    def _stored_log_prob(self) -> Tensor:
         if (stored := policy.stored_log_prob(self.batch, self.keys.sample_log_prob)) is None:
             raise KeyError(f"The batch has no {self.keys.sample_log_prob!r}. {policy.STORE_LOG_PROB}")
         _require_constant(self.keys.sample_log_prob, stored)
-        dist = self.distribution()
+        return stored
+
+    def ratio(self, advantage: Tensor, dist: Distribution | None = None) -> tuple[maths.Ratio, Distribution]:
+        """PPO's importance ratio for `advantage`, and the policy's distribution, which may be given."""
+        loss = self.loss
+        if LOG_WEIGHT in self.overridden or CURRENT_LOG_PROB in self.overridden:
+            log_ratio, own, kl, *weight = self.run(LOG_WEIGHT, self.aligned(), adv_shape=advantage.shape[:-1])
+            return maths.Ratio(*paired(log_ratio, advantage), weight[0] if weight else None, kl), own
+        stored = self._stored_log_prob()
+        dist = self.distribution() if dist is None else dist
         log_prob, proximal, log_weight = self.log_prob(dist), stored, None
         if HAS_DELAYED_ACTOR and loss.delay_actor:  # the clipped ratio is then to the target actor
             with torch.no_grad():
@@ -225,6 +229,21 @@ class Terms:
             room = limit.log() - log_ratio.detach()
             log_weight = room.clamp(max=0) if log_weight is None else torch.minimum(log_weight, room)
         return maths.Ratio(*paired(log_ratio, advantage), log_weight), dist
+
+    def fused_objective(self, advantage: Tensor) -> tuple[Outputs | None, Distribution | None]:
+        """ClipPPO's outputs for its policy, if `fused` can give them. Else any distribution that was built."""
+        loss, batch = self.loss, self.batch
+        is_weighted = HAS_DELAYED_ACTOR and (loss.delay_actor or loss.max_importance_ratio is not None)
+        if self.overridden or is_weighted or getattr(loss, ENTROPY_COEFFS) is not None or is_compiling():
+            return None, None
+        stored, actor = self._stored_log_prob(), plain(loss.actor_network)
+        with with_params(loss.actor_network_params if loss.functional else None, actor):
+            found, build = policy.operands(batch, actor, self.data)
+        if found is not None:
+            settings = clip_bounds(loss), loss.entropy_coeff if loss.entropy_bonus else None, loss.reduction
+            if out := fused.clipped_objective(batch.policy_mask, *found, stored, advantage, *settings):
+                return out, None
+        return None, build()
 
     def entropy_outputs(self, dist: Distribution) -> Outputs:
         loss, rows = self.loss, self.batch.policy_mask
@@ -269,28 +288,25 @@ class Terms:
     def critic_outputs(self, name: str) -> Outputs:
         if self.overridden:  # any of them may have edited the batch
             terms, *metrics = self.run("loss_critic", self.aligned())
-            terms = self._once(terms) if self._is_for_team() else terms
+            loss = self.reduced(self._once(terms) if self._is_for_team() else terms, is_critics=True)
         else:
-            terms, *metrics = self.critic()
-        named = zip(("value_clip_fraction", "explained_variance"), metrics, strict=False)
-        return {name: self.reduced(terms, is_critics=True)} | {key: x for key, x in named if x is not None}
+            loss, *metrics = self.critic(is_reduced=True)
+        named = zip((name, "value_clip_fraction", "explained_variance"), (loss, *metrics), strict=False)
+        return {key: x for key, x in named if x is not None}
 
-    def critic(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The value loss of each row, the share of clipped values, and the explained variance."""
-        loss = self.loss
+    def critic(self, is_reduced: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The value loss, the share of clipped values, and the explained variance."""
+        loss, is_ppo = self.loss, isinstance(self.loss, PPOLoss)
         valid, target, value, old = self._critic_values()
-        terms, clip_fraction = maths.value_loss(
-            valid, target, value, loss.loss_critic_type, old, loss.clip_value
-        )
-        is_ppo = isinstance(loss, PPOLoss)
-        if (
-            getattr(loss, HAS_CRITIC)
-            if is_ppo
-            else isinstance(loss, A2CLoss) and loss.critic_coeff is not None
-        ):
-            terms = loss.critic_coeff * terms
-        is_logged = is_ppo and loss.log_explained_variance
-        return terms, clip_fraction, maths.explained_variance(valid, target, value) if is_logged else None
+        has_coeff = getattr(loss, HAS_CRITIC) if is_ppo else isinstance(loss, A2CLoss)
+        coeff, is_logged = loss.critic_coeff if has_coeff else None, is_ppo and loss.log_explained_variance
+        given = valid, target, value, loss.loss_critic_type, old, None if old is None else loss.clip_value
+        if is_reduced and (found := fused.value_loss(*given, coeff, loss.reduction)) is not None:
+            return found[0], found[1], found[2] if is_logged else None
+        terms, clip_fraction = maths.value_loss(*given)
+        terms = terms if coeff is None else coeff * terms
+        explained = maths.explained_variance(valid, target, value) if is_logged else None
+        return self.reduced(terms, is_critics=True) if is_reduced else terms, clip_fraction, explained
 
     def _critic_values(self) -> tuple[Tensor | None, Tensor, Tensor, Tensor | None]:
         """The valid rows, the target, the critic's value, and the stored value if that is clipped to."""

@@ -9,7 +9,7 @@ from torch import nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.multiagent import QMixerLoss
 
-from .._compat import BCLoss, IPPOLoss, MAPPOLoss, exists, require_wrappable
+from .._compat import BCLoss, IPPOLoss, MAPPOLoss, drop_repeated_wrappers, exists, require_wrappable
 from ..errors import ShapeWarning
 from . import actor_critic, estimators
 from .adapter import Adapter
@@ -125,9 +125,12 @@ def _wrapped_loss(cls: type[LossModule]) -> type:
         theirs = next(x for x in bases if is_torchrls(x.forward))
         base = beneath(cls, theirs, forward=around(theirs.forward, FORWARD))
     mixin = AlignedLossModule if issubclass(cls, LossModule) else AlignedLoss
-    return subclass(
+    wrapped = subclass(
         base, (mixin,), adapter.hooks, _plain_class=cls, _shapes_adapter=adapter, **adapter.attributes(cls)
     )
+    if issubclass(cls, LossModule):
+        drop_repeated_wrappers(wrapped)
+    return wrapped
 
 
 def _unknown(module: object) -> str:

@@ -1,5 +1,6 @@
 """The order of a batch's steps, in the form that value estimators and recurrent networks use."""
 
+from functools import reduce
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .._tensors import PADDING, any_agent, lookup, take, to_device, to_host
 from ..values import may_check
-from .evidence import DONE, TRAJ_IDS
+from .evidence import DONE, TRAJ_IDS, Array
 from .timeline import Timeline, find_timeline
 
 # Where `to_sequences` took each step from. Every step holds it, so it survives shuffling and replay buffers.
@@ -119,8 +120,8 @@ def _as_collected(batch: TensorDictBase, time_dim: int | None) -> Fragments | No
     if not all(isinstance(x, Tensor) and x.numel() and not x.is_floating_point() for x in entries):
         return None
     ids, count, flags, *masks = (x.numpy().reshape(*size, -1).swapaxes(0, axis) for x in to_host(entries))
-    ids, count, done = ids[..., 0], count[..., 0], np.asarray(flags.all(-1))
-    valid = np.asarray(masks[0].any(-1)) if masks else np.ones_like(done)
+    ids, count, done = ids[..., 0], count[..., 0], _along_last(np.logical_and, flags)
+    valid = _along_last(np.logical_or, masks[0]) if masks else np.ones_like(done)
     is_open = valid[:-1] & valid[1:] & ~done[:-1]
     agree = (ids[1:] == ids[:-1]) & (count[1:] == count[:-1] + 1)
     # After padding, a trajectory may resume.
@@ -130,6 +131,11 @@ def _as_collected(batch: TensorDictBase, time_dim: int | None) -> Fragments | No
     ends[:-1] &= ~is_open
     real, is_done, is_end = (torch.from_numpy(x.swapaxes(0, axis)) for x in (valid, done, ends))
     return Fragments(axis, None if valid.all() else real, is_done, is_end)
+
+
+def _along_last(operation: np.ufunc, flags: Array) -> Array:
+    """A reduction, which is slow along a short axis."""
+    return reduce(operation, np.moveaxis(flags, -1, 0)).astype(bool, copy=False)
 
 
 def _of_timeline(timeline: Timeline, with_follows: bool) -> Fragments:

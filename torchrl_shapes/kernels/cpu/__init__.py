@@ -11,11 +11,12 @@ from ..threads import share
 from . import dense, score
 from .layer import legal_slots, linear, linear_backward
 from .memory import ELEMENT, Addresses, scratch, table
-from .objectives import reverse_scan
+from .objectives import clipped_objective, reverse_scan, value_loss
 from .simd import LANES
 
 __all__ = [
     "backward",
+    "clipped_objective",
     "divergence",
     "divergence_backward",
     "forward",
@@ -25,6 +26,7 @@ __all__ = [
     "reverse_scan",
     "sample",
     "softmax",
+    "value_loss",
 ]
 
 if numba.config.DISABLE_JIT:

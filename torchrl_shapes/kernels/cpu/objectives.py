@@ -1,15 +1,155 @@
 """The loops of value estimators and losses. They take NumPy arrays, and follow no raw pointer."""
 
+from math import exp, isfinite
 from typing import Any
 
-from .compiling import loop
+import numpy as np
+
+from .compiling import helper, loop
+
+_EPSILON = float(np.finfo(np.float32).eps)
 
 
 @loop
-def reverse_scan(out: Any, decay: Any) -> None:
-    """In place, along the middle axis of `[outer, time, inner]`."""
-    for row in range(out.shape[0]):
+def reverse_scan(out: Any, decay: Any, stops: Any) -> None:
+    """In place, along the middle axis of `[outer, time, inner]`. Rows take turns, since each step waits."""
+    for first in range(0, out.shape[0], 8):
         for step in range(out.shape[1] - 2, -1, -1):
             for lane in range(out.shape[2]):
-                if decay[row, step, lane] != 0:
-                    out[row, step, lane] += decay[row, step, lane] * out[row, step + 1, lane]
+                for row in range(first, min(first + 8, out.shape[0])):
+                    factor, later = decay[row, step, lane], out[row, step + 1, lane]
+                    is_cut = stops[row, step, lane] | (factor == 0)
+                    out[row, step, lane] += factor * (np.float32(0) if is_cut else later)
+
+
+@helper
+def _counts(valid: Any, size: int, columns: int) -> Any:
+    """The valid rows of each column, in a flat table of `size` places. An empty `valid` is all True."""
+    counts = np.empty(columns)
+    for column in range(columns):
+        counts[column] = 0 if valid.size else size // columns
+        for at in range(column, valid.size, columns):
+            counts[column] += valid[at]
+    return counts
+
+
+@helper
+def _total(numbers: Any) -> Any:
+    total = 0.0
+    for number in numbers:
+        total += number
+    return total
+
+
+@loop
+def clipped_objective(
+    valid: Any,
+    stored: Any,
+    advantage: Any,
+    entropy_coeff: float,
+    is_mean: bool,
+    low: float,
+    high: float,
+    log_prob: Any,
+    entropy: Any,
+    slopes: Any,
+    share: Any,
+    found: Any,
+) -> bool:
+    """See `objectives.fused`. Returns whether all results are finite.
+
+    Args:
+        slopes: gets the gradient of the objective in `log_prob`, and of the entropy's loss in `entropy`.
+        share: gets the effective sample size of each column.
+        found: gets those two losses, the clip fraction, the KL, the largest and mean ratio, and the entropy.
+    """
+    size, columns = len(log_prob), len(share)
+    counts = _counts(valid, size, columns)
+    count = max(_total(counts), 1.0)
+    scale = 1 / count if is_mean else 1.0
+    gain = entropies = clipped = drift = largest = ratios = 0.0
+    for column in range(columns):
+        first = second = 0.0
+        for at in range(column, size, columns):
+            slopes[0, at] = slopes[1, at] = 0
+            if valid.size and not valid[at]:
+                continue
+            log_ratio, weight = np.float64(log_prob[at] - stored[at]), advantage[at]
+            ratio = exp(log_ratio)
+            if log_ratio > high if weight > 0 else log_ratio < low:
+                gain += exp(high if weight > 0 else low) * weight
+            else:
+                gain += ratio * weight
+                slopes[0, at] = -scale * ratio * weight
+            clipped += not low <= log_ratio <= high
+            drift, largest = drift + log_ratio, max(largest, ratio)
+            first, second = first + ratio, second + ratio * ratio
+            entropies += entropy[at]
+            slopes[1, at] = -scale * entropy_coeff
+        share[column] = first * first / (second * counts[column]) if counts[column] else 0
+        ratios += first
+    found[0], found[1] = -scale * gain, -scale * entropy_coeff * entropies
+    found[2], found[3], found[4] = clipped / count, -drift / count, largest
+    found[5], found[6] = ratios / count, entropies / count
+    return isfinite(_total(found) + _total(share)) and low <= high
+
+
+@helper
+def _distance(error: float, kind: int) -> tuple[float, float, float]:
+    """The L1 (0), squared (1) or smooth L1 (2) distance, with its first and second derivative."""
+    if kind == 1:
+        return error * error, 2 * error, 2.0
+    if kind == 2 and abs(error) < 1:
+        return error * error / 2, error, 1.0
+    return abs(error) - (kind == 2) / 2, (error > 0) * 1.0 - (error < 0), 0.0
+
+
+@loop
+def value_loss(
+    valid: Any,
+    value: Any,
+    target: Any,
+    old: Any,
+    clip: float,
+    coeff: float,
+    is_mean: bool,
+    kind: int,
+    slopes: Any,
+    share: Any,
+    found: Any,
+) -> bool:
+    """See `objectives.fused`. Returns whether all results are finite.
+
+    Args:
+        slopes: gets the first and second derivative of the loss in `value`.
+        share: gets the explained variance of each column.
+        found: gets the loss and the clip fraction.
+    """
+    size, columns = len(value), len(share)
+    counts = _counts(valid, size, columns)
+    count = max(_total(counts), 1.0)
+    scale = coeff / count if is_mean else coeff
+    loss = clipped = 0.0
+    for column in range(columns):
+        errors = targets = residual = spread = 0.0
+        for at in range(column, size, columns):
+            slopes[0, at] = slopes[1, at] = 0
+            if valid.size and not valid[at]:
+                continue
+            error = np.float64(value[at] - target[at])
+            term, slope, curvature = _distance(error, kind)
+            moved = np.float64(value[at] - old[at]) if old.size else 0.0
+            if old.size and not abs(moved) <= clip:
+                clipped += 1
+                other = _distance(old[at] + (clip if moved > 0 else -clip) - target[at], kind)[0]
+                if not other <= term:
+                    term, slope, curvature = other, 0.0, 0.0
+            loss, errors, targets = loss + term, errors + error, targets + target[at]
+            slopes[0, at], slopes[1, at] = scale * slope, scale * curvature
+        for at in range(column, size, columns):
+            if not valid.size or valid[at]:
+                residual += (value[at] - target[at] - errors / counts[column]) ** 2
+                spread += (target[at] - targets / counts[column]) ** 2
+        share[column] = 1 - residual / (spread + _EPSILON * counts[column]) if counts[column] else 0
+    found[0], found[1] = scale * loss, clipped / count
+    return isfinite(_total(found) + _total(share))

@@ -1,0 +1,157 @@
+"""ClipPPO's objective and the value loss, each with its metrics and its gradient, as one node of autograd.
+
+A small batch spends its time on the number of PyTorch ops, not on their size. `maths.py` defines the results.
+Each function here returns None where it cannot give them, which includes any result that is not finite.
+The two losses have a node each, so that they can be backpropagated apart.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..kernels import Operands, backends, reference
+from ..kernels.operands import savable, unflat
+from ..kernels.score_ops import fast_apply, score_gradient
+
+_DISTANCES = {"l1": 0, "l2": 1, "smooth_l1": 2}
+_METRICS = ("clip_fraction", "kl_approx", "max_ratio", "mean_ratio", "entropy")
+_ALL_ROWS, _NO_ROWS = np.ones(0, np.bool_), np.zeros(0, np.float32)
+_empty = partial(np.empty, dtype=np.float32)
+
+
+def clipped_objective(
+    valid: Tensor | None,
+    given: Operands,
+    action: Tensor,
+    stored: Tensor,
+    advantage: Tensor,
+    bounds: tuple[float, float],
+    entropy_coeff: Tensor | None,
+    reduction: str,
+) -> dict[str, Tensor] | None:
+    """What ClipPPO returns for a masked policy. With no `entropy_coeff`, the entropy is left out.
+
+    `given` and `action` are as for `kernels.score`. The `stored` log-prob is `[*S]`, and `advantage` `[*S, 1]`.
+    """
+    size, logits = stored.shape, given.logits
+    mask = given.mask if isinstance(given.mask, Tensor) else None
+    if not backends.can_loop(logits, mask, action, valid, stored, advantage) or logits.dtype != torch.float32:
+        return None
+    tables = _tables(valid, size, reduction, (stored, advantage), (entropy_coeff,))
+    if tables is None or logits.shape[0] != size.numel():
+        return None
+    given.check(action)
+    cpu = backends.load("numba")
+    backends.state.last = "numba"
+    log_prob, entropy, stats = cpu.forward(given, action)
+    slopes, share, found = _empty((2, len(log_prob))), _empty(size[1:]), _empty(7)
+    if not cpu.clipped_objective(
+        *tables, *bounds, log_prob.numpy(), entropy.numpy(), slopes, share.ravel(), found
+    ):
+        return None
+    out = {name: torch.from_numpy(found[at, ...]) for at, name in enumerate(_METRICS, 2)}
+    out["ESS"] = torch.from_numpy(share)
+    out["loss_objective"], out["loss_entropy"] = _apply_policy(
+        logits, (given, savable(action), stats, slopes, found)
+    )
+    if entropy_coeff is None:
+        del out["entropy"], out["loss_entropy"]
+    return out
+
+
+def value_loss(
+    valid: Tensor | None,
+    target: Tensor,
+    value: Tensor,
+    kind: str,
+    old: Tensor | None,
+    clip: Tensor | None,
+    coeff: Tensor | None,
+    reduction: str,
+) -> tuple[Tensor, Tensor | None, Tensor] | None:
+    """The reduced loss, the share of clipped values, and the explained variance. Tables are `[*S, 1]`."""
+    size = value.shape
+    if kind not in _DISTANCES or not backends.can_loop(valid, value, target, old):
+        return None
+    tables = _tables(valid, size[:-1], reduction, (value.detach(), target, old), (clip, coeff))
+    if tables is None or size[-1] != 1:
+        return None
+    slopes, share, found = _empty((2, value.numel())), _empty(size[1:]), _empty(2)
+    if not backends.load("numba").value_loss(*tables, _DISTANCES[kind], slopes, share.ravel(), found):
+        return None
+    clip_fraction = None if old is None else torch.from_numpy(found[1, ...])
+    return _apply_value(value, (slopes.reshape(2, *size), found)), clip_fraction, torch.from_numpy(share)
+
+
+def _tables(
+    valid: Tensor | None,
+    size: torch.Size,
+    reduction: str,
+    tables: tuple[Tensor | None, ...],
+    settings: tuple[Tensor | None, ...],
+) -> list[Any] | None:
+    """A loop's first arguments: each table flat, and each setting as a number."""
+    count = size.numel()
+    if (
+        reduction not in ("mean", "sum")
+        or not size
+        or not count
+        or (valid is not None and valid.shape != size)
+    ):
+        return None
+    found: list[Any] = [_ALL_ROWS if valid is None else valid.numpy().ravel()]
+    for x in tables:
+        if x is not None and (x.requires_grad or x.dtype != torch.float32 or x.numel() != count):
+            return None
+        found.append(_NO_ROWS if x is None else x.numpy().ravel())
+    for x in settings:
+        if x is not None and (not isinstance(x, Tensor) or x.requires_grad or x.ndim):
+            return None
+        found.append(1.0 if x is None else float(x.item()))
+    return [*found, reduction == "mean"]
+
+
+def _times(slope: NDArray[np.float32], gradient: Tensor) -> Tensor:
+    return torch.from_numpy(slope) * gradient
+
+
+class _PolicyLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+        given, action, stats, slopes, found = rest
+        _, mask, sizes = given.flat()
+        ctx.save_for_backward(logits, mask, action, stats)
+        ctx.options, ctx.slopes = (sizes, "numba"), slopes
+        return torch.from_numpy(found[0, ...]), torch.from_numpy(found[1, ...])
+
+    @staticmethod
+    def backward(ctx: Any, d_objective: Tensor, d_bonus: Tensor) -> tuple[Tensor, None]:
+        d_log_prob, saved = _times(ctx.slopes[0], d_objective), ctx.saved_tensors
+        if torch.is_grad_enabled():  # create_graph=True. The slope is a multiple of the action's probability.
+            log_prob = reference.score(unflat(*saved[:2], ctx.options[0]), saved[2])[0]
+            d_log_prob = d_log_prob * (log_prob - log_prob.detach()).nan_to_num(0).exp()
+        return score_gradient(saved, ctx.options, d_log_prob, _times(ctx.slopes[1], d_bonus)), None
+
+
+class _ValueLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, rest: tuple[Any, ...]) -> Tensor:
+        ctx.slopes, found = rest
+        ctx.value = value
+        return torch.from_numpy(found[0, ...])
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, None]:
+        gradient = _times(ctx.slopes[0], d_loss)
+        if torch.is_grad_enabled():  # create_graph=True
+            gradient = gradient + _times(ctx.slopes[1], d_loss) * (ctx.value - ctx.value.detach()).nan_to_num(
+                0
+            )
+        return gradient, None
+
+
+_apply_policy, _apply_value = fast_apply(_PolicyLosses), fast_apply(_ValueLoss)
