@@ -14,14 +14,14 @@ from sb3_contrib.common.maskable.distributions import (
     MaskableMultiCategoricalDistribution,
 )
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.objectives.value import GAE
 
 import torchrl_shapes
 
 Calls = dict[str, Callable[[], Any]]
-FLOOR = "memory floor"
+# Lower bounds, which do only a part of the work.
+FLOOR, NETWORKS = "memory floor", "networks alone"
 
 
 class Batch(NamedTuple):
@@ -59,7 +59,7 @@ def by_products(logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     return shifted, shifted.exp() * legal
 
 
-def _score(way: Callable[..., Any], logits: Tensor, mask: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+def score(way: Callable[..., Any], logits: Tensor, mask: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
     shifted, weights = way(logits, mask)
     total = weights.sum(-1)
     log_total = total.log()
@@ -76,7 +76,7 @@ def _sample(logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     return action[:, 0], (shifted.gather(-1, action) - total.log())[:, 0]
 
 
-_compiled_score = torch.compile(_score, dynamic=False, fullgraph=True)
+_compiled_score = torch.compile(score, dynamic=False, fullgraph=True)
 _compiled_sample = torch.compile(_sample, dynamic=False, fullgraph=True)
 
 CLASSES: dict[str, Callable[[Tensor, Tensor], Any]] = {
@@ -93,8 +93,8 @@ def _through(
     return dist.log_prob(action), dist.entropy()
 
 
-def _train(score: Callable[..., Any], batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    log_prob, entropy = score(*batch)
+def _train(scorer: Callable[..., Any], batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    log_prob, entropy = scorer(*batch)
     return log_prob, entropy, torch.autograd.grad((log_prob + entropy).sum(), batch.logits)[0]
 
 
@@ -102,10 +102,10 @@ def training(batch: Batch, compiled: bool = False) -> Calls:
     """Constructor, log-prob, entropy and backward. Names that differ only after a colon are one contender."""
     scores = {name: functools.partial(_through, build) for name, build in CLASSES.items()}
     for way in by_selects, by_products:
-        scores[f"PyTorch eager: {way.__name__}"] = functools.partial(_score, way)
+        scores[f"PyTorch eager: {way.__name__}"] = functools.partial(score, way)
         if compiled:
             scores[f"torch.compile: {way.__name__}"] = functools.partial(_compiled_score, way)
-    calls: Calls = {name: functools.partial(_train, score, batch) for name, score in scores.items()}
+    calls: Calls = {name: functools.partial(_train, scorer, batch) for name, scorer in scores.items()}
     return calls | {FLOOR: functools.partial(torch.empty_like(batch.logits).copy_, batch.logits.detach())}
 
 
@@ -143,58 +143,14 @@ def multi_discrete(batch: Batch, nvec: tuple[int, ...]) -> Calls:
     }
 
 
-def _network(width: int) -> nn.Module:
+def network(width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, width))
 
 
-def ppo_steps(batch: Batch, padded: bool = False, compiled: bool = False) -> Calls:
-    """A ClipPPO loss, its backward pass and an Adam step, from equal networks on 32 features."""
-    (rows, n), device = batch.mask.shape, batch.mask.device
-    networks = [_network(width).to(device) for width in (n, 1)]
-    data = TensorDict(action_mask=batch.mask, action=batch.action, batch_size=[rows])
-    for key, width in {"observation": 32, "advantage": 1, "value_target": 1}.items():
-        data[key] = torch.randn(rows, width, device=device)
-    with torch.no_grad():
-        data["action_log_prob"] = _score(by_selects, networks[0](data["observation"]), *batch[1:])[0]
-    if padded:
-        data["collector", "mask"] = torch.arange(rows, device=device) < 0.9 * rows
-
-    def make_step(library: Any, wrap: Callable[[Any], Any], compiles: bool = False) -> Callable[[], Any]:
-        policy, value = copy.deepcopy(networks)
-        actor = torchrl.modules.ProbabilisticActor(
-            TensorDictModule(policy, ["observation"], ["logits"]),
-            in_keys={"logits": "logits", "mask": "action_mask"},
-            distribution_class=library.MaskedCategorical,
-            return_log_prob=True,
-        )
-        loss = wrap(torchrl.objectives.ClipPPOLoss(actor, torchrl.modules.ValueOperator(value)))
-        optimiser = torch.optim.Adam(loss.parameters(), 1e-5)
-        loss = torch.compile(loss, dynamic=False) if compiles else loss
-
-        def step() -> Any:
-            out = loss(data)
-            terms = out["loss_objective"], out["loss_entropy"], out["loss_critic"]
-            optimiser.zero_grad()
-            (terms[0] + terms[1] + terms[2]).backward()
-            optimiser.step()
-            return *terms, policy[-1].weight.grad
-
-        return step
-
-    calls = {
-        "ours": make_step(torchrl_shapes, torchrl_shapes.wrap),
-        "ours, unwrapped": make_step(torchrl_shapes, lambda loss: loss),
-        "TorchRL": make_step(torchrl.modules, lambda loss: loss),
-    }
-    if compiled:
-        calls["ours, compiled"] = make_step(torchrl_shapes, torchrl_shapes.wrap, True)
-    return calls
-
-
 def dqn_steps(batch: Batch) -> Calls:
-    """The same for a masked DQN loss, which is the cheapest that `wrap` takes."""
+    """A masked DQN loss, which is the cheapest that `wrap` takes, its backward pass and an Adam step."""
     (rows, n), device = batch.mask.shape, batch.mask.device
-    network, done = _network(n).to(device), torch.zeros(rows, 1, dtype=torch.bool, device=device)
+    q, done = network(n).to(device), torch.zeros(rows, 1, dtype=torch.bool, device=device)
     now, after = (
         {"observation": torch.randn(rows, 32, device=device), "action_mask": batch.mask} for _ in "ab"
     )
@@ -202,7 +158,7 @@ def dqn_steps(batch: Batch) -> Calls:
     data = TensorDict(now | {"action": batch.action, "next": after}, [rows])
 
     def make_step(wrap: Callable[[Any], Any]) -> Callable[[], Any]:
-        own = copy.deepcopy(network)
+        own = copy.deepcopy(q)
         actor = torchrl.modules.QValueActor(own, action_space="categorical", action_mask_key="action_mask")
         loss = wrap(torchrl.objectives.DQNLoss(actor, action_space="categorical", delay_value=False))
         optimiser = torch.optim.Adam(loss.parameters(), 1e-5)
@@ -232,8 +188,8 @@ def cutting(steps: int) -> Callable[[], Any]:
 EPISODES = {"no ends": 0, "short episodes": 0.1, "one long episode, one padded step": 0.1}
 
 
-def estimating(envs: int, time: int, episodes: str, critic: bool, device: str) -> Calls:
-    """GAE on a collector's batch with 32 features, with a critic or with stored values."""
+def estimating(envs: int, time: int, episodes: str, critic: bool, counted: bool, device: str) -> Calls:
+    """GAE on a collector's batch with 32 features. It is `counted` if a `StepCounter` wrote to it."""
     done, seen = torch.rand(envs, time, 1) < EPISODES[episodes], torch.randn(envs, time + 1, 32)
     data = TensorDict(batch_size=[envs, time], names=[None, "time"])
     if "long" in episodes:
@@ -242,6 +198,9 @@ def estimating(envs: int, time: int, episodes: str, critic: bool, device: str) -
         data["collector", "mask"] = torch.arange(envs * time).reshape(envs, time) < envs * time - 1
     first = torch.cat([torch.ones(envs, 1, dtype=torch.bool), done[:, :-1, 0]], 1)
     data["collector", "traj_ids"] = first.flatten().cumsum(0).reshape(envs, time)
+    if counted:
+        clock = torch.arange(time)
+        data["step_count"] = (clock - (clock * first).cummax(1).values).unsqueeze(-1)
     data["observation"] = seen[:, :-1].clone()
     after = torch.where(done, torch.randn(envs, time, 32), seen[:, 1:])
     data["next"] = {
@@ -250,13 +209,13 @@ def estimating(envs: int, time: int, episodes: str, critic: bool, device: str) -
         "done": done,
         "terminated": done,
     }
-    data, network = data.to(device), torchrl.modules.ValueOperator(_network(1)).to(device)
+    data, values = data.to(device), torchrl.modules.ValueOperator(network(1)).to(device)
     if not critic:
         with torch.no_grad():
-            network(data), network(data["next"])
+            values(data), values(data["next"])
 
     def make_call(wrap: Callable[[Any], Any]) -> Callable[[], Any]:
-        gae = wrap(GAE(gamma=0.99, lmbda=0.95, value_network=network if critic else None))
+        gae = wrap(GAE(gamma=0.99, lmbda=0.95, value_network=values if critic else None))
         return lambda: (gae(data.copy())["advantage"][:, :-1],)
 
     return {"ours": make_call(torchrl_shapes.wrap), "TorchRL": make_call(lambda gae: gae)}
@@ -266,7 +225,7 @@ def require_agreement(calls: Calls) -> None:
     """Every contender's results must be ours, up to float32 rounding."""
     ours = calls["ours"]()
     for name, call in calls.items():
-        if name not in ("ours", FLOOR):
+        if name not in ("ours", FLOOR, NETWORKS):
             for found, wanted in zip(call(), ours, strict=True):
                 atol = 1e-4 * wanted.detach().abs().max().item() + 1e-6
                 torch.testing.assert_close(found, wanted, rtol=1e-4, atol=atol, msg=f"{name}: {{}}".format)

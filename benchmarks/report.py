@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from .contenders import FLOOR
+from .contenders import FLOOR, NETWORKS
 from .measure import Timing
 from .suite import LEGAL, SAMPLING, TRAINING, Suite, Target
 
@@ -81,7 +81,9 @@ def _losses(suite: Suite) -> str:
         for work, cases in suite.times.items()
         for (shape, detail), times in cases.items()
         for name, timing in times.items()
-        if name != FLOOR and not name.startswith("ours") and timing.median < times["ours"].median
+        if name not in (FLOOR, NETWORKS)
+        and not name.startswith("ours")
+        and timing.median < times["ours"].median
     ]
     lost += [
         f"- Peak memory, {shape}: {name} needs {peak:.2f} times the logits, and we need {peaks['ours']:.2f}."

@@ -9,8 +9,8 @@ import torch
 
 from torchrl_shapes.kernels.bits import Bits, private_copy
 
-from . import board_games, contenders, environments, measure
-from .contenders import FLOOR, Calls, make_batch
+from . import board_games, contenders, environments, measure, ppo
+from .contenders import FLOOR, NETWORKS, Calls, make_batch
 from .measure import Timing
 
 SHAPES = [(256, 6), (4096, 18), (2048, 362), (1024, 4672), (256, 50257)]
@@ -18,12 +18,22 @@ GPU_SHAPES = [(8192, 4672), (2048, 50257)]  # large enough to be bound by its me
 LEGAL = 0.3  # the share of legal actions that the targets are set at
 TRAINING = "constructor + log_prob + entropy + backward"
 SAMPLING = "constructor + sample + log_prob"
-PPO = "whole ClipPPO step"
+PPO = "ClipPPO loss + backward"
 ESTIMATING = "GAE on 32 features"
 MULTI = "multi-discrete, forward and backward"
 LAYER = "last layer from 256 features + log_prob + entropy + backward"
 # Speed-ups over TorchRL, in the order of SHAPES.
-SPEED_UPS = {TRAINING: [3.5, 20, 70, 70, 30], SAMPLING: [1.5, 8, 15, 15, 15], PPO: [1.05, 1.3, 5, 10]}
+SPEED_UPS = {TRAINING: [3.5, 20, 70, 70, 30], SAMPLING: [1.5, 8, 15, 15, 15]}
+# For each size, a peer and our speed as a multiple of its own.
+PPO_SHAPES = {
+    (64, 6): ("TorchRL", 2.2),
+    (256, 6): ("TorchRL", 2.2),
+    (4096, 18): (NETWORKS, 0.8),
+    (2048, 362): (NETWORKS, 0.8),
+    (1024, 4672): ("TorchRL", 10),
+}
+# Environments and steps, and the speed-up over TorchRL with a critic.
+GAE_SHAPES = {(1, 2048): 10, (16, 128): 2.5, (256, 128): 1.7, (1000, 50): 1}
 LINEAR = 15  # ten times the rows may cost this much more, as the data moves out of a cache level
 
 
@@ -60,6 +70,7 @@ class Suite:
             self.single_row,
             self.bfloat16,
             self.ppo,
+            self.ppo_layouts,
             self.wrapping,
             self.estimating,
             self.multi_discrete,
@@ -150,38 +161,54 @@ class Suite:
                 self.record(work, shape, f"{LEGAL:.0%} legal, bfloat16", chosen, 0.5)
 
     def ppo(self) -> None:
-        for shape in SHAPES[:1] if self.quick else SHAPES[:4]:
+        for shape in [*PPO_SHAPES][: 1 if self.quick else None]:
             compiled = not self.quick and (self.device == "cpu" or shape == SHAPES[0])
-            calls = contenders.ppo_steps(self.batch(*shape), compiled=compiled)
+            calls, case = ppo.against_peers(self.batch(*shape), compiled), str(list(shape))
             contenders.require_agreement(calls)
-            found = self.record(PPO, shape, f"{LEGAL:.0%} legal", calls, 4)
-            self.expect_speed_up(PPO, shape, found["TorchRL"])
+            found = self.record(PPO, shape, f"{LEGAL:.0%} legal", calls, 6)
+            for peer, bound in [("PPO by hand", 1), PPO_SHAPES[shape]]:
+                self.targets.append(
+                    Target(f"{PPO}, over {peer}", case, found[peer], bound, True, is_alone=False)
+                )
+
+    def ppo_layouts(self) -> None:
+        for shape in [*PPO_SHAPES][: 1 if self.quick else 4]:
+            layouts = ppo.layouts(make_batch(shape[0], shape[1:], LEGAL, self.device))
+            for calls in layouts:
+                contenders.require_agreement(calls)
+            names = "ours", "a tenth padding", f"teams of {ppo.AGENTS} agents"
+            times = self.time({name: calls["ours"] for name, calls in zip(names, layouts, strict=True)}, 4)
+            for name in names[1:]:
+                what, speed = (
+                    f"ClipPPO's speed with {name}, over without",
+                    times["ours"].median / times[name].median,
+                )
+                self.targets.append(Target(what, str(list(shape)), speed, 0.85, True))
 
     def wrapping(self) -> None:
-        batch = self.batch(*SHAPES[0])
-        for case, calls, bound in (
-            ("ClipPPO", contenders.ppo_steps(batch), 1.1),
-            ("ClipPPO, a tenth padding", contenders.ppo_steps(batch, padded=True), 1.2),
-            ("DQN", contenders.dqn_steps(batch), 1.1),
-        ):
-            calls = {name: calls[name] for name in ("ours", "ours, unwrapped")}
-            contenders.require_agreement(calls)
-            wrapped, plain = self.time(calls, 4).values()
-            what, case = "wrapped step, over unwrapped", f"{list(SHAPES[0])}, {case}"
-            self.targets.append(Target(what, case, wrapped.median / plain.median, bound, False))
+        calls = contenders.dqn_steps(self.batch(*SHAPES[0]))
+        contenders.require_agreement(calls)
+        wrapped, plain = self.time(calls, 4).values()
+        what = "time of a wrapped DQN step, over unwrapped"
+        self.targets.append(Target(what, str(list(SHAPES[0])), wrapped.median / plain.median, 1.1, False))
 
     def estimating(self) -> None:
-        for shape in [(4, 10)] if self.quick else [(50, 1000), (1000, 50)]:
+        for shape, bound in {(4, 10): 1}.items() if self.quick else GAE_SHAPES.items():
             for critic, source in (True, "a critic"), (False, "stored values"):
-                ratios = []
-                for episodes in contenders.EPISODES:
-                    calls = contenders.estimating(*shape, episodes, critic, self.device)
+                for episodes, counted in [
+                    *((name, True) for name in contenders.EPISODES),
+                    ("short episodes", False),
+                ]:
+                    calls = contenders.estimating(*shape, episodes, critic, counted, self.device)
                     contenders.require_agreement(calls)
-                    ratios.append(
-                        1 / self.record(ESTIMATING, shape, f"{source}, {episodes}", calls)["TorchRL"]
+                    detail = f"{source}, {episodes}" + ", no step counts" * (not counted)
+                    found, case = (
+                        self.record(ESTIMATING, shape, detail, calls, 1)["TorchRL"],
+                        f"{list(shape)}, {detail}",
                     )
-                what, case = "wrapped GAE, over plain", f"{list(shape)}, {source}, the worst mix of episodes"
-                self.targets.append(Target(what, case, max(ratios), 2, False, is_alone=False))
+                    self.targets.append(
+                        Target("GAE, over TorchRL", case, found, bound if critic else 1, True, is_alone=False)
+                    )
 
     def multi_discrete(self) -> None:
         rows, nvec = 65536, (6, 4, 4, 4, 4, 7, 49)
