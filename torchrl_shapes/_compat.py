@@ -180,8 +180,6 @@ HAS_LOSS_MASKS = VERSION >= (0, 14)
 # PPO has `delay_actor` and `max_importance_ratio`.
 HAS_DELAYED_ACTOR = VERSION >= (0, 14)
 
-# Keeps a collector from adding transforms to its environment, and from warning that it may.
-COLLECTOR_OPTIONS = {"auto_register_policy_transforms": False} if VERSION >= (0, 13) else {}
 SHIFTED_VALID = "shifted_valid"
 LOSS_MASK_KEYS = [("collector", "mask")] + [SHIFTED_VALID] * HAS_SHIFTED_BUDGET
 
@@ -262,10 +260,13 @@ def refuse_unknown_arguments(module: torch.nn.Module) -> None:
             raise ShapeError(found, fix=fix, entry=argument.name)
 
 
+_UNCHANGED = nullcontext()
+
+
 def with_params(params: TensorDictBase | None, network: torch.nn.Module) -> AbstractContextManager[object]:
     """A context in which `network` has `params`. Swapping them costs more than a small network does."""
     if params is None or _holds(network, getattr(params, "_param_td", params)):
-        return nullcontext()
+        return _UNCHANGED
     return params.to_module(network, **({"preserve_module_state": False} if VERSION >= (0, 13) else {}))
 
 

@@ -8,6 +8,7 @@ The environment declares its action as ``[1]`` and its mask as ``[1, 6]``; the n
 from __future__ import annotations
 
 import argparse
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -34,7 +35,6 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import MaskedCategorical, ReadActionMask, wrap
-from torchrl_shapes._compat import COLLECTOR_OPTIONS
 
 try:
     import gymnasium
@@ -45,6 +45,9 @@ except ImportError as error:
 STATES, ACTIONS = 500, 6
 FRAMES_PER_BATCH = 2048
 OPTIMUM = 7.93  # The mean return of the best policy over the 300 start states.
+# From TorchRL 0.13, a collector warns that it may add transforms to its environment, unless told not to.
+_AUTO = "auto_register_policy_transforms"
+COLLECTOR_OPTIONS = {_AUTO: False} if _AUTO in inspect.signature(Collector.__init__).parameters else {}
 
 
 def make_env(seed: int, taxis: int = 16) -> EnvBase:
@@ -180,7 +183,7 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(args.seed)
     actor, critic = make_actor(MaskedCategorical), make_critic()
     loss = wrap(ClipPPOLoss(actor, critic, entropy_coeff=0.01, normalize_advantage=True))
-    gae = GAE(gamma=0.99, lmbda=0.95, value_network=critic)
+    gae = wrap(GAE(gamma=0.99, lmbda=0.95, value_network=critic))
     batches = math.ceil(args.frames / FRAMES_PER_BATCH)
     run = train(make_env(args.seed), actor, loss, lambda batch: gae(batch).reshape(-1), batches=batches)
     curve: dict[int, float] = {}

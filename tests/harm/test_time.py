@@ -11,7 +11,7 @@ from torchrl.envs import SerialEnv, StepCounter
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import ShapeError, ShapeWarning, to_sequences, wrap
-from torchrl_shapes._compat import COLLECTOR_OPTIONS
+from torchrl_shapes.demo import COLLECTOR_OPTIONS
 
 from ..versions import since
 from .environments import gym, mortals

@@ -9,7 +9,7 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, MultiStep, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
 
-from torchrl_shapes._compat import COLLECTOR_OPTIONS
+from torchrl_shapes.demo import COLLECTOR_OPTIONS
 from torchrl_shapes.errors import ShapeError, ShapeWarning
 from torchrl_shapes.time.timeline import find_timeline
 
