@@ -142,7 +142,7 @@ def test_a_critic_of_known_layers_sees_each_observation_once(monkeypatch):
         nn.functional, "linear", lambda x, *rest: rows.append(x[..., 0].numel()) or linear(x, *rest)
     )
     wrap(make(GAE))(batch)
-    assert rows == [88, 4 + batch["next", "done"][:, :-1].sum()]
+    assert rows == [88 + 4 + batch["next", "done"][:, :-1].sum()]
 
 
 def test_a_frozen_layer_stays_frozen():

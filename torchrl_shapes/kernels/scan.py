@@ -11,8 +11,8 @@ from . import backends
 def reverse_scan(terms: Tensor, decay: Tensor, stops: Tensor, axis: int) -> Tensor:
     """Return `out[t] = terms[t] + decay[t] * out[t + 1]` along `axis`, with 0 after the last place.
 
-    `terms` and `decay`, which broadcasts to it, are float32 or float64. Nothing passes a place where `stops` is
-    True or the decay is 0, not even NaN.
+    `terms` and `decay`, which broadcasts to it, are float32 or float64. Nothing passes a place where `stops`
+    is True or the decay is 0, not even NaN.
     """
     needs_gradient = torch.is_grad_enabled() and (terms.requires_grad or decay.requires_grad)
     if needs_gradient or not backends.can_loop(terms, decay, stops):

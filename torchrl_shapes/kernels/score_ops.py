@@ -14,6 +14,8 @@ from .._compat import are_plain
 from . import backends, reference
 from .operands import Operands, savable, unflat
 
+_Options = tuple[list[int], str]  # the sizes of `Operands.flat`, and the back end
+
 
 def score(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the log-prob `[rows]` of int64 `action [rows, heads]` and the entropy `[rows]`.
@@ -85,7 +87,7 @@ class _EagerScore(torch.autograd.Function):
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Past the Python part of `apply`, which serves only `torch.func` and costs a tenth of a small call."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 _apply_score = fast_apply(_EagerScore)
@@ -101,14 +103,14 @@ def backward_passes(result: Tensor) -> list[None]:
     return passes
 
 
-def score_gradient(saved: Sequence[Tensor], options: tuple[list[int], str], *d_results: Tensor) -> Tensor:
-    """The gradient of an eager `score`, from its logits, mask, action and statistics, sizes and back end."""
+def score_gradient(saved: Sequence[Tensor], options: _Options, *d_results: Tensor) -> Tensor:
+    """The gradient of an eager `score`, which saved its logits, mask, action and statistics."""
     if torch.compiler.is_compiling():
         return _gradient(saved, options, score_backward_op, *d_results)
     return _gradient(saved, options, _backward if are_plain(*d_results) else None, *d_results)
 
 
-def _gradient(saved: Sequence[Tensor], options: tuple[list[int], str], fused: Any, *d_results: Tensor) -> Tensor:
+def _gradient(saved: Sequence[Tensor], options: _Options, fused: Any, *d_results: Tensor) -> Tensor:
     (logits, mask, action, stats), (sizes, name) = saved, options
     if fused is None or torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable
         return reference.gradient(unflat(logits, mask, sizes), action, *d_results)
@@ -176,7 +178,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.options = sizes, name
 
 
-score_op.register_autograd(
-    lambda ctx, *d_results: (_gradient(ctx.saved_tensors, ctx.options, score_backward_op, *d_results[:2]), *[None] * 4),
-    setup_context=_save,
-)
+def _compiled_gradient(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
+    return _gradient(ctx.saved_tensors, ctx.options, score_backward_op, *d_results[:2]), *[None] * 4
+
+
+score_op.register_autograd(_compiled_gradient, setup_context=_save)

@@ -170,7 +170,8 @@ class Adapter:
         return False
 
     def log_prob(self, loss: LossModule, data: TensorDictBase) -> NestedKey | list[NestedKey] | None:
-        return next(iter(self.keys(loss, "log_probs")), None)
+        keys = self.spec.log_probs or self.specs(loss)[-1].log_probs
+        return resolve(loss, keys[0]) if keys else None
 
     def action(self, loss: LossModule) -> Any:
         given = self.specs(loss)[-1].action

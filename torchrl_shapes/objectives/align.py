@@ -175,7 +175,7 @@ def align(data: TensorDictBase, plan: Plan, cleaning: Cleaning) -> AlignedBatch:
                 conformed(plan, entry, data.get(entry.key)), entry.key, invalid
             )
             valid = mask if valid is None else valid & mask
-    if valid is not None and values.is_free_to_read(valid) and valid.all():
+    if valid is not None and values.is_free_to_read(valid) and valid.numpy().all():
         valid = None
     inputs = data
     if valid is not None:

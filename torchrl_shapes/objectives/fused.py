@@ -5,7 +5,6 @@ Each function here returns None where it cannot give them, which includes any re
 The two losses have a node each, so that they can be backpropagated apart.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from ..kernels.score_ops import fast_apply, score_gradient
 _DISTANCES = {"l1": 0, "l2": 1, "smooth_l1": 2}
 _METRICS = ("clip_fraction", "kl_approx", "max_ratio", "mean_ratio", "entropy")
 _ALL_ROWS, _NO_ROWS = np.ones(0, np.bool_), np.zeros(0, np.float32)
-_empty = partial(np.empty, dtype=np.float32)
 
 
 def clipped_objective(
@@ -35,7 +33,8 @@ def clipped_objective(
 ) -> dict[str, Tensor] | None:
     """What ClipPPO returns for a masked policy. With no `entropy_coeff`, the entropy is left out.
 
-    `given` and `action` are as for `kernels.score`. The `stored` log-prob is `[*S]`, and `advantage` `[*S, 1]`.
+    `given` and `action` are as for `kernels.score`. The `stored` log-prob is `[*S]`, and `advantage` is
+    `[*S, 1]`.
     """
     size, logits = stored.shape, given.logits
     mask = given.mask if isinstance(given.mask, Tensor) else None
@@ -48,7 +47,7 @@ def clipped_objective(
     cpu = backends.load("numba")
     backends.state.last = "numba"
     log_prob, entropy, stats = cpu.forward(given, action)
-    slopes, share, found = _empty((2, len(log_prob))), _empty(size[1:]), _empty(7)
+    slopes, share, found = _results(size.numel(), size[1:], 7)
     if not cpu.clipped_objective(
         *tables, *bounds, log_prob.numpy(), entropy.numpy(), slopes, share.ravel(), found
     ):
@@ -80,7 +79,7 @@ def value_loss(
     tables = _tables(valid, size[:-1], reduction, (value.detach(), target, old), (clip, coeff))
     if tables is None or size[-1] != 1:
         return None
-    slopes, share, found = _empty((2, value.numel())), _empty(size[1:]), _empty(2)
+    slopes, share, found = _results(size.numel(), size[1:], 2)
     if not backends.load("numba").value_loss(*tables, _DISTANCES[kind], slopes, share.ravel(), found):
         return None
     clip_fraction = None if old is None else torch.from_numpy(found[1, ...])
@@ -115,6 +114,11 @@ def _tables(
     return [*found, reduction == "mean"]
 
 
+def _results(rows: int, columns: torch.Size, scalars: int) -> tuple[NDArray[np.float32], ...]:
+    """Room for two slopes a row, a metric for each column, and the scalar results."""
+    return np.empty((2, rows), np.float32), np.empty([*columns], np.float32), np.empty(scalars, np.float32)
+
+
 def _times(slope: NDArray[np.float32], gradient: Tensor) -> Tensor:
     return torch.from_numpy(slope) * gradient
 
@@ -132,7 +136,7 @@ class _PolicyLosses(torch.autograd.Function):
     def backward(ctx: Any, d_objective: Tensor, d_bonus: Tensor) -> tuple[Tensor, None]:
         d_log_prob, saved = _times(ctx.slopes[0], d_objective), ctx.saved_tensors
         if torch.is_grad_enabled():  # create_graph=True. The slope is a multiple of the action's probability.
-            log_prob = reference.score(unflat(*saved[:2], ctx.options[0]), saved[2])[0]
+            log_prob = reference.score(unflat(saved[0], saved[1], ctx.options[0]), saved[2])[0]
             d_log_prob = d_log_prob * (log_prob - log_prob.detach()).nan_to_num(0).exp()
         return score_gradient(saved, ctx.options, d_log_prob, _times(ctx.slopes[1], d_bonus)), None
 

@@ -77,7 +77,10 @@ def clean(
 
 
 def _sources(team: Tensor, kept: Tensor, is_free: bool) -> tuple[Tensor, Tensor | None]:
-    """The flat row that each is to hold: its own if `kept`, else a valid one. And whether any is kept, or None."""
+    """The flat row that each is to hold: its own if `kept`, else a valid one.
+
+    The second result is whether any row is kept, or None if that is certain.
+    """
     if is_free and (flags := team.numpy().ravel())[best := flags.argmax()]:  # NumPy is faster on a few rows
         return torch.from_numpy(np.where(kept.numpy().ravel(), np.arange(len(flags)), best)), None
     first = (2 * team + kept).flatten().byte().argmax()

@@ -208,7 +208,9 @@ def _usual_head(actor: TensorDictModuleBase, action: object, log_prob: object) -
     if type(plain(actor)) not in _ACTORS or isinstance(action, list) or isinstance(log_prob, list):
         return None
     *networks, last = children(actor)
-    if type(last) not in _SAMPLERS or last.distribution_class not in _MASKED or last.distribution_kwargs:
+    if type(last) not in _SAMPLERS or last.distribution_class not in _MASKED:
+        return None
+    if not last.distribution_kwargs.keys() <= {"neg_inf"}:  # no legal action's log-prob depends on that one
         return None
     keys = dict(zip(last.dist_keys, last.in_keys, strict=True))
     if keys.keys() != {"logits", "mask"} or actor.return_composite or actor.partial_tolerant:

@@ -231,7 +231,7 @@ class Terms:
         return maths.Ratio(*paired(log_ratio, advantage), log_weight), dist
 
     def fused_objective(self, advantage: Tensor) -> tuple[Outputs | None, Distribution | None]:
-        """ClipPPO's outputs for its policy, if `fused` can give them. Else any distribution that was built."""
+        """ClipPPO's outputs for its policy, if `fused` can give them. Else any distribution built so far."""
         loss, batch = self.loss, self.batch
         is_weighted = HAS_DELAYED_ACTOR and (loss.delay_actor or loss.max_importance_ratio is not None)
         if self.overridden or is_weighted or getattr(loss, ENTROPY_COEFFS) is not None or is_compiling():
@@ -240,8 +240,10 @@ class Terms:
         with with_params(loss.actor_network_params if loss.functional else None, actor):
             found, build = policy.operands(batch, actor, self.data)
         if found is not None:
-            settings = clip_bounds(loss), loss.entropy_coeff if loss.entropy_bonus else None, loss.reduction
-            if out := fused.clipped_objective(batch.policy_mask, *found, stored, advantage, *settings):
+            rows, coeff = batch.policy_mask, loss.entropy_coeff if loss.entropy_bonus else None
+            if out := fused.clipped_objective(
+                rows, *found, stored, advantage, clip_bounds(loss), coeff, loss.reduction
+            ):
                 return out, None
         return None, build()
 

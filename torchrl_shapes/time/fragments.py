@@ -1,6 +1,7 @@
 """The order of a batch's steps, in the form that value estimators and recurrent networks use."""
 
 from functools import reduce
+from math import prod
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .._tensors import PADDING, any_agent, lookup, take, to_device, to_host
 from ..values import may_check
-from .evidence import DONE, TRAJ_IDS, Array
+from .evidence import DONE, TRAJ_IDS
 from .timeline import Timeline, find_timeline
 
 # Where `to_sequences` took each step from. Every step holds it, so it survives shuffling and replay buffers.
@@ -93,6 +94,8 @@ def fragments_of(
     found = None if with_follows or done_key != DONE else _as_collected(batch, time_dim)
     if found is None:
         found = _of_timeline(find_timeline(batch, time_dim, done_key=done_key), with_follows)
+    if device.type == "cpu":
+        return found
     return Fragments._make([to_device(x, device) if isinstance(x, Tensor) else x for x in found])
 
 
@@ -119,23 +122,24 @@ def _as_collected(batch: TensorDictBase, time_dim: int | None) -> Fragments | No
     entries = entries[:3] if entries[3] is None else entries
     if not all(isinstance(x, Tensor) and x.numel() and not x.is_floating_point() for x in entries):
         return None
-    ids, count, flags, *masks = (x.numpy().reshape(*size, -1).swapaxes(0, axis) for x in to_host(entries))
-    ids, count, done = ids[..., 0], count[..., 0], _along_last(np.logical_and, flags)
-    valid = _along_last(np.logical_or, masks[0]) if masks else np.ones_like(done)
-    is_open = valid[:-1] & valid[1:] & ~done[:-1]
-    agree = (ids[1:] == ids[:-1]) & (count[1:] == count[:-1] + 1)
-    # After padding, a trajectory may resume.
-    if not is_open.any() or (is_open & ~agree).any() or (valid[1:] & ~valid[:-1]).any():
+    # Flat, since NumPy is slow along a short axis. A step's successor lies `stride` places on.
+    ids, count, flags, *masks = (x.numpy().reshape(prod(size), -1).T for x in to_host(entries))
+    stride, done = prod(size[axis + 1 :]), reduce(np.logical_and, flags).astype(bool)
+    valid = reduce(np.logical_or, masks[0]).astype(bool) if masks else None
+    has_next = np.ones(size, bool)
+    has_next[(slice(None),) * axis + (-1,)] = False
+    now, after, has_next = slice(-stride), slice(stride, None), has_next.reshape(-1)
+    is_open = has_next & ~done
+    if valid is not None:
+        if (has_next[now] & valid[after] & ~valid[now]).any():  # after padding, a trajectory may resume
+            return None
+        is_open[now] &= valid[after]
+    differ = (ids[0, after] != ids[0, now]) | (count[0, after] - count[0, now] != 1)
+    if not is_open.any() or (is_open[now] & differ).any():
         return None
-    ends = valid.copy("K")
-    ends[:-1] &= ~is_open
-    real, is_done, is_end = (torch.from_numpy(x.swapaxes(0, axis)) for x in (valid, done, ends))
-    return Fragments(axis, None if valid.all() else real, is_done, is_end)
-
-
-def _along_last(operation: np.ufunc, flags: Array) -> Array:
-    """A reduction, which is slow along a short axis."""
-    return reduce(operation, np.moveaxis(flags, -1, 0)).astype(bool, copy=False)
+    ends = ~is_open if valid is None else valid & ~is_open
+    real = None if valid is None or valid.all() else torch.from_numpy(valid.reshape(size))
+    return Fragments(axis, real, torch.from_numpy(done.reshape(size)), torch.from_numpy(ends.reshape(size)))
 
 
 def _of_timeline(timeline: Timeline, with_follows: bool) -> Fragments:

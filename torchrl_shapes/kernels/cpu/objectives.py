@@ -67,6 +67,7 @@ def clipped_objective(
     counts = _counts(valid, size, columns)
     count = max(_total(counts), 1.0)
     scale = 1 / count if is_mean else 1.0
+    bottom, top = exp(low), exp(high)
     gain = entropies = clipped = drift = largest = ratios = 0.0
     for column in range(columns):
         first = second = 0.0
@@ -76,12 +77,10 @@ def clipped_objective(
                 continue
             log_ratio, weight = np.float64(log_prob[at] - stored[at]), advantage[at]
             ratio = exp(log_ratio)
-            if log_ratio > high if weight > 0 else log_ratio < low:
-                gain += exp(high if weight > 0 else low) * weight
-            else:
-                gain += ratio * weight
-                slopes[0, at] = -scale * ratio * weight
-            clipped += not low <= log_ratio <= high
+            held = min(ratio, top) if weight > 0 else max(ratio, bottom)
+            gain += held * weight
+            slopes[0, at] = -scale * ratio * weight * (held == ratio)
+            clipped += (log_ratio < low) | (log_ratio > high)
             drift, largest = drift + log_ratio, max(largest, ratio)
             first, second = first + ratio, second + ratio * ratio
             entropies += entropy[at]
@@ -146,10 +145,11 @@ def value_loss(
                     term, slope, curvature = other, 0.0, 0.0
             loss, errors, targets = loss + term, errors + error, targets + target[at]
             slopes[0, at], slopes[1, at] = scale * slope, scale * curvature
+        mean_error, mean_target = errors / counts[column], targets / counts[column]
         for at in range(column, size, columns):
             if not valid.size or valid[at]:
-                residual += (value[at] - target[at] - errors / counts[column]) ** 2
-                spread += (target[at] - targets / counts[column]) ** 2
+                residual += (value[at] - target[at] - mean_error) ** 2
+                spread += (target[at] - mean_target) ** 2
         share[column] = 1 - residual / (spread + _EPSILON * counts[column]) if counts[column] else 0
     found[0], found[1] = scale * loss, clipped / count
     return isfinite(_total(found) + _total(share))
