@@ -1,9 +1,10 @@
-"""The masked softmax on `[rows, n]`, fused: Numba on the CPU, Triton on CUDA, and a PyTorch reference."""
+"""The fused ops, on `[rows, n]`: Numba on the CPU, Triton on CUDA, and a PyTorch reference."""
 
 from . import threads  # noqa: F401  # not lazily: it must see any later fork
 from .backends import last_backend, use_backend
 from .dense_ops import cross_entropy, kl_divergence, softmax
 from .linear_ops import linear
+from .loss_ops import clipped_objective, value_loss
 from .operands import Operands
 from .scan import reverse_scan
 from .score_ops import backward_passes, sample, score, score_samples
@@ -11,6 +12,7 @@ from .score_ops import backward_passes, sample, score, score_samples
 __all__ = [
     "Operands",
     "backward_passes",
+    "clipped_objective",
     "cross_entropy",
     "kl_divergence",
     "last_backend",
@@ -21,4 +23,5 @@ __all__ = [
     "score_samples",
     "softmax",
     "use_backend",
+    "value_loss",
 ]

@@ -97,7 +97,7 @@ class A2C(ActorCritic):
         if LOG_PROBS in terms.overridden:
             log_prob, dist = terms.run(LOG_PROBS, terms.aligned())
         else:
-            dist = terms.distribution(data=terms.data.copy())
+            dist = terms.distribution(is_apart=True)
             log_prob = terms.log_prob(dist).unsqueeze(-1)
         log_prob, advantage = paired(log_prob, advantage)
         out = {"loss_objective": terms.reduced(-log_prob * advantage)} | terms.entropy_outputs(dist)

@@ -256,7 +256,7 @@ def is_bidirectional(network: TensorDictModuleBase) -> bool:
 
 
 def is_random(network: TensorDictModuleBase) -> bool:
-    """Whether a known network gives the same row another output each time."""
+    """Whether a row-wise network gives the same row another output each time."""
     return any(isinstance(x, nn.Dropout) and x.training for x in submodules(network))
 
 

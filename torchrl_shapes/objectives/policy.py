@@ -108,10 +108,8 @@ def operands(
         is_paired = type(logits) is type(mask) is Tensor and logits.shape == mask.shape and logits.numel()
         if is_paired and mask.dtype == torch.bool and logits.shape[:-1] == action.shape:
             table = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
-            return (
-                Operands(table, as_table(private_copy(mask)), 1, (table.shape[1],)),
-                action.reshape(-1, 1),
-            ), build
+            given = Operands(table, as_table(private_copy(mask)), 1, (table.shape[1],))
+            return (given, action.reshape(-1, 1)), build
         dist = build()
     if not isinstance(dist, MaskedDistribution) or type(dist) not in _FUSED or dist._indices is not None:
         return None, lambda: dist
@@ -294,11 +292,8 @@ def _build_one(
 
 def _adapt_one(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Distribution:
     """`dist` with one log-prob for each row, which no action in an excluded row can upset."""
-    dist, entry, intact = (
-        _with_rows(batch, dist, key, size),
-        batch.plan.action(key),
-        batch.intact_in(size),
-    )
+    dist = _with_rows(batch, dist, key, size)
+    entry, intact = batch.plan.action(key), batch.intact_in(size)
     if intact is None or not batch.for_user or isinstance(dist, CompositeDistribution):
         return dist
     plan, shape = batch.plan, (*size, *entry.agents, *entry.event)

@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 from torchrl.objectives import A2CLoss, LossModule, PPOLoss
 
+from .. import kernels
 from .._compat import (
     CRITIC_INPUTS,
     CURRENT_LOG_PROB,
@@ -39,7 +40,7 @@ from .._compat import (
 from .._tensors import any_agent, join, keep, label
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
-from . import fused, maths, normalisers, policy
+from . import maths, normalisers, policy
 from .align import AlignedBatch, conform
 from .masking import rows_of
 from .networks import plain, run_step, steps
@@ -73,9 +74,8 @@ class Terms:
             self.batch.met = outer.met
 
     def _align(self, data: TensorDictBase) -> None:
-        self.batch: AlignedBatch = self.loss._shapes_adapter.align(
-            self.loss, data, reads_any=bool(self.overridden)
-        )
+        adapter = self.loss._shapes_adapter
+        self.batch: AlignedBatch = adapter.align(self.loss, data, reads_any=bool(self.overridden))
         is_ours = self.batch.inputs is not data and not self.overridden
         self.data = self.batch.inputs if is_ours else self.batch.inputs.copy()
 
@@ -89,12 +89,6 @@ class Terms:
     def run(self, step: str, *args: object, **kwargs: object) -> Any:
         """Run a user's step."""
         return self.loss._shapes_run_step(self.batch, step, *args, **kwargs)
-
-    def _inputs(self) -> TensorDictBase:
-        """`data`, in the caller's shapes again if a user's step had it."""
-        if self.overridden:
-            self.data = self.batch.restore(self.data)
-        return self.data
 
     def _stored(self, key: NestedKey, fix: str) -> Tensor:
         if (tensor := self.batch.entries.get(join(key))) is None:
@@ -111,9 +105,8 @@ class Terms:
         is_told = rows is not None and (rows is batch.on_turn or not HAS_LOSS_MASKS)
         options = {"mask": rows} if is_told and reduction != "none" else {}
         terms = self.for_each_agent(terms) if is_critics and rows is not None else terms
-        return self.run(REDUCE, keep(rows, terms) if is_told else terms, self.aligned(), **options).squeeze(
-            -1
-        )
+        terms = keep(rows, terms) if is_told else terms
+        return self.run(REDUCE, terms, self.aligned(), **options).squeeze(-1)
 
     # The advantage
 
@@ -134,10 +127,8 @@ class Terms:
 
     def advantage(self) -> Tensor:
         """`[*S, 1]`, normalised as the loss's settings say."""
-        loss, advantage = (
-            self.loss,
-            self._stored(self.keys.advantage, "Name it with set_keys(advantage=...)."),
-        )
+        loss = self.loss
+        advantage = self._stored(self.keys.advantage, "Name it with set_keys(advantage=...).")
         if NORMALIZE_ADVANTAGE in self.overridden:
             return self.run(NORMALIZE_ADVANTAGE, advantage, self.aligned(), update_norm=self.is_estimated)
         if SCALE in loss._shapes_steps and loss.advantage_norm is not None:
@@ -175,15 +166,18 @@ class Terms:
 
     # The policy
 
-    def distribution(
-        self, params: TensorDictBase | None = None, data: TensorDictBase | None = None
-    ) -> Distribution:
-        """The policy's distribution, under `params` or else those that it trains."""
+    def distribution(self, params: TensorDictBase | None = None, is_apart: bool = False) -> Distribution:
+        """The policy's distribution, under `params` or else those that it trains.
+
+        With `is_apart`, the critic does not see what the actor writes.
+        """
         loss, actor = self.loss, plain(self.loss.actor_network)
         if params is None and loss.functional:
             params = loss.actor_network_params
+        if self.overridden:  # a user's step may have left aligned entries
+            self.data = self.batch.restore(self.data)
         with with_params(params, actor):
-            return policy.distribution(self.batch, actor, self._inputs() if data is None else data)
+            return policy.distribution(self.batch, actor, self.data.copy() if is_apart else self.data)
 
     def previous_distribution(self) -> Distribution:
         """The distribution that KLPEN stays close to."""
@@ -231,7 +225,7 @@ class Terms:
         return maths.Ratio(*paired(log_ratio, advantage), log_weight), dist
 
     def fused_objective(self, advantage: Tensor) -> tuple[Outputs | None, Distribution | None]:
-        """ClipPPO's outputs for its policy, if `fused` can give them. Else any distribution built so far."""
+        """ClipPPO's outputs for its policy, if a kernel can give them. Else any distribution built so far."""
         loss, batch = self.loss, self.batch
         is_weighted = HAS_DELAYED_ACTOR and (loss.delay_actor or loss.max_importance_ratio is not None)
         if self.overridden or is_weighted or getattr(loss, ENTROPY_COEFFS) is not None or is_compiling():
@@ -240,10 +234,9 @@ class Terms:
         with with_params(loss.actor_network_params if loss.functional else None, actor):
             found, build = policy.operands(batch, actor, self.data)
         if found is not None:
-            rows, coeff = batch.policy_mask, loss.entropy_coeff if loss.entropy_bonus else None
-            if out := fused.clipped_objective(
-                rows, *found, stored, advantage, clip_bounds(loss), coeff, loss.reduction
-            ):
+            coeff = loss.entropy_coeff if loss.entropy_bonus else None
+            given = batch.policy_mask, *found, stored, advantage, clip_bounds(loss), coeff
+            if out := kernels.clipped_objective(*given, loss.reduction):
                 return out, None
         return None, build()
 
@@ -267,17 +260,13 @@ class Terms:
     def _entropy(self, dist: Distribution) -> Tensor | TensorDictBase:
         """`[*S, 1]`, or that for each head. TorchRL's step estimates it where there is no formula."""
         loss, plan = self.loss, self.batch.plan
-        step, options = (ENTROPY, {"adv_shape": torch.Size(plan.batch + plan.agents)})
-        if not isinstance(loss, PPOLoss):
-            step, options = ENTROPY_BONUS, {}
+        is_ppo, rows = isinstance(loss, PPOLoss), torch.Size(plan.batch + plan.agents)
+        step, options = (ENTROPY, {"adv_shape": rows}) if is_ppo else (ENTROPY_BONUS, {})
         if step not in self.overridden and isinstance(dist, MaskedDistribution):
             return dist.entropy().unsqueeze(-1)
+        method = partial(self.run, step) if step in self.overridden else getattr(loss, step)
         try:
-            return (
-                self.run(step, dist, **options)
-                if step in self.overridden
-                else getattr(loss, step)(dist, **options)
-            )
+            return method(dist, **options)
         except NotImplementedError:
             if not isinstance(dist, CompositeDistribution):
                 raise
@@ -303,7 +292,7 @@ class Terms:
         has_coeff = getattr(loss, HAS_CRITIC) if is_ppo else isinstance(loss, A2CLoss)
         coeff, is_logged = loss.critic_coeff if has_coeff else None, is_ppo and loss.log_explained_variance
         given = valid, target, value, loss.loss_critic_type, old, None if old is None else loss.clip_value
-        if is_reduced and (found := fused.value_loss(*given, coeff, loss.reduction)) is not None:
+        if is_reduced and (found := kernels.value_loss(*given, coeff, loss.reduction)) is not None:
             return found[0], found[1], found[2] if is_logged else None
         terms, clip_fraction = maths.value_loss(*given)
         terms = terms if coeff is None else coeff * terms
@@ -314,16 +303,11 @@ class Terms:
         """The valid rows, the target, the critic's value, and the stored value if that is clipped to."""
         loss, batch, plan, key = self.loss, self.batch, self.batch.plan, self.keys.value
         target = self._stored(self.keys.value_target, "Run a value estimator, which writes it.")
-        old = (
-            self._stored(key, "clip_value needs the values that were collected.") if loss.clip_value else None
-        )
-        is_ppo, network = isinstance(loss, PPOLoss), plain(loss.critic_network)
-        if is_ppo and loss.separate_losses:
-            self.data, target, old = (
-                self.data.detach(),
-                target.detach(),
-                None if old is None else old.detach(),
-            )
+        old = self._stored(key, "clip_value needs the collected values.") if loss.clip_value else None
+        if isinstance(loss, PPOLoss) and loss.separate_losses:
+            self.data, target = self.data.detach(), target.detach()
+            old = None if old is None else old.detach()
+        network = plain(loss.critic_network)
         with with_params(loss.critic_network_params if loss.functional else None, network):
             out = batch.run(partial(run_step, network), self.data)
         if (value := out.get(key, None)) is None:
@@ -346,11 +330,8 @@ class Terms:
 
     def _is_for_team(self) -> bool:
         plan, value = self.batch.plan, self.batch.met.get(self.keys.value)
-        return (
-            plan.is_team_wide(self.keys.value_target)
-            and value is not None
-            and comes_once(value.stored, plan.agents)
-        )
+        is_central = value is not None and comes_once(value.stored, plan.agents)
+        return is_central and plan.is_team_wide(self.keys.value_target)
 
     def _once(self, tensor: _Optional) -> _Optional:
         """From `[*S, ...]` to `[*batch, ...]`."""

@@ -56,7 +56,7 @@ def clipped_objective(
     share: Any,
     found: Any,
 ) -> bool:
-    """See `objectives.fused`. Returns whether all results are finite.
+    """See `loss_ops`. Returns whether all results are finite.
 
     Args:
         slopes: gets the gradient of the objective in `log_prob`, and of the entropy's loss in `entropy`.
@@ -117,7 +117,7 @@ def value_loss(
     share: Any,
     found: Any,
 ) -> bool:
-    """See `objectives.fused`. Returns whether all results are finite.
+    """See `loss_ops`. Returns whether all results are finite.
 
     Args:
         slopes: gets the first and second derivative of the loss in `value`.

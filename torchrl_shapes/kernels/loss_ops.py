@@ -1,8 +1,8 @@
 """ClipPPO's objective and the value loss, each with its metrics and its gradient, as one node of autograd.
 
-A small batch spends its time on the number of PyTorch ops, not on their size. `maths.py` defines the results.
-Each function here returns None where it cannot give them, which includes any result that is not finite.
-The two losses have a node each, so that they can be backpropagated apart.
+A small batch spends its time on the number of PyTorch ops, not on their size. The functions of
+`objectives/maths.py` define the results, and run wherever one here returns None. That includes any result
+that is not finite. The two losses have a node each, so that they can be backpropagated apart.
 """
 
 from typing import Any
@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..kernels import Operands, backends, reference
-from ..kernels.operands import savable, unflat
-from ..kernels.score_ops import fast_apply, score_gradient
+from . import backends, reference
+from .operands import Operands, savable, unflat
+from .score_ops import fast_apply, score_gradient
 
 _DISTANCES = {"l1": 0, "l2": 1, "smooth_l1": 2}
 _METRICS = ("clip_fraction", "kl_approx", "max_ratio", "mean_ratio", "entropy")
@@ -33,7 +33,7 @@ def clipped_objective(
 ) -> dict[str, Tensor] | None:
     """What ClipPPO returns for a masked policy. With no `entropy_coeff`, the entropy is left out.
 
-    `given` and `action` are as for `kernels.score`. The `stored` log-prob is `[*S]`, and `advantage` is
+    `given` and `action` are as for `score`. The `stored` log-prob is `[*S]`, and `advantage` is
     `[*S, 1]`.
     """
     size, logits = stored.shape, given.logits
