@@ -388,8 +388,7 @@ def as_logged(out: dict[str, Tensor], loss: LossModule) -> dict[str, Tensor]:
     """ClipPPO's outputs. Older versions reduce the effective sample size, and log no ratios."""
     if VERSION >= (0, 13):
         return out
-    if loss.reduction != "none":
-        out["ESS"] = out["ESS"].mean() if loss.reduction == "mean" else out["ESS"].sum()
+    out["ESS"] = {"mean": Tensor.mean, "sum": Tensor.sum, "none": Tensor.squeeze}[loss.reduction](out["ESS"])
     return {name: x for name, x in out.items() if VERSION >= (0, 12) or not name.endswith("_ratio")}
 
 

@@ -128,7 +128,6 @@ def test_a_step_may_give_one_ratio_for_the_team_but_no_outer_product():
     [
         ("ClipPPO", "action_log_prob", "return_log_prob=True"),
         ("ClipPPO", "value_target", "Run a value estimator"),
-        ("ClipPPO", "state_value", "clip_value needs"),
         ("KLPEN", "logits", "Keep the actor's outputs"),
     ],
 )
@@ -136,3 +135,18 @@ def test_a_missing_entry_is_named(name, key, fix):
     case = Case(name)
     with pytest.raises(KeyError, match=f"has no .?{key}.*{fix}"):
         wrap(case.loss(clip_value=0.2))(case.batch.exclude(key))
+
+
+def test_clip_value_without_stored_values_raises_torchrls_error():
+    case, errors = Case("ClipPPO"), []
+    for loss in case.loss(clip_value=0.2), wrap(case.loss(clip_value=0.2)):
+        with pytest.raises(KeyError, match="state_value") as caught:
+            loss(case.batch.exclude("state_value"))
+        errors.append(str(caught.value))
+    assert errors[0] == errors[1]
+
+
+def test_several_objectives_in_a_tensordict_are_refused():
+    case = Case("ClipPPO")
+    with pytest.raises(ShapeError, match="value_target is a TensorDict.*several objectives"):
+        wrap(case.loss())(case.batch.set("value_target", case.batch.select("advantage", "state_value")))

@@ -91,9 +91,15 @@ class Terms:
         return self.loss._shapes_run_step(self.batch, step, *args, **kwargs)
 
     def _stored(self, key: NestedKey, fix: str) -> Tensor:
-        if (tensor := self.batch.entries.get(join(key))) is None:
+        if (tensor := self.batch.entries.get(join(key))) is not None:
+            return tensor
+        if (found := self.data.get(key, None)) is None:
             raise KeyError(f"The batch has no {label(key)}. {fix}")
-        return tensor
+        raise ShapeError(
+            f"{label(key)} is a {type(found).__name__}, and not a tensor with one number for each row.",
+            fix="If it holds several objectives, give each a loss of its own, or sum them.",
+            entry=label(key),
+        )
 
     def reduced(self, terms: Tensor, is_critics: bool = False) -> Tensor:
         """A loss from its `terms [*S, 1]`. The critic's count off turn too."""
@@ -303,6 +309,8 @@ class Terms:
         """The valid rows, the target, the critic's value, and the stored value if that is clipped to."""
         loss, batch, plan, key = self.loss, self.batch, self.batch.plan, self.keys.value
         target = self._stored(self.keys.value_target, "Run a value estimator, which writes it.")
+        if loss.clip_value and key not in self.data:  # callers know this error by TorchRL's words
+            loss._shapes_base.loss_critic(loss, self.data)
         old = self._stored(key, "clip_value needs the collected values.") if loss.clip_value else None
         if isinstance(loss, PPOLoss) and loss.separate_losses:
             self.data, target = self.data.detach(), target.detach()
