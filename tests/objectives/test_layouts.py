@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import torchrl_shapes
 from torchrl_shapes import ShapeError, ShapeWarning, wrap
-from torchrl_shapes._compat import PopArtValueNorm
+from torchrl_shapes._compat import VERSION, PopArtValueNorm
 
 from ..strategies import batches, restrided, seeds
 from ..versions import since
@@ -45,12 +45,21 @@ def options(name, data):
     return kwargs
 
 
+def torchrls(case, **kwargs):
+    found = results(case.reference(**kwargs), case.batch)
+    if "ESS" in found and VERSION < (0, 13) and case.shape[0] == 1:
+        # It squeezes the first axis away, and reports a share above 1. One sample is all of its row.
+        share = torch.ones(case.shape[1:] + case.agents).squeeze()
+        found["ESS"] = {"mean": share.mean(), "sum": share.sum(), "none": share}[kwargs["reduction"]]
+    return found
+
+
 @every_loss
 @quick
 @given(st.data())
 def test_every_output_on_a_clean_batch_is_torchrls(name, data):
     case, kwargs = data.draw(cases(name)), options(name, data)
-    assert_same(results(wrap(case.loss(**kwargs)), case.batch), results(case.reference(**kwargs), case.batch))
+    assert_same(results(wrap(case.loss(**kwargs)), case.batch), torchrls(case, **kwargs))
 
 
 @every_loss
@@ -72,7 +81,7 @@ def test_size_one_axes_change_nothing(name, data):
     distributions = data.draw(st.sampled_from([torchrl.modules, torchrl_shapes]))
     before = batch.clone()
     found = results(wrap(case.loss(layouts, distributions, **kwargs)), batch)
-    assert_same(found, results(case.reference(**kwargs), case.batch), squeeze=not case.group)
+    assert_same(found, torchrls(case, **kwargs), squeeze=not case.group)
     assert_close(batch.to_dict(), before.to_dict(), atol=0, rtol=0)
 
 
