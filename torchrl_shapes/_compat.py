@@ -155,8 +155,8 @@ CATEGORICAL_STATE = ("_mask", "_num_events", "_padding_side", "_padding_value", 
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling `module` does more than run its `forward`."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    """Whether calling `module` does more than run the `forward` of its class."""
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
 
 
 def inner_env(wrapper: Any) -> Any:
@@ -289,6 +289,11 @@ def direct_modules(module: torch.nn.Module) -> list[torch.nn.Module]:
     return [child for child in module._modules.values() if child is not None]
 
 
+def own_buffers(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
+    """`module.named_buffers(recurse=False)`, which takes several times as long."""
+    return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
+
+
 def submodules(network: object) -> list[torch.nn.Module]:
     """The same as `network.modules()` in another order, and several times as fast. A function has none."""
     found = [network] if isinstance(network, torch.nn.Module) else []
@@ -316,17 +321,26 @@ def drop_repeated_wrappers(cls: type[LossModule]) -> None:
         cls.forward = cls.forward.__wrapped__
 
 
-def clip_bounds(loss: LossModule) -> tuple[float, float]:
-    """The bounds of ClipPPO's log-ratio, as numbers. TorchRL's property takes three ops to compute them."""
+def clip_bounds(loss: LossModule) -> tuple[float, float] | None:
+    """The bounds of ClipPPO's log-ratio, or None unless they are two constant numbers."""
     epsilon = loss._buffers.get("clip_epsilon")
-    if (
-        epsilon is not None
-        and type(loss)._clip_bounds is ClipPPOLoss._clip_bounds
-        and (size := epsilon.item()) < 1
-    ):
-        return log1p(-size), log1p(size)
+    is_usual = epsilon is not None and type(loss)._clip_bounds is ClipPPOLoss._clip_bounds
+    if is_usual and _is_number(epsilon) and (size := epsilon.item()) < 1:
+        return log1p(-size), log1p(size)  # TorchRL's property takes three ops
     low, high = loss._clip_bounds
-    return float(low), float(high)
+    return (float(low), float(high)) if _is_number(low) and _is_number(high) else None
+
+
+def _is_number(x: Tensor | float) -> bool:
+    return not isinstance(x, Tensor) or (x.numel() == 1 and x.is_cpu and not x.requires_grad)
+
+
+def estimator_params(loss: LossModule) -> TensorDictBase | None:
+    """The critic's parameters for the loss's own estimator. PPO and A2C each have a property for them."""
+    for name in ("_cached_critic_network_params_detached", "_cached_detach_critic_network_params"):
+        if hasattr(type(loss), name):
+            return getattr(loss, name)
+    return loss.critic_network_params.detach() if loss.functional else None
 
 
 def children(sequence: TensorDictSequential) -> list[TensorDictModuleBase]:
@@ -337,6 +351,15 @@ def children(sequence: TensorDictSequential) -> list[TensorDictModuleBase]:
 
 def loss_mask_key(loss: torch.nn.Module) -> NestedKey | None:
     return getattr(loss, "loss_mask_key", "auto")
+
+
+_MASK_KEYS = getattr(LossModule, "_loss_mask_keys", None)
+
+
+def own_mask_keys(loss: torch.nn.Module) -> tuple[NestedKey, ...] | None:
+    """The loss masks that a subclass names in TorchRL's method for that. None if it has no such method."""
+    method = getattr(type(loss), "_loss_mask_keys", _MASK_KEYS)
+    return None if method is None or method is _MASK_KEYS else tuple(method(loss))
 
 
 def contiguous(data: TensorDictBase) -> TensorDictBase:
@@ -388,7 +411,8 @@ def as_logged(out: dict[str, Tensor], loss: LossModule) -> dict[str, Tensor]:
     """ClipPPO's outputs. Older versions reduce the effective sample size, and log no ratios."""
     if VERSION >= (0, 13):
         return out
-    out["ESS"] = {"mean": Tensor.mean, "sum": Tensor.sum, "none": Tensor.squeeze}[loss.reduction](out["ESS"])
+    share = out["ESS"].squeeze()
+    out["ESS"] = share if loss.reduction == "none" else getattr(share, loss.reduction)()
     return {name: x for name, x in out.items() if VERSION >= (0, 12) or not name.endswith("_ratio")}
 
 

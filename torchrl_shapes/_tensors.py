@@ -110,12 +110,35 @@ def lookup(data: Any, key: NestedKey) -> Any:
     return data
 
 
+def regular(data: TensorDictBase, key: NestedKey) -> Any:
+    """The entry at `key`, or None. One whose rows differ in size is an error."""
+    try:
+        entry = data.get(key, None)
+    except RuntimeError as error:
+        sizes = dict.fromkeys(str(list(piece.shape)) for piece in _pieces(data, parts(key)))
+        raise ragged(label(key), f"has parts {', '.join([*sizes][:4])} in a lazy stack") from error
+    if isinstance(entry, Tensor) and entry.is_nested:
+        raise ragged(label(key), "is a jagged tensor")
+    return entry
+
+
+def ragged(name: str, found: str) -> ShapeError:
+    return ShapeError(
+        f"{name} {found}, but all its rows must have one size.",
+        fix="Pad each to the largest size, and a mask with False. For steps or agents `parts`, use\n"
+        "    pad_sequence([part[key] for part in parts], batch_first=True)  # from torch.nn.utils.rnn\n"
+        "  and for a jagged tensor `x.to_padded_tensor(0)`. Or give each kind of agent its own group.",
+        entry=name,
+    )
+
+
 def stacked(data: TensorDictBase, path: tuple[str, ...] = ()) -> Iterator[tuple[NestedKey, Tensor]]:
-    """Each tensor of `data`. Ragged entries of a lazy stack are none."""
+    """Each tensor of `data`. Jagged tensors and ragged entries of a lazy stack are none."""
     items = data.items() if type(data) is TensorDict else _readable_items(data)
     for key, value in items:
         if isinstance(value, Tensor):
-            yield (*path, key) if path else key, value
+            if not value.is_nested:
+                yield (*path, key) if path else key, value
         elif is_tensor_collection(value) and not is_non_tensor(value):
             yield from stacked(value, (*path, key))
 
@@ -129,13 +152,28 @@ def _readable_items(data: TensorDictBase) -> Iterator[tuple[str, Any]]:
 def written(before: TensorDictBase, after: TensorDictBase) -> dict[NestedKey, Tensor]:
     """The tensors of `after` that `before` does not have."""
     old = dict(stacked(before))
-    return {key: tensor for key, tensor in stacked(after) if tensor is not old.get(key)}
+    new = {key: tensor for key, tensor in stacked(after) if tensor is not old.get(key)}
+    return {key: x for key, x in new.items() if key not in old or not _has_same_parts(before, after, key)}
 
 
-def dense(data: TensorDictBase) -> TensorDictBase:
-    """A lazy stack makes a new tensor at each read, which is slow and hides which entries were aligned."""
+def _has_same_parts(first: TensorDictBase, second: TensorDictBase, key: NestedKey) -> bool:
+    """A lazy stack makes a new tensor at each read, from parts that stay the same."""
+    pieces = _pieces(first, parts(key)), _pieces(second, parts(key))
+    return len(pieces[0]) == len(pieces[1]) and all([a is b for a, b in zip(*pieces, strict=True)])  # noqa: C419
+
+
+def _pieces(data: Any, path: tuple[str, ...]) -> list[Tensor]:
+    """The tensors that hold the entry at `path`: one, or one for each part of a lazy stack."""
     if isinstance(data, LazyStackedTensorDict):
-        with suppress(RuntimeError):  # a ragged one must stay lazy
+        return [piece for part in data.tensordicts for piece in _pieces(part, path)]
+    return _pieces(data.get(path[0]), path[1:]) if path else [data]
+
+
+def dense(data: TensorDictBase, must: bool = False) -> TensorDictBase:
+    """A lazy stack as an ordinary TensorDict, which reads faster. A ragged one stays, unless it `must`."""
+    if isinstance(data, LazyStackedTensorDict):
+        with suppress(*([] if must else [ShapeError])):
+            _refuse_unlike_parts(data)
             return contiguous(data)
     return data
 

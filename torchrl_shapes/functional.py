@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from . import kernels, values
+from ._tensors import keep
 from .errors import ShapeError
-from .rows import Rows
+from .rows import Rows, require_tensors
 from .shapes import Shape, cached, squeezed
 
 _LIST_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -102,7 +103,9 @@ def masked_cross_entropy(
         >>> masked_cross_entropy(torch.zeros(3), mask, torch.tensor([0.25, 0.75, 0.0]))
         tensor(0.6931)
     """
-    if isinstance(mask, Tensor) and mask.dtype in _LIST_DTYPES and mask.shape[-1:] < logits.shape[-1:]:
+    if mask is not None:
+        require_tensors(logits, mask)
+    if mask is not None and mask.dtype in _LIST_DTYPES and mask.shape[-1:] < logits.shape[-1:]:
         raise ShapeError(
             f"mask {list(mask.shape)} is narrower than logits {list(logits.shape)}.",
             fix="For a list of legal actions and a target in its order, pass "
@@ -122,6 +125,9 @@ def masked_cross_entropy(
             f"target {list(target.shape)} has weight on an action that the mask forbids",
             "Store the mask of the position that the target is for, and give forbidden actions exactly 0.",
         )
+        if values.are_excused(bad := ~result.isfinite()):  # no gradient may come from those rows
+            result = kernels.cross_entropy(rows.operands(), keep(~bad, weights).reshape(-1, rows.n))
+            result = result.reshape(rows.batch).masked_fill(bad, nan)
     return rows.cast(result)
 
 
@@ -136,7 +142,8 @@ def _weights(rows: Rows, target: Tensor, indices: Tensor | None) -> Tensor:
     is_stray = ((index < 0) & (target != 0)).any(-1, keepdim=True)
     if bad is None:
         values.refuse(is_stray[..., 0], "target", "target has weight where indices hold -1", "Pad it with 0.")
-    else:
+        bad = is_stray if is_stray.any() else None
+    if bad is not None:
         target = torch.where(bad | is_stray, nan, target)
     is_listed = index >= 0 if bad is None else (index >= 0) | bad | is_stray
     return target.new_zeros(*rows.batch, rows.n).scatter_add_(

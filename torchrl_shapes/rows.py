@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 
 from . import kernels, values
 from ._compat import is_parameter, refuse_in_plain_loss, version
+from ._tensors import ragged
 from .errors import ShapeError, ShapeWarning
 from .kernels import bits, reference
 from .shapes import Shape, pair, read_action
@@ -46,7 +47,7 @@ class Rows:
         self, logits: Tensor, mask: Tensor | None, nvec: Shape | None = None, validate: bool | None = None
     ) -> None:
         if mask is None and isinstance(logits, Tensor):
-            mask = logits.new_ones(logits.shape[-1:], dtype=torch.bool)
+            mask = logits if logits.is_nested else logits.new_ones(logits.shape[-1:], dtype=torch.bool)
         require_tensors(logits, mask)
         assert mask is not None
         self.plan = pair(logits.shape, mask.shape, "logits", "mask", True)
@@ -221,6 +222,8 @@ def _snapshot(logits: Tensor) -> Tensor:
 
 def require_tensors(logits: Tensor, mask: Tensor | None) -> None:
     if isinstance(logits, Tensor) and isinstance(mask, Tensor):
+        if logits.is_nested or mask.is_nested:
+            raise ragged("logits" if logits.is_nested else "mask", "is a jagged tensor")
         if not logits.is_floating_point():
             raise ShapeError(
                 f"logits have dtype {logits.dtype}.", fix="Pass floating-point logits, and the mask as mask=."

@@ -20,6 +20,24 @@ class _Insisting(threading.local):
 _insisting = _Insisting()
 
 
+class _Excluded(threading.local):
+    valid: Tensor | None = None  # bool `[*S]`, while a user's code runs on a batch with excluded rows
+
+
+excluded = _Excluded()
+
+
+def are_excused(bad: Tensor) -> bool:
+    """Whether the rows `bad [*batch]` are all excluded, and so may hold anything.
+
+    The caller then gives NaN there. The loss may have moved its rows, and a wrong guess must show.
+    """
+    valid = excluded.valid
+    if valid is None or not bad.numel() or bad.numel() % valid.numel():
+        return False
+    return not (bad.reshape(valid.numel(), -1) & valid.reshape(-1, 1)).any()
+
+
 @contextmanager
 def always_checking() -> Iterator[None]:
     """Check values on every device in this thread, whatever the host has to wait for."""
@@ -47,8 +65,8 @@ def name_rows(bad: Tensor) -> str:
 
 
 def refuse(bad: Tensor, entry: str, found: str, fix: str) -> None:
-    """Raise if any row of `bad [*batch]` is True."""
-    if bad.any():
+    """Raise if any row of `bad [*batch]` is True, unless those rows `are_excused`."""
+    if bad.any() and not are_excused(bad):
         raise ShapeError(f"{found} in {name_rows(bad)}.", fix=fix, entry=entry)
 
 
@@ -69,7 +87,7 @@ def read_mask(mask: Tensor, name: str = "mask", asked: bool | None = None) -> tu
         return mask.view(torch.bool), None
     legal = mask != 0
     odd = legal & (mask != 1)
-    if not check:
+    if not check or (odd.any() and are_excused(odd)):
         return legal, odd.any(-1, keepdim=True)
     if odd.any():
         raise ShapeError(
@@ -106,7 +124,7 @@ def read_padded(indices: Tensor, n: int) -> tuple[Tensor, Tensor | None]:
     index = read_index(indices)
     is_bad = (index < -1) | (index >= n)
     is_bad = is_bad | (index != indices) if indices.is_floating_point() else is_bad
-    if not may_check(index):
+    if not may_check(index) or (is_bad.any() and are_excused(is_bad)):
         return torch.where(is_bad, -1, index), is_bad.any(-1, keepdim=True)
     found = f"indices {list(indices.shape)} is not a whole number from 0 to {n - 1}"
     refuse(is_bad.any(-1), "indices", found, "Pad with -1.")

@@ -202,3 +202,89 @@ def test_an_attention_bias_in_the_padding_stays(bias):
     )
     loss = A2CLoss(case.actor({}), network)
     assert_close(wrap(copy.deepcopy(loss))(batch)["loss_critic"], loss(batch)["loss_critic"])
+
+
+class Own(nn.Module):
+    """Layers inside a class that we know nothing of. It counts its calls."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers, self.calls = nn.Sequential(*layers), 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.layers(x)
+
+
+def ppo_over(make):
+    torch.manual_seed(1)
+    net = TensorDictModule(make(4), ["observation"], ["logits"])
+    actor = ProbabilisticActor(net, ["logits"], distribution_class=torch.distributions.Categorical)
+    return wrap(ClipPPOLoss(actor, critic(make(1))))
+
+
+def with_padding(number, features):
+    batch = Case("ClipPPO", (12,)).batch.set(MASK, torch.arange(12) < 9)
+    batch["observation"][9:, :features] = number
+    return batch
+
+
+UNREAL = [-torch.inf, torch.inf, torch.nan, torch.finfo().min, 1e30]
+
+
+@pytest.mark.parametrize("number", UNREAL)
+def test_a_saturating_layer_hides_nothing_from_the_gradient(number):
+    loss = ppo_over(lambda n: Own(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, n)))
+    found = results(loss, batch := with_padding(number, 1))
+    assert loss.critic_network.module.calls == 1
+    assert_same(found, results(loss, batch[:9]))
+
+
+@pytest.mark.parametrize("number", UNREAL)
+def test_batch_norm_runs_once_and_sees_zeros(number):
+    losses = [ppo_over(lambda n: Own(nn.BatchNorm1d(3), nn.Linear(3, n))) for _ in range(2)]
+    assert_same(results(losses[0], with_padding(number, 3)), results(losses[1], with_padding(0, 3)))
+    assert losses[0].critic_network.module.layers[0].num_batches_tracked == 1
+
+
+class Direction(nn.Module):
+    def forward(self, x):
+        return x / x.norm(dim=-1, keepdim=True)
+
+
+def test_a_run_that_the_padding_spoils_leaves_no_trace():
+    losses = [
+        ppo_over(lambda n: Own(Direction(), nn.BatchNorm1d(3), nn.Dropout(), nn.Linear(3, n)))
+        for _ in range(2)
+    ]
+    zeros, copies, found = with_padding(0, 3), with_padding(0, 3), []
+    copies["observation"] = torch.cat([zeros["observation"][:9], zeros["observation"][:1].expand(3, 3)])
+    for loss, batch in zip(losses, (zeros, zeros.copy().update(copies.select("observation"))), strict=True):
+        torch.manual_seed(0)
+        found.append(results(loss, batch))
+    assert_same(*found)
+    assert_close(*(dict(loss.critic_network.named_buffers()) for loss in losses))
+
+
+def test_attention_between_padded_steps_that_all_see_nothing():
+    class Attending(nn.Linear):
+        def forward(self, x, bias):
+            return super().forward((x @ x.mT + bias).softmax(-1) @ x)
+
+    valid, case = torch.arange(6) < 4, Case("A2C", (2, 6))
+    bias = torch.where(valid & valid.unsqueeze(-1), torch.rand(2, 6, 6), -torch.inf)
+    loss = ClipPPOLoss(
+        case.actor({}), TensorDictModule(Attending(3, 1), ["observation", "bias"], ["state_value"])
+    )
+    expected = results(loss, case.batch[:, :4].set("bias", bias[:, :4, :4]))
+    found = results(wrap(loss), case.batch.update({MASK: valid.expand(2, 6), "bias": bias}))
+    assert_same(*({key: x for key, x in side.items() if "critic" in key} for side in (found, expected)))
+
+
+@pytest.mark.parametrize("change", ["norm", "forward"])
+def test_known_layers_that_mix_along_time(change):
+    net = nn.Sequential(nn.LayerNorm([8, 3] if change == "norm" else 3), nn.Linear(3, 1))
+    if change == "forward":
+        net.forward = lambda x: net[1](x - x.mean(-2, keepdim=True))
+    batch = rollout(3, 8)
+    assert_close(wrap(gae(critic(net)))(batch.clone()).to_dict(), gae(critic(net))(batch).to_dict())

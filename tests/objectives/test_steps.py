@@ -7,6 +7,7 @@ from types import MethodType
 import pytest
 import torch
 import torchrl.objectives
+from tensordict.nn import set_skip_existing
 
 import torchrl_shapes
 from torchrl_shapes import ShapeError, wrap
@@ -148,5 +149,27 @@ def test_clip_value_without_stored_values_raises_torchrls_error():
 
 def test_several_objectives_in_a_tensordict_are_refused():
     case = Case("ClipPPO")
-    with pytest.raises(ShapeError, match="value_target is a TensorDict.*several objectives"):
+    with pytest.raises(ShapeError, match=r"value_target is a TensorDict.*several objectives"):
         wrap(case.loss())(case.batch.set("value_target", case.batch.select("advantage", "state_value")))
+
+
+@pytest.mark.parametrize(
+    "epsilon", [torch.tensor(0.2, requires_grad=True), torch.linspace(0.1, 0.3, 6).unsqueeze(-1)]
+)
+def test_a_clip_epsilon_that_is_not_a_constant_number(epsilon):
+    case, found = Case("ClipPPO"), []
+    for loss in wrap(case.loss()), case.loss():
+        loss.clip_epsilon = epsilon
+        objective = loss(case.batch)["loss_objective"]
+        found.append([objective, *(torch.autograd.grad(objective, epsilon) if epsilon.requires_grad else ())])
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("name", ["A2C", "Reinforce"])
+def test_stored_outputs_are_not_reused_under_skip_existing(name):
+    case = Case(name)
+    expected = results(wrap(case.loss()), case.batch)["critic_network_params.module.weight"]
+    with set_skip_existing(True):
+        assert_same(results(wrap(case.loss()), case.batch)["critic_network_params.module.weight"], expected)
+        if name == "A2C":
+            assert_same(results(wrap(case.loss()), case.batch), results(case.loss(), case.batch))

@@ -7,6 +7,8 @@ one that is gone was a coincidence of equal sizes.
 
 import traceback
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import combinations, count
 from pathlib import Path
 from typing import Any
@@ -20,12 +22,18 @@ from torch.overrides import TorchFunctionMode
 from torchrl.objectives import LossModule
 
 from ..shapes import Shape
+from .inspection import is_wrapped, unwrap
 from .report import Finding, Unexamined
-from .sandbox import describe, tensors, watch
+from .sandbox import copied, describe, tensors, watch
 
 # These broadcast their inputs and then reduce, so their result does not show it.
 _REDUCING = ("_loss", "broadcast_tensors", "cosine_similarity", "cross_entropy", "with_logits", "kl_div")
 _LIBRARIES = tuple(Path(path).parent for path in (torch.__file__, tensordict.__file__, __file__))
+_OURS = "The line is right in the unwrapped loss: wrap gave one operand another shape, and not the other."
+_NAME_IT = (
+    "Name the other operand in the LossSpec too, so that both are aligned. Or squeeze the last axis of the "
+    "one that it names: scalars and values come as [..., 1]."
+)
 
 
 class _Watcher(TorchFunctionMode):
@@ -122,6 +130,20 @@ def _resize_inner(data: Any, ndim: int, size: int, rows: Tensor, only_groups: bo
 
 def findings(batch: Any, shape: Shape, loss: Any) -> Iterator[Finding | Unexamined]:
     """`batch` is a TensorDict or a dict, whose entries start with `shape`."""
+    found = list(_search(batch, shape, loss))
+    if not is_wrapped(loss) or not any(isinstance(x, Finding) for x in found):
+        yield from found
+        return
+    plain = unwrap(copied(loss))
+    theirs = [x.entry for x in _search(batch, shape, plain) if isinstance(x, Finding)]
+    runs = watch(plain, batch, nullcontext()) is None
+    for x in found:
+        if isinstance(x, Finding) and runs and x.entry not in theirs:
+            x = replace(x, found=f"{x.found} {_OURS}", fix=_NAME_IT)
+        yield x
+
+
+def _search(batch: Any, shape: Shape, loss: Any) -> Iterator[Finding | Unexamined]:
     weights = loss.state_dict().values() if isinstance(loss, nn.Module) else ()
     taken = {n for x in (*weights, *dict(tensors(batch)).values()) if isinstance(x, Tensor) for n in x.shape}
     primes = (n for n in count(23, 2) if all(n % d for d in range(3, n, 2)))

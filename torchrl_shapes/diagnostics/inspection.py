@@ -25,10 +25,10 @@ from ..objectives.align import AlignedBatch, align, conform, conformed
 from ..objectives.generic.context import within
 from ..objectives.generic.install import install_proxies
 from ..objectives.generic.wrapped import AlignedLoss
+from ..objectives.heads import masked_part
 from ..objectives.masking import Cleaning
 from ..objectives.networks import picks_action, plain, run_step, steps
 from ..objectives.plan import Entry, Head, Plan, Role, make_plan
-from ..objectives.policy import masked_part
 from ..objectives.spec import resolve
 from ..objectives.wrapping import adapter_of
 from ..rows import quietly

@@ -177,7 +177,7 @@ def _gather(
     shape: Sequence[int] = (*plan.mask, index.shape[-1])
     index, listed = index.reshape(shape), listed.reshape(shape)
     bad = listed & ((index < 0) | (index >= n))
-    checked = values.may_check(index, validate)
+    checked = values.may_check(index, validate) and not (bad.any() and values.are_excused(bad))
     if checked:
         values.refuse(
             bad.any(-1), "indices", f"{found} is not a whole number from 0 to {n - 1}", "Set padding_value."

@@ -23,7 +23,7 @@ def check_stored(batch: AlignedBatch, head: Head, n: int, validate: bool | None 
     if head.kind not in ("index", "one-hot") or not batch.checks_actions:
         return
     index = (values.read_one_hot(action) if entry.event else action).unsqueeze(-1)
-    mask = None if head.mask is None else batch.inputs.get(head.mask, None)
+    mask = None if head.mask is None or not head.is_mask_known else batch.inputs.get(head.mask, None)
     if mask is not None:
         mask = batch.action_mask(head.mask, mask, batch.plan.batch, entry.agents, n)
     slot, check = index.clamp(0, n - 1), values.may_check(action, validate)

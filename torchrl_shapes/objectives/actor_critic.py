@@ -10,7 +10,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.objectives import A2CLoss, LossModule, PPOLoss
+from torchrl.objectives import LossModule, PPOLoss
 
 from .._compat import (
     ACTOR_CRITIC_STEPS,
@@ -19,12 +19,13 @@ from .._compat import (
     LOG_PROBS,
     as_logged,
     loss_mask_key,
+    own_mask_keys,
     refuse_unknown_arguments,
     written_forward,
 )
 from .._tensors import join, keep, parts
 from ..rows import quietly
-from . import maths, policy, recurrent
+from . import failures, maths, policy
 from .adapter import Adapter
 from .align import AlignedBatch
 from .plan import Entry, Head
@@ -64,16 +65,23 @@ class ActorCritic(Adapter):
     def settings(self, loss: LossModule, data: TensorDictBase, heads: tuple[Head, ...]) -> Hashable:
         own = vars(loss)
         keys = [tuple(key) if isinstance(key, list) else key for key in vars(loss.tensor_keys).values()]
-        return *keys, loss_mask_key(loss), own.get("_shapes_spec"), own.get("_shapes_turn_key")
+        masks = loss_mask_key(loss), own_mask_keys(loss)
+        return *keys, masks, own.get("_shapes_spec"), own.get("_shapes_turn_key")
 
     def wanted(self, loss: LossModule, data: TensorDictBase, heads: tuple[Head, ...]) -> list[Entry]:
         wanted, key = super().wanted(loss, data, heads), vars(loss).get("_shapes_turn_key")
         if key is None:
             return wanted
-        places = [join(key), join(*parts(heads[0].key)[:-1], key)]
+        places = [join(key), _beside(heads[0].key, key)]
         if not (found := [place for place in places if data.get(place, None) is not None]):
             raise missing("turn_key", key, data, "ReadActionMask(turn_key=...) writes it.")
         return [*wanted, Entry(found[0], "turn")]
+
+    def required(self, loss: LossModule) -> list[NestedKey]:
+        key, action = vars(loss).get("_shapes_turn_key"), loss.tensor_keys.action
+        if isinstance(key, str):
+            key = _beside(action[0] if isinstance(action, list) else action, key)
+        return super().required(loss) + ([] if key is None else [join(key)])
 
     def sums_log_probs(self, composite: bool) -> bool:
         return True
@@ -82,6 +90,10 @@ class ActorCritic(Adapter):
         keys = loss.tensor_keys
         needed = [keys.advantage] + [keys.value_target] * (loss.critic_network is not None)
         return any([data.get(key, None) is None for key in needed])  # noqa: C419
+
+
+def _beside(action: NestedKey, key: NestedKey) -> NestedKey:
+    return join(*parts(join(action))[:-1], key)
 
 
 class Reinforce(ActorCritic):
@@ -103,15 +115,11 @@ class A2C(ActorCritic):
         out = {"loss_objective": terms.reduced(-log_prob * advantage)} | terms.entropy_outputs(dist)
         return out if loss.critic_coeff is None else out | terms.critic_outputs("loss_critic")
 
-    def attributes(self, cls: type[LossModule]) -> dict[str, object]:
-        return {"in_keys": property(_a2c_in_keys)} if cls.in_keys is A2CLoss.in_keys else {}
-
-
-def _a2c_in_keys(loss: A2CLoss) -> list[NestedKey]:
-    """A2C takes a list of action keys from a composite policy, and then cannot list its inputs."""
-    action = loss.tensor_keys.action
-    first, *others = action if isinstance(action, list) else [action]
-    return A2CLoss.in_keys.fget(shallow_copy(loss, {"action": first})) + others
+    def in_keys(self, loss: LossModule, listed: Callable[[LossModule], list[NestedKey]]) -> list[NestedKey]:
+        """A2C takes a list of action keys from a composite policy, and then cannot list its inputs."""
+        action = loss.tensor_keys.action
+        first, *others = action if isinstance(action, list) else [action]
+        return super().in_keys(loss, lambda _: listed(shallow_copy(loss, {"action": first})) + others)
 
 
 class PPO(ActorCritic):
@@ -204,8 +212,8 @@ class ActorCriticSteps:
 def _forward(self: LossModule, tensordict: TensorDictBase) -> TensorDictBase:
     try:
         return self._shapes_enter(forward, tensordict)
-    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
-        recurrent.explain(error)
+    except failures.EXPLAINABLE as error:
+        failures.explain(error)
         raise
 
 

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.objectives import LossModule
 
-from .._compat import LOSS_MASK_KEYS, loss_mask_key
+from .._compat import LOSS_MASK_KEYS, loss_mask_key, own_mask_keys
 from .._tensors import dense, join, parts
 from . import recurrent
 from .align import AlignedBatch, align
@@ -200,6 +200,8 @@ class Adapter:
         return list(found.values())
 
     def mask_keys(self, loss: LossModule, batch: TensorDictBase) -> list[NestedKey]:
+        if (own := own_mask_keys(loss)) is not None:
+            return [join(key) for key in own]
         key = loss_mask_key(loss)
         if key is None or key == "auto":
             return [] if key is None else list(LOSS_MASK_KEYS)
@@ -222,6 +224,16 @@ class Adapter:
     ) -> None:
         """Correct the outputs that TorchRL takes over all rows. `data` holds what the loss wrote."""
 
-    def attributes(self, cls: Any) -> dict[str, Any]:
-        """What the wrapped class is to have in place of the attributes of `cls`."""
-        return {}
+    def required(self, loss: LossModule) -> list[NestedKey]:
+        """The entries that a batch must have since the loss is wrapped, or has a mask of its own."""
+        own, mask = vars(loss).get("_shapes_spec"), loss_mask_key(loss)
+        keys = [] if own is None else [resolve(loss, key) for key in (*own.scalars, *own.log_probs)]
+        keys = [key for key in keys if key not in (resolve(loss, "advantage"), resolve(loss, "value_target"))]
+        keys += [] if mask is None or mask == "auto" else [mask]
+        return [join(key) for key in keys if not isinstance(key, list)]
+
+    def in_keys(self, loss: LossModule, listed: Callable[[LossModule], list[NestedKey]]) -> list[NestedKey]:
+        """The wrapped loss's `in_keys`, from those that its own class has `listed`."""
+        keys = listed(loss)
+        absent = [key for key in dict.fromkeys(self.required(loss)) if key not in keys]
+        return [*keys, *absent] if absent else keys

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import nan, prod
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection
@@ -12,10 +13,19 @@ from torch.compiler import is_compiling
 
 from .. import values
 from .._compat import version
-from .._tensors import any_agent, keep, label, spread
+from .._tensors import any_agent, keep, label, lookup, spread
 from ..errors import ShapeError
 from ..shapes import Shape, fit, width
-from .masking import Cleaning, GuardGradient, clean, rows_of, run_despite_padding
+from .masking import (
+    Cleaning,
+    GuardGradient,
+    clean,
+    clean_ragged,
+    rows_of,
+    run_despite_padding,
+    without_padding,
+)
+from .networks import run_step
 from .plan import Entry, Plan
 
 _Result = TypeVar("_Result")
@@ -47,6 +57,8 @@ class AlignedBatch:
         finite_logits: the loss multiplies `probs` by `logits`, so masked slots must not hold `-inf`.
         checks_actions: a stored action that is out of range or forbidden is an error.
         ran_inner_forward: a user's `forward` called the one below it.
+        is_checkpointed: a user's code ran a network under `checkpoint`, and will again during backward.
+        handed_over: the `tensordict()` that a method which is not ours got.
         whole: the whole batch, if a user's method picked these rows from it.
     """
 
@@ -65,6 +77,8 @@ class AlignedBatch:
     finite_logits: bool = False
     checks_actions: bool = True
     ran_inner_forward: bool = False
+    is_checkpointed: bool = False
+    handed_over: TensorDictBase | None = None
     whole: "AlignedBatch | None" = None
 
     @property
@@ -86,17 +100,31 @@ class AlignedBatch:
 
     def owns(self, data: TensorDictBase) -> bool:
         """Whether `data` is `tensordict()`, or a shallow copy of it."""
+        if data is self.handed_over:  # the entries of a lazy stack are new at each read
+            return True
         return any(data.get(key, None) is tensor for key, tensor in self.entries.items())
 
     def restore(self, data: TensorDictBase, keys: list[NestedKey] | None = None) -> TensorDictBase:
         """`data`, or a shallow copy in which the aligned entries among `keys` are the caller's again."""
-        restored = data
-        for key in (keys or list(self.entries)) if self.changes else []:
-            tensor = data.get(key, None)
-            for change in self.changes:
-                if tensor is change.aligned and _version(tensor) == change.version:  # else the loss edited it
-                    restored = (data.copy() if restored is data else restored).set(key, change.given)
-        return restored
+        stored = self.as_stored(data, keys or list(self.entries))
+        return data.copy().update(stored) if stored else data
+
+    def as_stored(self, data: TensorDictBase, keys: list[NestedKey]) -> dict[NestedKey, Tensor]:
+        """Those entries of `data` among `keys` that we aligned, in the form that the caller stored."""
+        found, ndim = {}, len((self.whole or self).plan.batch)
+        for key in keys if self.changes else []:
+            tensor = lookup(data, key)
+            for change in self.changes if isinstance(tensor, Tensor) else []:
+                rest, stored = change.aligned.shape[ndim:], change.given.shape[ndim:]
+                if tensor is change.aligned and _version(tensor) == change.version:
+                    found[key] = change.given
+                elif (
+                    key == change.key
+                    and tensor.shape[data.ndim :] == rest != stored
+                    and prod(rest) == prod(stored)
+                ):
+                    found[key] = tensor.reshape(data.shape + stored)  # the loss moved its rows, or edited it
+        return found
 
     def intact_in(self, size: Shape) -> Tensor | None:
         """`intact`, if `size` is this batch's. A loss may also run a network on some of the rows."""
@@ -118,13 +146,18 @@ class AlignedBatch:
         self.entries[key] = aligned = aligned if self.for_user else self.zeroed(aligned)
         self.changes.append(Change(key, aligned, tensor, _version(aligned)))
 
-    def run(self, network: Callable[[TensorDictBase], _Result], data: TensorDictBase) -> _Result:
-        """`network(data)`. If the excluded rows make it fail, it runs again with a valid row in each."""
-        if self.valid is None or self.cleaning.replace or data.batch_size != self.plan.batch:
-            return network(data)
-        return run_despite_padding(
-            network, data, {key: self.entries[key] for key in self.plan.masks}, self.valid, self.cleaning
-        )
+    def run(
+        self, network: Any, data: TensorDictBase, call: Callable[[TensorDictBase], Any] | None = None
+    ) -> Any:
+        """Run `network` on `data`, through any `call`, in a way that excluded rows cannot upset."""
+        call, valid = call or partial(run_step, network), self.valid
+        if valid is None or self.cleaning.replace or data.batch_size != self.plan.batch:
+            return call(data)
+        if not values.is_free_to_read(valid):  # a failure then surfaces as it is
+            return call(data)
+        masks = {key: self.entries[key] for key in self.plan.masks}
+        replaced = partial(without_padding, masks=masks, valid=valid, needs_steps=self.cleaning.needs_steps)
+        return run_despite_padding(network, call, data, replaced)
 
     def conform(
         self, key: NestedKey, tensor: Tensor, size: Shape, agents: Shape, event: Shape, share: bool = True
@@ -181,6 +214,8 @@ def align(data: TensorDictBase, plan: Plan, cleaning: Cleaning) -> AlignedBatch:
     if valid is not None:
         cleaned, intact = clean(data, masks, valid, cleaning, [entry.key for entry in plan.entries])
         inputs = data.copy().update(cleaned)
+        if not cleaning.replace:
+            clean_ragged(inputs, valid)
     for entry in plan.entries:
         if entry.role == "turn":
             _require_each_player(plan, entry)
@@ -268,6 +303,6 @@ def _in_range(plan: Plan, entry: Entry, tensor: Tensor, intact: Tensor, data: Te
     if head is None or head.kind != "index":
         return tensor
     is_real = tensor >= 0
-    if head.mask is not None and (mask := data.get(head.mask, None)) is not None:
+    if head.is_mask_known and head.mask is not None and (mask := data.get(head.mask, None)) is not None:
         is_real = is_real & (tensor < width(mask.shape, plan.batch, entry.agents))
     return torch.where(spread(intact, tensor) | is_real, tensor, 0)

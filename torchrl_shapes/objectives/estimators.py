@@ -26,7 +26,7 @@ from .._compat import SHIFTED_VALID, MultiAgentGAE
 from .._tensors import PADDING, keep, spread, written
 from ..errors import ShapeError
 from ..rows import quietly
-from . import critic, maths, networks, policy, recurrent
+from . import critic, failures, maths, networks, policy, recurrent
 from .adapter import Adapter
 from .critic import Params
 from .networks import plain
@@ -149,7 +149,7 @@ class OwnEstimates:
                 {key: steps.zeros() for key in (*names, keys.advantage, keys.value_target)}
             )
         skipping = nullcontext() if self.skip_existing is None else set_skip_existing(self.skip_existing)
-        with torch.set_grad_enabled(self.differentiable), skipping, recurrent.explaining():
+        with torch.set_grad_enabled(self.differentiable), skipping, failures.explaining():
             results = _results(steps, params, target_params)
         # Every step has a value now, whichever steps an earlier estimate dropped.
         is_marked = (self.shifted and _compat.HAS_SHIFTED_BUDGET) or SHIFTED_VALID in tensordict
@@ -194,7 +194,7 @@ class _OwnTD(OwnEstimates):
         elif next_value is None and self.value_network is None:
             next_value = steps.stored(steps.next_value_key)
         elif next_value is None:
-            with recurrent.explaining():
+            with failures.explaining():
                 next_value = critic.next_values(self, steps.batch, steps.fragments, target_params)
         steps.align({steps.next_value_key: next_value})
         return _td_return(steps)
@@ -212,7 +212,7 @@ class _OwnGAE(OwnEstimates):
         steps = Steps(self, tensordict, time_dim, self.shifted)
         if 0 in tensordict.batch_size:
             return steps.zeros()
-        with recurrent.explaining():
+        with failures.explaining():
             steps.align(steps.values(params, target_params))
         return _gae(steps, auto_resets=False)[1]  # TorchRL's applies `auto_reset_env` in `forward` alone
 

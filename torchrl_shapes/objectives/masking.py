@@ -1,25 +1,29 @@
 """Makes the rows that a loss mask excludes safe to run networks on: `0 * NaN` would reach the weights.
 
-Such a row may hold what no real step does: NaN, infinity, and numbers that overflow. All of these count as
-non-finite here.
+Such a row may be a real input, as a burn-in step or a dead agent's observation is. So it stays as it is, but
+for the numbers that no real step holds. Where no network can need it, it becomes a copy of a valid row.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase
-from torch import Tensor
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase
+from tensordict.utils import is_non_tensor
+from torch import Tensor, nn
 
-from .._tensors import PADDING, any_agent, keep, parts, stacked, written
+from .._compat import own_buffers, submodules
+from .._tensors import PADDING, any_agent, keep, lookup, parts, stacked, written
 from ..shapes import Shape, squeezed
 from ..values import is_free_to_read
 
 # The scale of the data is the user's, so no fixed bound would do. Real rows are not this far from valid ones.
 _OVERFLOW_FACTOR = 1e6
+# Its exponential is exactly 0, and it stays finite in half precision, so its product with 0 is never NaN.
+FINITE_NEG_INF = -1e4
 _Result = TypeVar("_Result")
 
 
@@ -50,9 +54,8 @@ def clean(
 ) -> tuple[dict[NestedKey, Tensor], Tensor | None]:
     """The tensors of `data`, such that the rows that `valid [*S]` excludes are harmless.
 
-    Such a row may be a real input, as a burn-in step or a dead agent's observation is, so unless it is
-    replaced only what is not finite becomes 0. The second result is `valid`, or None if they were all
-    replaced. `read` are the entries that the loss computes with.
+    The second result is `valid`, or None if they were all replaced. `read` are the entries that the loss
+    computes with.
     """
     batch, cleaned, free = tuple(data.batch_size), {}, is_free_to_read(valid)
     team, source, any_kept = any_agent(valid, batch), None, None
@@ -67,9 +70,9 @@ def clean(
         if key in masks or parts(key)[-1] == "is_init":  # a copied start makes a recurrent module split rows
             continue
         if not all_replaced and tensor.is_floating_point():
-            per_agent = squeezed(tensor.shape)[: len(squeezed(valid.shape))] == squeezed(valid.shape)
-            zero = _zero_non_finite if cleaning.replace or key in read else _zero_nan
-            tensor = zero(tensor, valid if per_agent else team)
+            tensor = _finite(
+                tensor, _rows_for(tensor, valid, team), may_be_bias=not cleaning.replace and key not in read
+            )
         if source is not None:
             tensor = keep(any_kept, _take(tensor, source, len(batch)))
         cleaned[key] = tensor
@@ -113,17 +116,84 @@ def _kept_rows(
     return real.flip(time).cumsum(time).flip(time) > 0
 
 
-def _zero_non_finite(tensor: Tensor, valid: Tensor) -> Tensor:
-    table, used = tensor.reshape(valid.numel(), -1), valid.reshape(-1, 1)
+def _finite(tensor: Tensor, valid: Tensor, may_be_bias: bool) -> Tensor:
+    """`tensor`, with 0 in place of NaN, infinity and numbers that may overflow, in the excluded rows.
+
+    In an attention bias, a very negative number is what hides the row. There it stays one.
+    """
+    used = valid.reshape(-1, 1)
+    table = tensor.reshape(len(used), -1)
     size = table.detach().abs().float()
-    limit = _OVERFLOW_FACTOR * (1 + torch.where(used & (size < inf), size, 0).max())
-    return torch.where(used | (size < limit), table, 0).reshape(tensor.shape)
+    if is_free_to_read(size) and size.max() < _OVERFLOW_FACTOR:
+        return tensor
+    is_kept = used | (size < _OVERFLOW_FACTOR * (1 + torch.where(used & (size < inf), size, 0).max()))
+    filler = table.new_zeros(())
+    if may_be_bias:
+        is_bias = ~(used & (table > 0)).any() | (used & (table == -inf)).any()
+        filler = torch.where(is_bias & (table < 0), FINITE_NEG_INF, filler)
+    return torch.where(is_kept, table, filler).reshape(tensor.shape)
 
 
-def _zero_nan(tensor: Tensor, valid: Tensor) -> Tensor:
-    """For an unknown network, `-inf` or a huge number may mark what it is not to attend to."""
-    table = tensor.reshape(valid.numel(), -1)
-    return torch.where(valid.reshape(-1, 1) | (table < inf), table, 0).reshape(tensor.shape)
+def with_valid_row(tensor: Tensor, kept: Tensor, source: Tensor | None = None) -> Tensor:
+    """`tensor`, with the first row of `source`, or else of `kept`, in each row that is not `kept`."""
+    if not tensor.numel():
+        return tensor
+    table, source = tensor.reshape(kept.numel(), -1), (kept if source is None else source).reshape(-1)
+    row = keep(source.any(), table.detach().index_select(0, source.byte().argmax(0, keepdim=True)), 1)
+    return torch.where(kept.reshape(-1, 1), table, row).reshape(tensor.shape)
+
+
+def _floats(
+    data: TensorDictBase, valid: Tensor, ndim: int, only_ragged: bool
+) -> Iterator[tuple[TensorDictBase, str, Tensor, Tensor]]:
+    """Each float tensor, with what holds it, its key and its valid rows. Unlike agents come one by one."""
+    team = any_agent(valid, tuple(data.shape[:ndim]))
+    for key in list(data.keys()):
+        entry = lookup(data, key)
+        if isinstance(entry, TensorDictBase) and not is_non_tensor(entry):
+            yield from _floats(entry, valid, ndim, only_ragged)
+        elif entry is None and isinstance(data, LazyStackedTensorDict) and data.stack_dim >= ndim:
+            for at, part in enumerate(data.tensordicts):
+                if _has_floats(tensor := lookup(part, key)):
+                    yield (
+                        part,
+                        key,
+                        tensor,
+                        valid.select(data.stack_dim, at) if valid.shape == data.shape else team,
+                    )
+        elif not only_ragged and _has_floats(entry):
+            yield data, key, entry, _rows_for(entry, valid, team)
+
+
+def _has_floats(entry: object) -> bool:
+    return (
+        isinstance(entry, Tensor)
+        and entry.is_floating_point()
+        and not entry.is_nested
+        and bool(entry.numel())
+    )
+
+
+def _rows_for(tensor: Tensor, valid: Tensor, team: Tensor) -> Tensor:
+    return valid if squeezed(tensor.shape)[: len(squeezed(valid.shape))] == squeezed(valid.shape) else team
+
+
+def clean_ragged(data: TensorDictBase, valid: Tensor) -> None:
+    """`clean`, in the shallow copy `data`, for the entries whose size differs between agents."""
+    for holder, key, tensor, rows in _floats(data, valid, data.ndim, only_ragged=True):
+        holder.set(key, _finite(tensor, rows, may_be_bias=True))
+
+
+def without_padding(
+    data: TensorDictBase, masks: Mapping[NestedKey, Tensor], valid: Tensor, needs_steps: bool
+) -> TensorDictBase:
+    """Put a valid row in place of each excluded one that is blank or not needed. `data` is our copy."""
+    data.update(clean(data, masks, valid, Cleaning(True, needs_steps))[0])
+    for holder, key, tensor, rows in _floats(data, valid, data.ndim, only_ragged=False):
+        is_real = tensor.detach().reshape(*rows.shape, -1).ne(0).any(-1)
+        if (is_real | ~rows).all():  # else zeros are usual here, as in a recurrent state
+            holder.set(key, with_valid_row(tensor, rows | is_real, rows))
+    return data
 
 
 def without_non_finite(data: TensorDictBase, valid: Tensor, is_row_wise: bool) -> TensorDictBase:
@@ -136,51 +206,40 @@ def without_non_finite(data: TensorDictBase, valid: Tensor, is_row_wise: bool) -
             if is_row_wise and tensor.dtype != torch.bool:
                 cleaned.set(key, keep(valid, tensor))
         elif not is_free_to_read(tensor) or not tensor.detach().sum().isfinite():
-            cleaned.set(key, keep(valid, tensor) if is_row_wise else _zero_nan(tensor, valid))
+            cleaned.set(key, keep(valid, tensor) if is_row_wise else _finite(tensor, valid, True))
     return cleaned
 
 
 def run_despite_padding(
-    network: Callable[[TensorDictBase], _Result],
+    network: nn.Module | None,
+    run: Callable[[TensorDictBase], _Result],
     data: TensorDictBase,
-    masks: Mapping[NestedKey, Tensor],
-    valid: Tensor,
-    cleaning: Cleaning,
+    replaced: Callable[[TensorDictBase], TensorDictBase],
 ) -> _Result:
-    """`network(data)`, and if that fails, again with a valid row in place of each excluded one."""
-    if not is_free_to_read(valid):  # a failure then surfaces as it is
-        return network(data)
+    """`run(data)`, or `run(replaced(data))` if that raises or writes NaN or infinity.
 
-    def attempt(inputs: TensorDictBase) -> tuple[_Result, bool]:
-        before, out = inputs.copy(), network(inputs)
-        return out, _is_sound(before, out if isinstance(out, TensorDictBase) else inputs)
-
-    given, first = data.copy(), None
+    No input shows that a network divides by a row of zeros, or cannot look up an index of -1. And one that
+    reads across rows needs them as they are. The first run leaves no trace in the buffers of `network`.
+    """
+    given, generator = data.copy(), torch.get_rng_state()
+    buffers = [
+        (module, name, buffer, buffer.detach().clone())
+        for module in submodules(network)
+        for name, buffer in own_buffers(module)
+    ]
     with suppress(IndexError, RuntimeError, ValueError):  # a fault that is not the padding's comes again
-        first, is_done = attempt(data)
-        if is_done:
+        first = run(data)
+        outputs = written(given, first if isinstance(first, TensorDictBase) else data).values()
+        if all(x.detach().max() < inf for x in outputs if x.is_floating_point() and x.numel()):
             return first
-    given.update(clean(given, masks, valid, cleaning._replace(replace=True, reads=None))[0])
-    before = given.copy()
-    second, is_done = attempt(given)
-    if first is not None and not is_done:
-        return first
+    torch.set_rng_state(generator)
+    for module, name, buffer, old in buffers:
+        buffer.data.copy_(old)
+        setattr(module, name, buffer)
+    before = (given := replaced(given)).copy()
+    second = run(given)
     data.update(written(before, given))
     return data if second is given else second
-
-
-def _is_sound(before: TensorDictBase, after: TensorDictBase) -> bool:
-    """Whether what a network wrote is finite. Scores may hold `-inf`, unless the inputs held it too."""
-    outputs = [x for x in written(before, after).values() if x.is_floating_point() and not x.isfinite().all()]
-    if not outputs:
-        return True
-    return all(bool((x < inf).all()) for x in outputs) and not any(
-        x.isneginf().any() for x in _floats(before)
-    )
-
-
-def _floats(data: TensorDictBase) -> list[Tensor]:
-    return [x for _, x in stacked(data) if x.is_floating_point()]
 
 
 class GuardGradient(torch.autograd.Function):

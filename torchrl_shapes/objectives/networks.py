@@ -44,6 +44,9 @@ _SAMPLERS = (torchrl.modules.SafeProbabilisticModule, ProbabilisticTensorDictMod
 _MASKED = (MaskedCategorical, torchrl.modules.MaskedCategorical)
 _TORCHRL_FORWARD = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
 
+_LIBRARIES = ("torch", "tensordict", "torchrl", "torchrl_shapes")
+_GETTING_DIST = ("get_dist", "get_dist_params", "build_dist_from_params")
+
 _WITH_STATE = (LSTMModule, GRUModule)
 MEMORIES = (*_WITH_STATE, TransformerModule)  # the last keeps its past in a cache, and not in the batch
 
@@ -52,8 +55,10 @@ def _classes(package: Any, names: str) -> frozenset[type]:
     return frozenset(getattr(package, name) for name in names.split())
 
 
+_NORMS = _classes(nn, "LayerNorm RMSNorm")
 _LEAVES = (
-    _classes(nn, "Identity Linear Embedding LayerNorm RMSNorm Dropout")
+    _classes(nn, "Identity Linear Embedding Dropout")
+    | _NORMS
     | _classes(nn, "ELU GELU LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh")
     | {MaskedLinear, *_WITH_STATE}
 )
@@ -77,6 +82,11 @@ class Proxy:
 
 def plain(network: TensorDictModuleBase) -> TensorDictModuleBase:
     return network._plain if isinstance(network, Proxy) else network
+
+
+def is_users(code: object) -> bool:
+    """Whether a function or class comes from none of the libraries whose conventions we know."""
+    return (getattr(code, "__module__", None) or "").partition(".")[0] not in _LIBRARIES
 
 
 def kind_of(cls: Any) -> str:
@@ -125,7 +135,7 @@ def runs_only_steps(actor: TensorDictModuleBase) -> bool:
     """Whether `actor.get_dist` does nothing but run its `steps`."""
     if not isinstance(actor, ProbabilisticTensorDictSequential):
         return isinstance(actor, ProbabilisticTensorDictModule)
-    for name in ("get_dist", "get_dist_params", "build_dist_from_params"):
+    for name in _GETTING_DIST:
         if getattr(type(actor), name) is not getattr(ProbabilisticTensorDictSequential, name):
             return False
     for child in children(actor):
@@ -133,7 +143,17 @@ def runs_only_steps(actor: TensorDictModuleBase) -> bool:
             type(child).forward not in _TORCHRL_FORWARD or not runs_only_steps(child)
         ):
             return False
-    return True
+    return not _has_own_get_dist(actor)
+
+
+def _has_own_get_dist(actor: TensorDictModuleBase) -> bool:
+    own = vars(actor)
+    return "get_dist" in own or "get_dist_params" in own or "build_dist_from_params" in own
+
+
+def builds_as_usual(module: ProbabilisticTensorDictModule) -> bool:
+    """Whether `module.get_dist` only calls its `distribution_class`."""
+    return type(module).get_dist is ProbabilisticTensorDictModule.get_dist and "get_dist" not in vars(module)
 
 
 def run_step(
@@ -186,8 +206,10 @@ def policy_heads(actor: TensorDictModuleBase, action: Any, log_prob: Any) -> tup
     for module in modules if several else modules[-1:]:
         if is_composite(module):
             for key, params, cls, _ in components(module):
-                mask = join(module.in_keys[0], params, "mask")
-                heads.append(Head(key, suffixed(key, "_log_prob"), kind_of(cls), mask))
+                mask, is_known = join(module.in_keys[0], params, "mask"), _has_known_arguments(cls)
+                heads.append(
+                    Head(key, suffixed(key, "_log_prob"), kind_of(cls), mask, is_mask_known=is_known)
+                )
             continue
         if composite and len(module.dist_sample_keys) > 1:
             heads += [
@@ -197,10 +219,15 @@ def policy_heads(actor: TensorDictModuleBase, action: Any, log_prob: Any) -> tup
         key = join(module.dist_sample_keys[0] if composite else actions[0])
         stored = suffixed(key, "_log_prob") if composite else log_prob
         mask = dict(zip(module.dist_keys, module.in_keys, strict=True)).get("mask")
-        stored, kwargs = stored[0] if isinstance(stored, list) else stored, constructor(module)[1]
+        stored, (cls, kwargs) = stored[0] if isinstance(stored, list) else stored, constructor(module)
+        is_known = _has_known_arguments(cls) and builds_as_usual(module)
         event_ndim = kwargs.get("event_dims") or kwargs.get("event_dim") or 1
-        heads.append(Head(key, stored, kind_of(module.distribution_class), mask, event_ndim))
+        heads.append(Head(key, stored, kind_of(cls), mask, event_ndim, is_mask_known=is_known))
     return tuple(heads), composite
+
+
+def _has_known_arguments(cls: Any) -> bool:
+    return isinstance(cls, type) and not is_users(cls.__init__)  # type: ignore[misc]
 
 
 def _usual_head(actor: TensorDictModuleBase, action: object, log_prob: object) -> Head | None:
@@ -209,6 +236,8 @@ def _usual_head(actor: TensorDictModuleBase, action: object, log_prob: object) -
         return None
     *networks, last = children(actor)
     if type(last) not in _SAMPLERS or last.distribution_class not in _MASKED:
+        return None
+    if "get_dist" in vars(last) or _has_own_get_dist(actor):
         return None
     if not last.distribution_kwargs.keys() <= {"neg_inf"}:  # no legal action's log-prob depends on that one
         return None
@@ -242,6 +271,8 @@ def is_row_wise(network: TensorDictModuleBase) -> bool:
     for module in left:
         kind = type(module)
         if kind not in _ROW_WISE or has_hooks(module) or (kind in _WITH_STATE and is_bidirectional(module)):
+            return False
+        if kind in _NORMS and len(module.normalized_shape) > 1:  # it may span time
             return False
         if kind not in _LEAVES:
             inner = direct_modules(module)

@@ -7,26 +7,72 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from .._tensors import keep, label
+from .._tensors import any_agent, keep, label, regular
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
 from ..shapes import Shape, fit, squeezed, width
 from .align import AlignedBatch
+from .masking import with_valid_row
 from .networks import kind_of
-from .plan import Entry, not_an_index
+from .plan import Entry, declared_agents, not_an_index
 
 # Parameters that are known to hold one number for each component of an action.
 _ELEMENTWISE = ("loc", "scale", "concentration", "concentration0", "concentration1", "rate", "df", "param")
 
 
+def stored_parameters(
+    batch: AlignedBatch, data: TensorDictBase, keys: Mapping[str, NestedKey]
+) -> dict[str, Any]:
+    """The entries of `data` at `keys` in their own shapes. Each excluded row holds a valid one's."""
+    size = tuple(data.batch_size)
+    valid, params = batch.filled_rows(size), _read(batch, data, keys)
+    if valid is None:
+        return params
+    rows = squeezed(valid.shape)
+    shapes = {name: squeezed(x.shape) for name, x in params.items() if isinstance(x, Tensor)}
+    widths = [own[-1] for own in shapes.values() if len(own) > len(rows)]
+    for name, own in shapes.items():
+        # With as many agents as actions, a number for each agent looks like a vector for the team.
+        may_be_teams = (
+            own == rows and own[-1:] and own[-1] in widths and not declared_agents(data, keys[name])
+        )
+        kept = valid if own[: len(rows)] == rows and not may_be_teams else any_agent(valid, size)
+        params[name] = with_valid_row(params[name], kept)
+    return params
+
+
+def without_stray_axes(params: Mapping[str, Any], size: Shape, agents: Shape) -> dict[str, Any]:
+    """`params`, less each size-1 axis between the rows and the last axis."""
+
+    def shape(x: Tensor) -> Shape:
+        rest = tuple(x.shape[len(size) :])
+        own = squeezed(rest[:-1])
+        has_agents = own[: len(squeezed(agents))] == squeezed(agents)
+        return size + (agents + own[len(squeezed(agents)) :] if has_agents else own) + rest[-1:]
+
+    return {
+        name: x.reshape(shape(x)) if isinstance(x, Tensor) and 1 in x.shape[len(size) : -1] else x
+        for name, x in params.items()
+    }
+
+
+def _read(batch: AlignedBatch, data: TensorDictBase, keys: Mapping[str, NestedKey]) -> dict[str, Any]:
+    params, size = {name: regular(data, at) for name, at in keys.items()}, tuple(data.batch_size)
+    return params | {name: batch.guarded(x, size) for name, x in params.items() if isinstance(x, Tensor)}
+
+
 def aligned_parameters(
-    batch: AlignedBatch, data: TensorDictBase, keys: Mapping[str, NestedKey], key: NestedKey, cls: Any
+    batch: AlignedBatch,
+    data: TensorDictBase,
+    keys: Mapping[str, NestedKey],
+    key: NestedKey,
+    cls: Any,
+    mask_as_bool: bool = True,
 ) -> dict[str, Any]:
     """The arguments of `cls` for the action `key`, read from `data` at `keys`."""
     action, size = batch.plan.action(key), tuple(data.batch_size)
-    params = {name: data.get(at, None) for name, at in keys.items()}
-    tensors = {name: batch.guarded(x, size) for name, x in params.items() if isinstance(x, Tensor)}
-    params, valid = params | tensors, batch.filled_rows(size)
+    params, valid = _read(batch, data, keys), batch.filled_rows(size)
+    tensors = {name: x for name, x in params.items() if isinstance(x, Tensor)}
     if "temperature" in tensors and isinstance(cls, type) and issubclass(cls, MaskedDistribution):
         rows = batch.conform(keys["temperature"], tensors.pop("temperature"), size, action.agents, ())
         params["temperature"] = keep(valid, rows, 1)
@@ -69,9 +115,9 @@ def aligned_parameters(
         valid, batch.conform(keys[scores], tensors[scores], size, action.agents, (n,), share), 1
     )
     if "mask" in tensors:
-        params["mask"] = keep(
-            valid, batch.action_mask(keys["mask"], tensors["mask"], size, action.agents, n), 1
-        )
+        given = keys["mask"], tensors["mask"], size, action.agents
+        mask = batch.action_mask(*given, n) if mask_as_bool else batch.conform(*given, (n,))
+        params["mask"] = keep(valid, mask, 1)
     if "indices" in tensors:
         indices = batch.conform(
             keys["indices"], tensors["indices"], size, action.agents, (classes("indices"),)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._compat import is_tracing
-from .._tensors import label
+from .._tensors import label, regular
 from ..errors import ShapeError
 from ..shapes import Shape, agent_axes, squeezed
 
@@ -43,6 +43,8 @@ class Head(NamedTuple):
     event_ndim: int = 1
     # Set for the usual actor: networks, and then a masked categorical of this entry and `mask` alone.
     logits: NestedKey | None = None
+    # To a user's code, an argument called `mask` may be additive, or True where an action is forbidden.
+    is_mask_known: bool = True
 
 
 class Entry(NamedTuple):
@@ -169,6 +171,9 @@ def make_plan(
 ) -> Plan:
     """Plan the actions and log-probs of `heads`, and the entries `wanted`, as far as `data` has them."""
     batch = tuple(data.batch_size)
+    for head in heads:
+        if head.mask is not None:
+            regular(data, head.mask)
     others = _found(data, wanted)
     actions = {x.key: x for x in _found(data, [Entry(head.key, "action") for head in heads])}
     log_probs = {x.key: x for x in _found(data, [Entry(x.log_prob, "log_prob") for x in heads if x.log_prob])}
@@ -219,7 +224,7 @@ def _found(data: TensorDictBase, wanted: Sequence[Entry]) -> list[Entry]:
             is_float=tensor.is_floating_point(),
         )
         for entry in wanted
-        if isinstance(tensor := data.get(entry.key, None), Tensor)
+        if isinstance(tensor := regular(data, entry.key), Tensor)
     ]
 
 

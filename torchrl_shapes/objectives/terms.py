@@ -9,8 +9,13 @@ from math import prod
 from typing import Any, TypeVar
 
 import torch
-from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import CompositeDistribution, set_composite_lp_aggregate
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase
+from tensordict.nn import (
+    CompositeDistribution,
+    TensorDictModuleBase,
+    set_composite_lp_aggregate,
+    skip_existing,
+)
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
@@ -35,15 +40,16 @@ from .._compat import (
     WEIGH_ENTROPY,
     clip_bounds,
     composite_entropy,
+    estimator_params,
     with_params,
 )
-from .._tensors import any_agent, join, keep, label
+from .._tensors import any_agent, dense, join, keep, label, parts, regular
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
 from . import maths, normalisers, policy
 from .align import AlignedBatch, conform
 from .masking import rows_of
-from .networks import plain, run_step, steps
+from .networks import plain, steps
 from .plan import comes_once
 from .subclass import shallow_copy
 
@@ -69,6 +75,8 @@ class Terms:
         self.overridden = [
             name for name, step in cls._shapes_steps.items() if name in own or getattr(cls, name) is not step
         ]
+        if LOG_WEIGHT in self.overridden or CURRENT_LOG_PROB in self.overridden:
+            data = _with_dense_groups(data, self.keys.action)
         self._align(adapter.prepared(loss, data))
         if outer is not None:
             self.batch.met = outer.met
@@ -125,9 +133,8 @@ class Terms:
                 f"The batch has no {label(self.keys.advantage)}, and the loss has no critic "
                 "to estimate it with. Run a value estimator first."
             )
-        params = loss.critic_network_params.detach() if loss.functional else None
         target_params = loss.target_critic_network_params if loss.functional else None
-        loss.value_estimator(self.data, params=params, target_params=target_params)
+        loss.value_estimator(self.data, params=estimator_params(loss), target_params=target_params)
         self._align(self.data)
         self.is_estimated = True
 
@@ -183,7 +190,7 @@ class Terms:
         if self.overridden:  # a user's step may have left aligned entries
             self.data = self.batch.restore(self.data)
         with with_params(params, actor):
-            return policy.distribution(self.batch, actor, self.data.copy() if is_apart else self.data)
+            return policy.distribution(self.batch, actor, _apart(actor, self.data) if is_apart else self.data)
 
     def previous_distribution(self) -> Distribution:
         """The distribution that KLPEN stays close to."""
@@ -239,9 +246,9 @@ class Terms:
         stored, actor = self._stored_log_prob(), plain(loss.actor_network)
         with with_params(loss.actor_network_params if loss.functional else None, actor):
             found, build = policy.operands(batch, actor, self.data)
-        if found is not None:
+        if found is not None and (bounds := clip_bounds(loss)) is not None:
             coeff = loss.entropy_coeff if loss.entropy_bonus else None
-            given = batch.policy_mask, *found, stored, advantage, clip_bounds(loss), coeff
+            given = batch.policy_mask, *found, stored, advantage, bounds, coeff
             if out := kernels.clipped_objective(*given, loss.reduction):
                 return out, None
         return None, build()
@@ -317,8 +324,9 @@ class Terms:
             old = None if old is None else old.detach()
         network = plain(loss.critic_network)
         with with_params(loss.critic_network_params if loss.functional else None, network):
-            out = batch.run(partial(run_step, network), self.data)
-        if (value := out.get(key, None)) is None:
+            inputs = self.data if isinstance(loss, PPOLoss) else _apart(network, self.data)
+            out = batch.run(network, inputs)
+        if (value := regular(out, key)) is None:
             raise KeyError(f"The critic wrote no {label(key)}. Name its output with set_keys(value=...).")
         valid, value = batch.valid, batch.conform(key, value, plan.batch, plan.agents, (1,))
         self.data.set(key, value)
@@ -368,6 +376,21 @@ def paired(term: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:
         )
     first, second = torch.broadcast_tensors(first, second)
     return first, second
+
+
+def _with_dense_groups(data: TensorDictBase, actions: NestedKey | list[NestedKey]) -> TensorDictBase:
+    """TorchRL's steps read a lazy stack with its stacked axis first, so they would transpose the agents."""
+    for path in map(parts, actions if isinstance(actions, list) else [actions]):
+        for group in [path[:depth] for depth in range(1, len(path))]:
+            if isinstance(found := data.get(group, None), LazyStackedTensorDict):
+                data = data.copy().set(group, dense(found, must=True))
+    return data
+
+
+def _apart(network: TensorDictModuleBase, data: TensorDictBase) -> TensorDictBase:
+    """A shallow copy, without the stored outputs that `network` would reuse under `set_skip_existing`."""
+    stale = [key for key in network.out_keys if key not in network.in_keys] if skip_existing() else ()
+    return data.exclude(*stale).copy() if stale else data.copy()
 
 
 def _require_constant(key: NestedKey, tensor: Tensor | None) -> None:

@@ -125,9 +125,10 @@ def _wrapped_loss(cls: type[LossModule]) -> type:
         theirs = next(x for x in bases if is_torchrls(x.forward))
         base = beneath(cls, theirs, forward=around(theirs.forward, FORWARD))
     mixin = AlignedLossModule if issubclass(cls, LossModule) else AlignedLoss
-    wrapped = subclass(
-        base, (mixin,), adapter.hooks, _plain_class=cls, _shapes_adapter=adapter, **adapter.attributes(cls)
-    )
+    attributes: dict[str, object] = {"_plain_class": cls, "_shapes_adapter": adapter}
+    if isinstance(listed := getattr(cls, "in_keys", None), property) and (getter := listed.fget):
+        attributes["in_keys"] = listed.getter(lambda loss: adapter.in_keys(loss, getter))
+    wrapped = subclass(base, (mixin,), adapter.hooks, **attributes)
     if issubclass(cls, LossModule):
         drop_repeated_wrappers(wrapped)
     return wrapped

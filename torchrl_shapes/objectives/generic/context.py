@@ -3,23 +3,27 @@
 The loss masks are entries, so they go wherever the rows go. An equal shape shows nothing: a shuffle keeps it.
 """
 
+import inspect
 import threading
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+import torch.utils.checkpoint
+from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.utils.module_tracker import ModuleTracker
 
 from ..._compat import LOSS_MASK_KEYS
-from ..._tensors import any_agent, join, label, parts, stacked
+from ..._tensors import any_agent, join, label, lookup, parts, stacked
 from ...errors import ShapeError, ShapeWarning
 from ...rows import quietly
 from ...shapes import Shape, squeezed
-from ...values import read_mask
+from ...values import excluded, read_mask
 from ..align import AlignedBatch, conform
 from ..maths import mean
 
@@ -32,13 +36,23 @@ class LossContext(threading.local):
     def __init__(self) -> None:
         self.batch: AlignedBatch | None = None
         self.inner_calls = 0  # how often a user's `forward` reached the one below it
+        self.replayed: weakref.ref[AlignedBatch] | None = None  # the batch whose backward pass began last
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return LossContext, ()
 
+    def current(self) -> AlignedBatch | None:
+        """The running batch, or the one for which `checkpoint` now runs a network again."""
+        if self.batch is None:
+            return self.replayed() if self.replayed is not None and _ENGINE.is_bw else None
+        if not is_compiling() and is_under_checkpoint():
+            (self.batch.whole or self.batch).is_checkpointed = True
+        return self.batch
+
 
 # The context of whichever loss runs in this thread. `valid_mean` is not told the loss.
 running = LossContext()
+_ENGINE = ModuleTracker()
 
 
 def within(
@@ -50,12 +64,54 @@ def within(
     **kwargs: object,
 ) -> _Result:
     """Run `function` with `batch` as the running one."""
-    outer, before = context.batch, running.batch
-    context.batch = running.batch = batch
+    before = context.batch, context.replayed, running.batch, running.replayed, excluded.valid
+    context.batch, context.replayed = running.batch, running.replayed = batch, None
+    excluded.valid = batch.intact if batch is not None and batch.for_user else None
     try:
         return quietly(function, *args, **kwargs)
     finally:
-        context.batch, running.batch = outer, before
+        context.batch, context.replayed, running.batch, running.replayed, excluded.valid = before
+
+
+def is_under_checkpoint() -> bool:
+    """Whether the innermost `within` reached here through PyTorch's `checkpoint`."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not within.__code__:
+        if frame.f_globals is vars(torch.utils.checkpoint):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def replay_in_backward(context: LossContext, batch: AlignedBatch, out: Any) -> None:
+    """Make `batch` the current one once a gradient reaches `out`, a result of its call.
+
+    Autograd runs later nodes first, so it finishes with one call of a loss before it starts on another.
+    """
+
+    def begin(_: Tensor) -> None:
+        context.replayed = running.replayed = weakref.ref(batch)
+
+    if isinstance(out, Tensor) and out.grad_fn is not None:
+        out.register_hook(begin)
+    elif is_tensor_collection(out) or isinstance(out, Mapping | tuple | list):
+        for result in out if isinstance(out, tuple | list) else out.values():
+            replay_in_backward(context, batch, result)
+
+
+def with_batch_size(batch: AlignedBatch, data: TensorDictBase) -> TensorDictBase:
+    """`data`, or a shallow copy with the batch dims that a bare `TensorDict(observation=x)` left out."""
+    whole = batch.whole or batch
+    size, found = whole.plan.batch, dict(stacked(data)) if data.ndim < len(whole.plan.batch) else {}
+    for key, tensor in found.items():
+        if isinstance(own := lookup(whole.inputs, key), Tensor):  # it has as many axes after its rows
+            size = tuple(tensor.shape[: max(tensor.ndim - own.ndim + len(size), 0)])
+            break
+    if not found or len(size) <= data.ndim or not all([x.shape[: len(size)] == size for x in found.values()]):  # noqa: C419
+        return data
+    sized = data.copy()
+    sized.batch_size = size
+    return sized
 
 
 def rows_in(batch: AlignedBatch, data: TensorDictBase) -> AlignedBatch | None:
@@ -65,6 +121,9 @@ def rows_in(batch: AlignedBatch, data: TensorDictBase) -> AlignedBatch | None:
     if data.batch_size == batch.plan.batch and _is_part(data, batch):
         return batch
     whole = batch if batch.whole is None else batch.whole
+    is_bare = bool(whole.plan.batch) and not data.ndim
+    if is_bare and not [key for key, _ in stacked(data) if lookup(whole.inputs, key) is not None]:
+        return None
     return None if (agents := _agents_in(data, whole)) is None else _narrowed(whole, data, agents)
 
 
@@ -73,6 +132,10 @@ def _is_part(data: TensorDictBase, batch: AlignedBatch) -> bool:
     if data.batch_size[: batch.inputs.ndim] != batch.inputs.batch_size:
         return False
     held = [x for _, x in stacked(batch.inputs)] + list(batch.entries.values())
+    if not is_compiling() and _ENGINE.is_bw:  # `checkpoint` detaches its inputs
+        return any(
+            x.data_ptr() == y.data_ptr() and x.shape == y.shape for _, x in stacked(data) for y in held
+        )
     return any([x is y for _, x in stacked(data) for y in held])  # noqa: C419
 
 
@@ -175,7 +238,7 @@ def _has_rows(terms: Tensor, size: Shape, agents: Shape) -> bool:
 
 
 def _masks_and_agents(batch: TensorDictBase) -> tuple[dict[NestedKey, Tensor], Shape]:
-    whole = running.batch
+    whole = running.current()
     if whole is None or not whole.for_user:
         return {key: mask for key in LOSS_MASK_KEYS if (mask := batch.get(key, None)) is not None}, ()
     masks, lost = _masks_of(batch, whole)

@@ -27,7 +27,7 @@ class _DistributionalProxy(QProxy):
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         """The loss works on flat rows, but the network gets the caller's layout."""
-        batch = self._context.batch
+        batch = self._context.current()
         if batch is None or len(args) != 1 or not isinstance(args[0], TensorDictBase):
             return QProxy.__call__(self, *args, **kwargs)
         data, size = args[0], batch.plan.batch

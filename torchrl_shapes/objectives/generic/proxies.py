@@ -14,7 +14,7 @@ from .. import policy, recurrent
 from ..adapter import Output
 from ..align import AlignedBatch
 from ..networks import Proxy, run_step
-from .context import LossContext, rows_in, within
+from .context import LossContext, rows_in, with_batch_size, within
 
 
 class NetworkProxy(Proxy):
@@ -34,7 +34,7 @@ class NetworkProxy(Proxy):
         return itemgetter(0), ((self._plain,),)
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        batch = self._context.batch
+        batch = self._context.current()
         if batch is None or not args or not is_tensor_collection(args[0]):
             return self._plain(*args, **kwargs)
         if not batch.for_user:
@@ -58,14 +58,20 @@ class NetworkProxy(Proxy):
                 return within(self._context, None, plain, inputs, *args, **kwargs)
             return within(self._context, part, aligned, self, part, inputs, *args, **kwargs)
 
-        return recurrent.restarting(self._plain, data, run)
+        if (sized := with_batch_size(batch, data)) is data:
+            return recurrent.restarting(self._plain, data, run)
+        before, out = sized.copy(), recurrent.restarting(self._plain, sized, run)
+        data.update(written(before, sized))
+        return data if out is sized else out
 
     def _call_aligned(
         self, batch: AlignedBatch, data: TensorDictBase, /, *args: object, **kwargs: object
     ) -> Any:
         inputs = batch.restore(data, getattr(self._plain, "in_keys", None)) if batch.changes else data
         before = None if inputs is data else inputs.copy()
-        out = batch.run(lambda x: run_step(partial(self._run_network, batch), x, *args, **kwargs), inputs)
+        out = batch.run(
+            self._plain, inputs, lambda x: run_step(partial(self._run_network, batch), x, *args, **kwargs)
+        )
         if out is inputs and before is not None:
             keys = getattr(self._plain, "out_keys", None)
             out = data.update(out.select(*keys, strict=False) if keys else written(before, out))
@@ -104,7 +110,7 @@ class PolicyProxy(NetworkProxy):
     __slots__ = ()
 
     def get_dist(self, tensordict: TensorDictBase, *args: object, **kwargs: object) -> Any:
-        batch = self._context.batch
+        batch = self._context.current()
         if batch is None:
             return self._plain.get_dist(tensordict, *args, **kwargs)
         if not batch.for_user:
@@ -125,7 +131,7 @@ class PolicyProxy(NetworkProxy):
         return dist
 
     def build_dist_from_params(self, tensordict: TensorDictBase) -> Any:
-        batch = self._context.batch
+        batch = self._context.current()
         if batch is None or (batch := rows_in(batch, tensordict)) is None:
             return self._plain.build_dist_from_params(tensordict)
         return policy.stored_distribution(batch, self._plain, tensordict)

@@ -11,6 +11,7 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
 from ..._compat import IQL_ENSEMBLE, SAC_ENSEMBLE
+from ..._tensors import any_agent, join, lookup, spread, stacked
 from ...errors import ShapeError
 from ..adapter import Adapter
 from ..align import AlignedBatch
@@ -18,6 +19,7 @@ from ..maths import mean, widened
 from ..plan import Entry
 from ..recurrent import with_next_starts
 from ..spec import LossSpec
+from ..subclass import is_torchrls, shallow_copy
 
 
 def _replace_metrics(out: TensorDictBase, metrics: Mapping[str, Any]) -> None:
@@ -121,6 +123,8 @@ class SAC(_WithEnsemble):
     def run(
         self, loss: LossModule, batch: AlignedBatch, method: Callable[..., Any], data: TensorDictBase
     ) -> Any:
+        if loss.skip_done_states and batch.plan.agents and is_torchrls(method):
+            loss, data = _not_skipping(loss, batch, data)
         out = super().run(loss, batch, method, data)
         if method.__name__ == "actor_loss" and batch.valid is not None:
             batch.logged["entropy"] = -out[1]["log_prob"]
@@ -131,6 +135,23 @@ class SAC(_WithEnsemble):
     ) -> None:
         if batch.valid is not None:
             _replace_metrics(out, _means(batch.valid, {"entropy": batch.logged.get("entropy")}))
+
+
+def _not_skipping(
+    loss: LossModule, batch: AlignedBatch, data: TensorDictBase
+) -> tuple[LossModule, TensorDictBase]:
+    """TorchRL skips done states by indexing the batch, which cannot pick single agents.
+
+    So the networks run on all rows. Where a next state is done, they get the step's own in place of NaN.
+    """
+    done = batch.entries[join("next", loss.tensor_keys.done)].squeeze(-1)
+    for key, after in list(stacked(data["next"])):
+        if after.is_floating_point() and (own := lookup(data, key)) is not None and own.shape == after.shape:
+            is_skipped = spread(
+                done if after.shape[: done.ndim] == done.shape else any_agent(done, batch.plan.batch), after
+            )
+            data["next", key] = torch.where(is_skipped & ~after.isfinite(), own, after)
+    return shallow_copy(loss, skip_done_states=False), data
 
 
 class IQL(_WithEnsemble):

@@ -1,7 +1,5 @@
-"""The view of a Q-network, which aligns the mask where it meets the Q-values: inside the network."""
+"""The proxy of a Q-network, which aligns the mask where it meets the Q-values: inside the network."""
 
-from functools import partial
-from math import inf
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ from ...shapes import squeezed, width
 from ..actions import check_stored
 from ..adapter import Output
 from ..align import AlignedBatch
-from ..networks import memories, run_step, state_keys, steps
+from ..networks import memories, state_keys, steps
 from ..plan import not_an_index
 from .proxies import NetworkProxy
 
@@ -36,7 +34,7 @@ class QProxy(NetworkProxy):
         return out if stored is None else out.update(stored)
 
     def forward(self, data: Any, *args: object, **kwargs: object) -> Any:
-        batch = self._context.batch
+        batch = self._context.current()
         if batch is None or args or kwargs or type(self._plain).forward is not TensorDictSequential.forward:
             return self._plain.forward(data, *args, **kwargs)
         for module in steps(self._plain):
@@ -48,7 +46,7 @@ class QProxy(NetworkProxy):
     ) -> TensorDictBase:
         if isinstance(module, QValueModule):
             return _pick(batch, module, data)
-        return batch.run(partial(run_step, module), data)  # a mask would hide what junk did to the Q-values
+        return batch.run(module, data)  # on its own, since a mask would hide NaN in the Q-values
 
     def _align_output(
         self, batch: AlignedBatch, output: Output, tensor: Tensor, out: TensorDictBase
@@ -76,7 +74,7 @@ def _q_values(batch: AlignedBatch, key: NestedKey, tensor: Tensor, data: TensorD
 
 
 def _pick(batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase) -> TensorDictBase:
-    """Run a `QValueModule` on aligned Q-values and mask. A Q-value of `-inf` forbids its action too."""
+    """Run a `QValueModule` on aligned Q-values and mask. A Q-value near `-inf` forbids its action too."""
     key, mask_key, size = module.action_value_key, module.action_mask_key, tuple(data.batch_size)
     given = {name: data.get(name) for name in module.in_keys}
     q = _q_values(batch, key, given[key], data)
@@ -86,7 +84,7 @@ def _pick(batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBas
             mask_key, given[mask_key], size, batch.plan.agents, q.shape[-1]
         )
     if not _has_legal_finite_values(q, legal):
-        legal = q != -inf if legal is None else legal & (q != -inf)
+        legal = ~(q <= _lowest(q)) if legal is None else legal & ~(q <= _lowest(q))
         some = legal.any(-1, keepdim=True)
         # A state with no legal action is worth 0. The lowest float, unlike -inf, can be multiplied by 0.
         inputs[key] = torch.where(some, torch.where(legal, q, torch.finfo(q.dtype).min), 0)
@@ -107,8 +105,13 @@ def _pick(batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBas
     return data if action.shape == shape else data.set(module.out_keys[0], action.reshape(shape))
 
 
+def _lowest(q: Tensor) -> float:
+    """Networks write `finfo.min`, or half of it, for `-inf`. The sum of a few such numbers overflows."""
+    return torch.finfo(q.dtype).min / 2
+
+
 def _has_legal_finite_values(q: Tensor, mask: Tensor | None) -> bool:
-    """Whether it is known that no Q-value is `-inf`, and that each row has a legal action."""
-    if not values.is_free_to_read(q) or not q.numel() or not q.detach().sum().item() > -inf:
+    """Whether it is known that no Q-value forbids its action, and that each row has a legal action."""
+    if not values.is_free_to_read(q) or not q.numel() or not q.detach().min().item() > _lowest(q):
         return False
     return mask is None or bool(mask.view(torch.uint8).amax(-1).min().item())

@@ -13,12 +13,13 @@ from torchrl.objectives import LossModule
 from ..._compat import require
 from ..._tensors import written
 from ...errors import ShapeError
-from .. import estimators, recurrent
+from .. import estimators, failures
 from ..adapter import Adapter
 from ..align import AlignedBatch
 from ..subclass import Hook, Wrapped, around, has_users_code, is_torchrls, wrapped_class
-from .context import LossContext, within
+from .context import LossContext, replay_in_backward, within
 from .install import EstimatorProxy, install_proxies
+from .unnamed import stored_inputs
 
 
 def run(loss: LossModule, method: Callable[..., Any], caller: TensorDictBase, source: TensorDictBase) -> Any:
@@ -35,14 +36,17 @@ def run(loss: LossModule, method: Callable[..., Any], caller: TensorDictBase, so
     if not for_user and batch.valid is not None:
         require(adapter.masks_since, f"A loss mask in {type(loss).__name__}", "pass only the rows that count")
     batch.finite_logits = adapter.finite_logits
-    data = _handed_over(loss, batch)
+    data = batch.handed_over = _handed_over(loss, batch)
     before = data.copy() if for_user else None
     try:
-        out = within(loss._shapes_context, batch, adapter.run, loss, batch, method, data)
-    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
-        recurrent.explain(error)
+        with stored_inputs(loss, batch):
+            out = within(loss._shapes_context, batch, adapter.run, loss, batch, method, data)
+    except failures.EXPLAINABLE as error:
+        failures.explain(error)
         raise
 
+    if batch.is_checkpointed:
+        replay_in_backward(loss._shapes_context, batch, out)
     is_forward = method.__name__ == "forward"
     if is_forward and batch.on_turn is not None and not batch.ran_inner_forward:
         raise ShapeError(
@@ -126,7 +130,11 @@ class AlignedLoss(Wrapped):
     ) -> object:
         """Run a method that a user wrote, as a step of our `forward`."""
         install_proxies(self)
-        return within(self._shapes_context, batch, getattr(self, step), *args, **kwargs)
+        with stored_inputs(self, batch):
+            out = within(self._shapes_context, batch, getattr(self, step), *args, **kwargs)
+        if batch.is_checkpointed:
+            replay_in_backward(self._shapes_context, batch, out)
+        return out
 
 
 class AlignedLossModule(AlignedLoss):

@@ -1,0 +1,260 @@
+"""Builds the distribution of each head of a policy, with one log-prob for each row of `S`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from copy import copy
+from math import prod
+from typing import Any
+
+import torch
+import torchrl.modules
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import (
+    CompositeDistribution,
+    TensorDictModuleBase,
+)
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+
+from .. import values
+from .._tensors import join, keep, label, spread
+from ..distributions.base import MaskedDistribution
+from ..distributions.categorical import MaskedCategorical
+from ..distributions.one_hot import MaskedOneHotCategorical
+from ..errors import ShapeError
+from ..shapes import Shape, squeezed
+from . import unknown
+from .actions import check_stored
+from .align import AlignedBatch, zero_invalid
+from .masking import FINITE_NEG_INF
+from .networks import (
+    builds_as_usual,
+    components,
+    constructor,
+    is_users,
+)
+from .parameters import aligned_parameters, wrong_width
+from .plan import USE_INDEPENDENT
+
+_OURS = {
+    torchrl.modules.MaskedCategorical: MaskedCategorical,
+    torchrl.modules.MaskedOneHotCategorical: MaskedOneHotCategorical,
+}
+
+
+class Joint(CompositeDistribution):
+    """A composite that knows of agent axes, which the stored actions' TensorDict may not."""
+
+    stored: Mapping[NestedKey, Tensor]  # with summed log-probs, TorchRL passes only the first head's action
+
+    def log_prob(self, sample: TensorDictBase) -> Any:
+        size = sample.batch_size if sample.ndim > len(self.batch_shape) else self.batch_shape
+        return super().log_prob(
+            TensorDict({key: sample.get(key, self.stored[key]) for key in self.dists}, size)
+        )
+
+
+def adapt(batch: AlignedBatch, dist: Any, size: Shape) -> Any:
+    """Hold a distribution that the actor built in its own way to the same contract."""
+    if isinstance(dist, CompositeDistribution):
+        return compose(batch, {key: _adopt(batch, part, key, size) for key, part in dist.dists.items()}, size)
+    return _adopt(batch, dist, batch.plan.heads[0].key, size)
+
+
+def _adopt(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Distribution:
+    """Its mask was not filled in, so it may forbid the action that stands in for a move off turn."""
+    dist, on_turn = _fused(batch, dist, key, size), batch.on_turn
+    is_ours = isinstance(dist, MaskedDistribution) and not batch.for_user
+    if on_turn is not None and is_ours and dist.batch_shape[: on_turn.ndim] == on_turn.shape:
+        dist = dist._rebatch(lambda tensor: keep(on_turn, tensor, tensor.dtype == torch.bool))
+    return _adapt_one(batch, dist, key, size)
+
+
+def compose(batch: AlignedBatch, parts: dict[NestedKey, Distribution], size: Shape) -> Distribution:
+    joint = Joint.from_distributions(TensorDict({}, (*size, *batch.plan.agents)), parts)
+    joint.stored = batch.entries
+    return joint
+
+
+def build_many(
+    batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase
+) -> dict[NestedKey, Distribution]:
+    size, built = tuple(data.batch_size), {}
+    if constructor(module)[0] is not CompositeDistribution or not builds_as_usual(module):
+        dist = adapt(batch, module.get_dist(data), size)
+        return (
+            dict(dist.dists)
+            if isinstance(dist, CompositeDistribution)
+            else {module.dist_sample_keys[0]: dist}
+        )
+    for key, name, cls, kwargs in components(module):
+        at = join(module.in_keys[0], name)
+        keys = {param: join(at, param) for param, _ in data[at].items()}
+        built[key] = _build(batch, module, data, keys, key, cls, kwargs)
+    return built
+
+
+def build_one(
+    batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase, key: NestedKey
+) -> Distribution:
+    names = [name if isinstance(name, str) else name[-1] for name in module.dist_keys]
+    return _build(
+        batch, module, data, dict(zip(names, module.in_keys, strict=True)), key, *constructor(module)
+    )
+
+
+def _build(
+    batch: AlignedBatch,
+    module: TensorDictModuleBase,
+    data: TensorDictBase,
+    keys: dict[str, NestedKey],
+    key: NestedKey,
+    cls: Any,
+    kwargs: Mapping[str, Any],
+) -> Distribution:
+    """The distribution of the action `key`, whose arguments lie in `data` at `keys`."""
+
+    def build(params: unknown.Arguments) -> Distribution:
+        if builds_as_usual(module):
+            return _OURS.get(cls, cls)(**{**kwargs, **params})
+        inputs = {keys[name]: x for name, x in params.items() if x is not None}
+        return module.get_dist(_holding(data, inputs))
+
+    with values.always_checking() if kwargs.get("validate_args") else nullcontext():
+        if is_users(cls) or not builds_as_usual(module):
+            params, takes = unknown.arguments(batch, module, data, keys, key, cls, build)
+        else:
+            params, takes = aligned_parameters(batch, data, keys, key, cls), None
+        if isinstance(cls, type) and issubclass(cls, MaskedDistribution):
+            _refuse_greedy(batch, params.get("temperature", kwargs.get("temperature", 1)))
+    dist = _adapt_one(batch, build(params), key, size := tuple(data.batch_size), takes)
+    if takes is None or (valid := batch.filled_rows(size)) is None or isinstance(dist, CompositeDistribution):
+        return dist
+    return unknown.scoring_only(valid, dist)
+
+
+def _holding(data: TensorDictBase, entries: dict[NestedKey, Tensor]) -> TensorDictBase:
+    """A shallow copy of `data` with `entries`. If a trial has repeated rows of those, the rest follows."""
+    for axis, size in enumerate(next(iter(entries.values())).shape[: data.ndim] if entries else ()):
+        if size != data.shape[axis]:
+            data = data[(*[slice(None)] * axis, torch.arange(size) % data.shape[axis])]
+    return data.copy().update(entries)
+
+
+def _refuse_greedy(batch: AlignedBatch, temperature: float | Tensor) -> None:
+    """Once the mode moves, such a row's stored action has probability 0. Excluded rows hold 1 by now."""
+    if batch.for_user or not batch.checks_actions:
+        return
+    is_greedy = temperature == 0
+    if isinstance(is_greedy, Tensor) and not values.may_check(is_greedy):
+        batch.invalid.append(is_greedy)
+    elif is_greedy.any() if isinstance(is_greedy, Tensor) else is_greedy:
+        raise ShapeError(
+            "temperature is 0 in rows that the loss scores, but a greedy policy has no gradient to follow.",
+            fix="Leave those rows out: make them False in the entry that turn_key names, or in a loss mask.",
+            entry="temperature",
+        )
+
+
+def _adapt_one(
+    batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape, takes: Shape | None = None
+) -> Distribution:
+    """`dist` with one log-prob for each row, which no action in an excluded row can upset.
+
+    `takes` is the shape after the batch dims in which a user's distribution is known to take its action.
+    """
+    if isinstance(dist, CompositeDistribution):
+        return adapt(batch, dist, size)
+    if (masked := masked_part(dist := _fused(batch, dist, key, size))) is not None:
+        # A user's method may score other actions, and those of excluded rows.
+        masked._stored_as = label(key) if batch.checks_actions and not batch.for_user else None
+    if unknown.scores_itself(dist):
+        expected = unknown.expected_of(batch, key, size)
+        takes = unknown.action_shape(dist, expected) if takes is None else takes
+        dist = unknown.with_aligned_results(dist, expected, takes, batch.plan.sums_log_probs)
+    else:
+        dist = _with_rows(batch, dist, key, size)
+    entry, intact = batch.plan.action(key), batch.intact_in(size)
+    if intact is None or not batch.for_user:
+        return dist
+    plan, shape = batch.plan, (*size, *entry.agents, *entry.event)
+    if entry.is_float and plan.head(key).kind not in ("index", "one-hot"):
+        return dist  # it is finite, and a transform may know it by its identity
+
+    def read(value: Tensor) -> Tensor:
+        if value.shape != shape:
+            return value
+        kept = intact
+        with suppress(AttributeError, NotImplementedError):  # a user's distribution may declare no support
+            is_action = dist.support.check(value).reshape(*size, *entry.agents, -1).all(-1)
+            kept = spread(intact, is_action) | is_action
+        return zero_invalid(plan, entry, value, kept)
+
+    return _reading(dist, read)
+
+
+def _fused(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Any:
+    """Our class in place of TorchRL's masked one, and with the batch shape `S`. Any other `dist` as it is."""
+    rows = (*size, *batch.plan.action(key).agents)
+    if type(dist) in _OURS and dist.num_samples == dist.logits.shape[-1]:
+        dist = _OURS[type(dist)](dist.logits, mask=dist.mask, neg_inf=dist.neg_inf)
+    if not isinstance(dist, MaskedDistribution):
+        return dist
+    has_stray_axes = dist.batch_shape != rows and squeezed(dist.batch_shape) == squeezed(rows)
+    if has_stray_axes and (batch.finite_logits or not unknown.scores_itself(dist)):
+        dist = dist._rebatch(lambda tensor: tensor.reshape(*rows, tensor.shape[-1]))
+    if batch.finite_logits and isinstance(dist, MaskedCategorical):
+        dense = dist._dense()
+        options: dict[str, Any] = {"neg_inf": FINITE_NEG_INF, "validate_args": dist._rows.validate}
+        dist = MaskedCategorical(dense.logits, mask=dense.mask, **options)
+    return dist
+
+
+def _with_rows(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Distribution:
+    """For a library's distribution, whose batch and event shapes say what it takes and gives."""
+    action, masked = batch.plan.action(key), masked_part(dist)
+    rows, shape = (*size, *action.agents), dist.batch_shape + dist.event_shape
+    if isinstance(dist, unknown.ONE_CHOICE):
+        if dist.batch_shape == rows:
+            if masked is None or (batch.for_user and isinstance(dist, MaskedCategorical)):
+                n = getattr(dist, "num_samples", None) or dist.param_shape[-1]
+                validate = None if masked is None else masked._rows.validate
+                check_stored(batch, batch.plan.head(key), n, validate)
+            return dist
+    elif dist.batch_shape[: len(rows)] == rows:
+        if squeezed(shape[len(rows) :]) != squeezed(action.event):
+            raise wrong_width(batch, "its distribution", shape, prod(shape[len(rows) :]), action)
+        if batch.plan.sums_log_probs and (components := len(dist.batch_shape) - len(rows)):
+            dist = distributions.Independent(dist, components, validate_args=False)
+        if shape[len(rows) :] == action.event:
+            return dist
+        stored = (*rows, *action.event)  # it has other size-1 axes
+        return _reading(dist, lambda value: value.reshape(shape) if value.shape == stored else value)
+    expected, declared = unknown.expected_of(batch, key, size), squeezed(dist.batch_shape)
+    has_stray_axes = declared == squeezed(rows) or not isinstance(dist, unknown.ONE_CHOICE)
+    has_stray_axes = has_stray_axes and squeezed(shape) == squeezed(rows + action.event)
+    if has_stray_axes and shape[: len(size)] == size and not expected.is_exact:
+        return unknown.with_aligned_results(dist, expected, shape[len(size) :], batch.plan.sums_log_probs)
+    fix = (
+        "Give each parameter those leading axes, and keep per-agent entries in a nested TensorDict whose "
+        "batch size includes the agents."
+    )
+    raise ShapeError(
+        f"The policy's {type(dist).__name__} has batch shape {list(dist.batch_shape)}, but {label(key)} "
+        f"{list(batch.plan.shape(action))} has the rows {list(rows)}.",
+        fix=USE_INDEPENDENT if dist.batch_shape[: len(rows)] == rows else fix,
+    )
+
+
+def masked_part(dist: Any) -> MaskedDistribution | None:
+    """`dist`, or the distribution whose log-probs it sums, if that is one of ours."""
+    while isinstance(dist, distributions.Independent):
+        dist = dist.base_dist
+    return dist if isinstance(dist, MaskedDistribution) else None
+
+
+def _reading(dist: Distribution, read: Callable[[Tensor], Tensor]) -> Distribution:
+    """A copy of `dist` that passes each action through `read` before it scores it."""
+    other: Any = copy(dist)  # of the same class, which decides how entropy and KL are computed
+    other.log_prob, other.entropy = lambda value: dist.log_prob(read(value)), dist.entropy
+    return other
