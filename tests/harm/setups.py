@@ -56,6 +56,12 @@ class Features(nn.Module):
         return features(observation, observation.ndim - self.ndim)
 
 
+def _now_and_then(seed):
+    """A condition for `ConditionalSkip`. It holds for all environments at once, so that the count stands."""
+    rng = random.Random(f"skips {seed}")
+    return lambda step: torch.full(step.shape, rng.random() < 0.25)
+
+
 @dataclass
 class SetUp:
     """What was drawn. `collect` adds the networks and the data."""
@@ -70,6 +76,7 @@ class SetUp:
     critic: str
     estimator: type
     options: dict
+    skips: bool = False
 
     def __post_init__(self):
         self.group = KINDS[self.kind][1]
@@ -84,6 +91,8 @@ class SetUp:
         env = KINDS[self.kind][0](rng.randint(1, 3), rng.choice([2, 5, 9, 50]))
         for name in self.transforms:
             env = env.append_transform(TRANSFORMS[name]())
+        if self.skips:
+            env = env.append_transform(envs.ConditionalSkip(_now_and_then(self.seed)))
         env.set_seed(self.seed)
         self._make_networks(env)
         time = rng.choice([2, 3, 3, 6, 12])
@@ -105,6 +114,9 @@ class SetUp:
             done[:, -1] = True
             buffer.extend(rows.reshape(-1).set("fragment", done.flatten().roll(1).cumsum(0)))
             rows = buffer.sample().reshape(6, 2)
+        elif self.source == "minibatch":  # as from a large buffer, it holds no step's successor
+            rows = rows[:, ::2].reshape(-1, 1)
+            rows = rows[torch.randperm(len(rows))]
         return self._edit(rows, rng)
 
     def _make_networks(self, env):
@@ -160,6 +172,18 @@ class SetUp:
 
 
 def draw(seed):
+    setup, rng = draw_base(seed), random.Random(f"variant {seed}")
+    # A skipped step keeps the stored recurrent state, which no pass over a sequence reproduces.
+    if setup.kind in ("single", "serial", "serial, few states") and "recurrent" not in setup.critic:
+        setup.skips = rng.random() < 0.4
+    is_plain = setup.critic == "row-wise" and setup.source == "collector" and not setup.collector
+    if is_plain and not setup.skips and rng.random() < 0.4:
+        setup.source, setup.layout = "minibatch", "flat"
+    return setup
+
+
+def draw_base(seed):
+    """Tests name set-ups by these seeds, so a new feature is drawn in `draw`, and not here."""
     rng = random.Random(seed)
 
     def some(names, chance):

@@ -1,10 +1,12 @@
-"""On real set-ups, every result is right or we say why. Where plain TorchRL is right, we give its numbers."""
+"""On real set-ups, we give the right numbers wherever plain TorchRL does, and no wrong number in silence.
+
+The exceptions are `HARM` and `UNDETECTED`. docs/sequences.md lists the same ones.
+"""
 
 import warnings
 
+import pytest
 import torch
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 from torch.testing import assert_close
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import ClipPPOLoss
@@ -13,7 +15,8 @@ from torchrl.objectives.value import VTrace
 from torchrl_shapes import ShapeError, ShapeWarning, wrap
 
 from .by_hand import by_hand
-from .setups import LAYOUTS, MASK, draw
+from .outcomes import REFUSED, RIGHT, SILENT, WARNED, Outcome, Tally
+from .setups import LAYOUTS, MASK, draw, draw_base
 
 KEYS = ("advantage", "value_target")
 
@@ -33,57 +36,129 @@ def plain_result(setup, batch):
         return None
 
 
-def hides_its_order(setup, rows):
-    """The batch is rearranged, and lacks all that could show how. docs/sequences.md lists this limit."""
-    has_observations = "compact_obs" not in setup.collector and "noise" not in setup.edits
-    # Where no step is followed by another of its episode, the observations look like augmented ones.
-    has_observations = has_observations and not rows["next", "done"][:, :-1].all()
-    has_ids = (
-        "no ids" not in setup.edits and not setup.group and "count to 4, never done" not in setup.transforms
-    )
-    is_continuous = setup.kind not in ("serial, few states", "turns")
-    return setup.layout != "rows" and not (has_ids or (has_observations and is_continuous))
-
-
-def run(seed):
-    """Returns what came of a set-up: "right", "warned", "refused" or "hidden". Raises if it was wrong."""
-    setup = draw(seed)
+def estimate(setup, batch):
+    """Our result, or None if we refuse, and whether we warned."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        try:
+            found = wrap(setup.make_estimator())(batch.clone())
+        except ShapeError:
+            found = None
+    return found, any(issubclass(warning.category, ShapeWarning) for warning in caught)
+
+
+def has_lasting_ids(setup):
+    """The collector issues a new id after any flag, even if the episode goes on."""
+    renews_ids = setup.group or "count to 4, never done" in setup.transforms
+    return "no ids" not in setup.edits and not renews_ids
+
+
+def has_count(setup):
+    return any(name.startswith("count") for name in setup.transforms) and "count of zeros" not in setup.edits
+
+
+def names_time(setup):
+    return (
+        "no names" not in setup.edits and setup.source != "slices" and setup.layout in ("rows", "time-major")
+    )
+
+
+def has_consecutive_steps(rows):
+    valid = rows.get(MASK, torch.ones(rows.shape, dtype=torch.bool))
+    return bool((valid[:, 1:] & ~rows["next", "done"][:, :-1, 0]).any())
+
+
+def edited_observation(setup, rows, ours):
+    """It looks like the place where two rollouts meet, or like a shuffle."""
+    is_vouched_for = has_lasting_ids(setup) and (has_count(setup) if ours == REFUSED else names_time(setup))
+    return "one observation" in setup.edits and not is_vouched_for
+
+
+def skipped_step_without_ids(setup, rows, ours):
+    """It repeats the count and "is_init", as a step of another environment might."""
+    has_marks = has_count(setup) or "is_init" in setup.transforms
+    is_shown_by_next = has_count(setup) and "compact_obs" not in setup.collector
+    return setup.skips and "no ids" in setup.edits and has_marks and not is_shown_by_next
+
+
+def minibatch(setup, rows, ours):
+    """Without ids and counts, steps that were drawn apart look like consecutive ones that were augmented."""
+    return setup.source == "minibatch" and not (has_count(setup) and has_lasting_ids(setup))
+
+
+def hidden_order(setup, rows, ours):
+    """The batch is rearranged, and has neither ids nor observations that could show how."""
+    has_observations = "compact_obs" not in setup.collector and "noise" not in setup.edits
+    are_unique = setup.kind not in ("serial, few states", "turns") and not setup.skips
+    shows_order = has_observations and are_unique and has_consecutive_steps(rows)
+    is_named = names_time(setup) and setup.layout == "time-major"
+    return setup.layout != "rows" and not (is_named or has_lasting_ids(setup) or shows_order)
+
+
+def hidden_axis(setup, rows, ours):
+    """No step continues another, so only a name could show the axis along which the critic mixes."""
+    is_unnamed = setup.layout == "time-major" and not names_time(setup)
+    return is_unnamed and "mixing" in setup.critic and not has_consecutive_steps(rows)
+
+
+# Where plain TorchRL is right, and we warn and are wrong, or refuse. We may never be silently wrong there.
+HARM = (edited_observation, skipped_step_without_ids)
+# Where we are silently wrong, and plain TorchRL is wrong too.
+UNDETECTED = (minibatch, hidden_axis, hidden_order)
+
+
+def stated_limit(setup, rows, is_plain_right, ours):
+    if is_plain_right:
+        kinds = HARM if ours in (WARNED, REFUSED) else ()
+    else:
+        kinds = UNDETECTED if ours == SILENT else ()
+    return next((kind.__name__.replace("_", " ") for kind in kinds if kind(setup, rows, ours)), None)
+
+
+def may_complain(setup, ours):
+    """A batch as TorchRL made it gets no warning and no error, whatever our numbers are."""
+    if setup.edits or setup.layout == "interleaved" or setup.source == "minibatch":
+        return True
+    # SliceSampler overwrites the flag that made the collector change its ids.
+    drops_a_flag = setup.source == "slices" and "count to 4, never done" in setup.transforms
+    # A dead agent renews the ids within a slice, and one that is drawn twice repeats them across slices.
+    has_two_axes = setup.source == "slices" and setup.group and "compact_obs" in setup.collector
+    # Slices have no dim named "time", so a count that stands still may come from two that overlap.
+    may_overlap = setup.source == "slices" and setup.skips and "compact_obs" in setup.collector
+    return ours != REFUSED and (drops_a_flag or has_two_axes or may_overlap or setup.layout != "rows")
+
+
+def judge(setup):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         rows = setup.collect()
-        if rows.shape[1] == 1:  # `split_trajs` left single steps, which say nothing of a time axis
+        if rows.shape[1] == 1 and setup.source != "minibatch":
+            # `split_trajs` left single steps, which say nothing of a time axis.
             rows, setup.layout = rows.refine_names(None, "time"), "rows"
         arrange = LAYOUTS[setup.layout]
         batch, expected = arrange(rows), arrange(by_hand(setup, rows))
         if "mixing" in setup.critic:
             setup.head.time = -2 - len(setup.group) - (setup.layout == "time-major")
         plain = plain_result(setup, batch)
-        try:
-            found = wrap(setup.make_estimator())(batch.clone())
-        except ShapeError:
-            assert setup.layout == "interleaved" or setup.edits, setup
-            return "refused"
-    has_warned = any(issubclass(warning.category, ShapeWarning) for warning in caught)
-    # SliceSampler overwrites the flag that made the collector change its ids.
-    drops_a_flag = setup.source == "slices" and "count to 4, never done" in setup.transforms
-    # A dead agent renews the ids within a slice, and one that is drawn twice repeats them across slices.
-    has_two_axes = setup.source == "slices" and setup.group and "compact_obs" in setup.collector
-    assert not has_warned or setup.edits or drops_a_flag or has_two_axes or setup.layout != "rows", setup
-
     is_plain_right = plain is not None and is_close(plain, expected)
-    if not is_close(found, expected):
-        assert has_warned or (hides_its_order(setup, rows) and not is_plain_right), setup
-        return "warned" if has_warned else "hidden"
-    if is_plain_right and setup.estimator is not VTrace:
+    found, has_warned = estimate(setup, batch)
+    if found is None:
+        ours = REFUSED
+    else:
+        ours = RIGHT if is_close(found, expected) else WARNED if has_warned else SILENT
+
+    if has_warned or ours == REFUSED:
+        assert may_complain(setup, ours), setup
+    if ours == RIGHT and is_plain_right and setup.estimator is not VTrace:
         assert is_close(found, plain), setup
-    if (
-        not setup.edits
-        and setup.layout in ("rows", "flat")
-        and not hides_its_order(setup, rows)
-        and not has_warned
-    ):
+    is_in_order = setup.layout in ("rows", "flat") and not hidden_order(setup, rows, ours)
+    if ours == RIGHT and is_in_order and not setup.edits and not has_warned:
         replays(setup, found)
-    return "right"
+    return Outcome(is_plain_right, ours, stated_limit(setup, rows, is_plain_right, ours), str(setup))
+
+
+def run(seed):
+    return judge(draw(seed))
 
 
 def replays(setup, batch):
@@ -99,18 +174,28 @@ def replays(setup, batch):
     assert_close(out["loss_objective"], -batch["advantage"][valid].mean().detach(), atol=1e-3, rtol=1e-3)
 
 
-@settings(max_examples=2 * settings().max_examples)
-@example(100326)  # padding has the first trajectory's id
-@example(100436)  # the pieces of an episode follow each other across rows
-@example(100642)  # the same, time-major
-@example(101049)  # slices that were drawn twice share ids across rows
-@example(101111)  # slices end as done and start with "is_init"
-@example(200105)  # gathered by id, slices that were drawn twice follow each other by chance
-@example(200339)  # the same slices with nothing but ids
-@example(201123)  # a dropped flag with no observations
-@example(301006)  # a dropped flag among observations that repeat
-@example(201006)  # flattened sequences, whose padding looks like a burn-in of trajectory 0
-@example(228211971)  # the same, with observations that tell nothing
-@given(st.integers(0, 2**31 - 1))
-def test_wrapped_estimators_and_losses_do_no_harm(seed):
-    run(seed)
+def test_wrapped_estimators_and_losses_do_no_harm():
+    tally = Tally(run, range(150))
+    assert not tally.failures, str(tally)
+    assert tally.share_of_harm <= 0.04, str(tally)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        100326,  # padding has the first trajectory's id
+        100436,  # the pieces of an episode follow each other across rows
+        100642,  # the same, time-major
+        101049,  # slices that were drawn twice share ids across rows
+        101111,  # slices end as done and start with "is_init"
+        200105,  # gathered by id, slices that were drawn twice follow each other by chance
+        200339,  # the same slices with nothing but ids
+        201123,  # a dropped flag with no observations
+        301006,  # a dropped flag among observations that repeat
+        201006,  # flattened sequences, whose padding looks like a burn-in of trajectory 0
+        228211971,  # the same, with observations that tell nothing
+    ],
+)
+def test_set_ups_that_are_easy_to_misread(seed):
+    outcome = judge(draw_base(seed))
+    assert not outcome.fails, outcome
