@@ -13,8 +13,7 @@ from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, T
 from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor, set_recurrent_mode
 
 from torchrl_shapes import ShapeError
-from torchrl_shapes.time.sequences import from_sequences, initial_state, to_sequences
-from torchrl_shapes.time.timeline import find_timeline
+from torchrl_shapes.time import find_fragments, from_sequences, initial_state, to_sequences
 
 from ..episodes import IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
 
@@ -75,7 +74,7 @@ def test_any_layout_gives_the_same_sequences_and_comes_back(layout, rollout, len
 
     shuffled = sequences[torch.randperm(len(sequences))]
     assert_same(from_sequences(shuffled), batch)
-    assert find_timeline(shuffled).last.sum() == len(expected)
+    assert find_fragments(shuffled).ends.sum() == len(expected)
     assert serials(to_sequences(shuffled, length)) == expected
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._tensors import PADDING, join, label
 from ..errors import ShapeError
-from ..time.timeline import find_timeline
+from ..time import find_fragments
 from .report import Finding
 from .subject import Subject
 
@@ -36,8 +36,8 @@ def _in_consecutive_steps(batch: TensorDictBase, key: NestedKey) -> tuple[Tensor
     if (after := batch.get(join("next", key), None)) is not None and after.numel() == mask.numel():
         return mask, after.bool().reshape(mask.shape)
     try:
-        timeline = find_timeline(batch)
+        order, is_last = find_fragments(batch).steps()
     except ShapeError:  # shuffled steps show nothing
         return mask, mask
-    steps, goes_on = mask.cpu()[timeline.order], ~timeline.last[:-1]
-    return steps[:-1][goes_on], steps[1:][goes_on]
+    steps, continues = mask.cpu()[order], ~is_last[:-1]
+    return steps[:-1][continues], steps[1:][continues]

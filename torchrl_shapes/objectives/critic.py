@@ -24,7 +24,7 @@ from .._compat import with_params
 from .._tensors import any_agent, join, keep, label, rows_differ, stacked, take
 from ..errors import ShapeError
 from ..shapes import Shape
-from ..time.fragments import Fragments
+from ..time import Fragments
 from ..values import is_free_to_read
 from . import networks
 from .masking import without_non_finite

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from .._tensors import any_agent, keep, label, spread, written
 from ..errors import ShapeError, ShapeWarning
-from ..time.fragments import Fragments, are_sequences, fragments_of
+from ..time import Fragments, are_sequences, find_fragments
 from ..values import name_rows
 from .networks import MEMORIES, memories, state_keys, stateless
 
@@ -127,7 +127,7 @@ def explain(error: Exception) -> None:
 
 def _breaks(data: TensorDictBase, found: list[TensorDictModuleBase]) -> Tensor:
     """Bool `[*batch]`: the step is real, and does not continue the one before it in its row."""
-    fragments = fragments_of(data, data.get("is_init").device, with_follows=True)
+    fragments = find_fragments(data, device=data.get("is_init").device, with_follows=True)
     if fragments.is_interleaved or (fragments.axis != data.ndim - 1 and data.shape[fragments.axis] > 1):
         raise ShapeError(
             "A recurrent module reads time along the last axis, but the steps of batch size "

@@ -7,11 +7,10 @@ from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator, Value
 
 from .. import _compat
 from .._compat import SHIFTED_VALID, MultiAgentGAE
-from .._tensors import dense, join, keep, label, spread
+from .._tensors import PADDING, any_agent, dense, join, keep, label, spread
 from ..errors import ShapeError
 from ..shapes import Shape, squeezed
-from ..time.evidence import DONE
-from ..time.fragments import Fragments, fragments_of, unordered
+from ..time import DONE, Fragments, find_fragments
 from . import critic, maths, networks
 from .align import conform
 from .critic import Params
@@ -49,14 +48,15 @@ class Steps:
         is_recurrent = critic.needs_order(estimator.value_network)
         is_recurrent |= isinstance(estimator, VTrace) and bool(networks.memories(estimator.actor_network))
         if not batch.numel() or not (shifted or is_recurrent or _looks_ahead(estimator)):
-            self.fragments = unordered(self.batch, device)
+            self.fragments = _unordered(self.batch, device)
             self.cuts = self.fragments.ends
             return
         # The estimator's own flag may mark a lost life, or never be set.
         has_own_flag = self.done_key[-1] != "done" and isinstance(self.batch.get(DONE, None), Tensor)
         time_dim = getattr(estimator, "time_dim", None) if time_dim is None else time_dim
-        self.fragments = fragments_of(
-            self.batch, device, time_dim, DONE if has_own_flag else self.done_key, is_recurrent
+        done_key = DONE if has_own_flag else self.done_key
+        self.fragments = find_fragments(
+            self.batch, time_dim, device=device, done_key=done_key, with_follows=is_recurrent
         )
         self.cuts = _cuts_within_episodes(self.fragments) if has_own_flag else self.fragments.ends
 
@@ -166,6 +166,13 @@ def _looks_ahead(estimator: ValueEstimatorBase) -> bool:
     if isinstance(estimator, GAE | TDLambdaEstimator):
         return bool((estimator.gamma * estimator.lmbda).any())
     return not isinstance(estimator, TD0Estimator)
+
+
+def _unordered(batch: TensorDictBase, device: torch.device) -> Fragments:
+    """For a result that depends on one step at a time, which may then come in any order."""
+    never, mask = torch.zeros(batch.batch_size, dtype=torch.bool, device=device), batch.get(PADDING, None)
+    valid = None if mask is None else any_agent(mask.bool(), tuple(batch.batch_size))
+    return Fragments(batch.ndim - 1, valid, never, never)
 
 
 def _cuts_within_episodes(fragments: Fragments) -> Tensor:

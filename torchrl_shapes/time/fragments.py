@@ -1,5 +1,6 @@
-"""The order of a batch's steps, in the form that value estimators and recurrent networks use."""
+"""The fragments of a batch: its unbroken runs of steps from one episode."""
 
+from collections.abc import Mapping
 from functools import reduce
 from math import prod
 from typing import NamedTuple, TypeVar
@@ -10,9 +11,11 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from .._tensors import PADDING, any_agent, lookup, take, to_device, to_host
+from ..shapes import Shape
 from ..values import may_check
-from .evidence import DONE, TRAJ_IDS
-from .timeline import Timeline, find_timeline
+from .candidate import Candidate
+from .search import choose_order
+from .step_info import DONE, TRAJ_IDS, Array, StepInfo
 
 # Where `to_sequences` took each step from. Every step holds it, so it survives shuffling and replay buffers.
 SOURCE = ("collector", "source")
@@ -30,8 +33,9 @@ class Fragments(NamedTuple):
         done: the episode ends here.
         ends: the fragment ends here.
         order: if trajectories take turns along `axis`, the flat index of the step that belongs in each place.
-        follows: a recurrent state may run on into this step from the one before it. None unless asked for.
-        is_interleaved: trajectories take turns at every step.
+        follows: a recurrent state may run on into this step from the one before it. Unlike a return, a
+            state runs through padding that holds real steps, such as a burn-in. None unless asked for.
+        is_interleaved: trajectories take turns at every step and do not just resume. Set with `follows`.
         is_on_device: all this was found without a host sync, which is worth keeping so.
     """
 
@@ -54,6 +58,15 @@ class Fragments(NamedTuple):
             return data
         return take(data, self.order.ndim, self.order.flatten().argsort().view(self.order.shape))
 
+    def steps(self) -> tuple[Tensor, Tensor]:
+        """The flat indices of the real steps, fragment by fragment, and whether each is the last of one."""
+        index = self.order
+        if index is None:
+            index = torch.arange(self.ends.numel(), device=self.ends.device).view(self.ends.shape)
+        index = index.movedim(self.axis, -1).flatten()
+        index = index if self.valid is None else index[self.valid.flatten()[index]]
+        return index, self.ends.flatten()[index]
+
     def is_last(self) -> Tensor:
         """Whether each place is the last along `axis`."""
         return _along(self.axis, self.ends) == self.ends.shape[self.axis] - 1
@@ -73,28 +86,39 @@ def are_sequences(batch: TensorDictBase) -> bool:
     return has_entries and batch.ndim > 1 and batch.names[-1] == "time"
 
 
-def unordered(batch: TensorDictBase, device: torch.device) -> Fragments:
-    """For a result that depends on one step at a time, which may then come in any order."""
-    never, mask = torch.zeros(batch.batch_size, dtype=torch.bool, device=device), batch.get(PADDING, None)
-    valid = None if mask is None else any_agent(mask.bool(), tuple(batch.batch_size))
-    return Fragments(batch.ndim - 1, valid, never, never)
-
-
-def fragments_of(
-    batch: TensorDictBase,
-    device: torch.device,
+def find_fragments(
+    batch: TensorDictBase | Mapping[str, object],
     time_dim: int | None = None,
+    *,
+    device: torch.device | None = None,
+    size: Shape = (),
+    traj_key: NestedKey = TRAJ_IDS,
     done_key: NestedKey = DONE,
     with_follows: bool = False,
+    warn: bool = True,
 ) -> Fragments:
-    """The fragments that `find_timeline` finds, on `device`. Two kinds of batch show them more cheaply."""
-    is_usual = time_dim in (None, -1, batch.ndim - 1) and done_key == DONE
-    if is_usual and are_sequences(batch) and not may_check(batch[DONE]):
-        return _of_sequences(batch)
-    found = None if with_follows or done_key != DONE else _as_collected(batch, time_dim)
+    """The fragments of a TensorDict, or of plain dicts with the leading dims `size`.
+
+    Args:
+        time_dim: The batch axis of time, if known.
+        device: Where the result is wanted, if that is where the batch is. Otherwise it is on the CPU.
+        done_key: A flag that ends an episode, besides `("next", "done")`.
+        warn: Give a `ShapeWarning` if the batch has two honest readings.
+
+    Raises:
+        ShapeError: Time runs along another axis than the declared one, or the steps are visibly shuffled.
+    """
+    found = None
+    if isinstance(batch, TensorDictBase):
+        size = tuple(batch.batch_size)
+        if (traj_key, done_key) == (TRAJ_IDS, DONE):  # two kinds of batch show their order more cheaply
+            is_usual = device is not None and time_dim in (None, -1, batch.ndim - 1)
+            if is_usual and are_sequences(batch) and not may_check(batch[DONE]):
+                return _of_sequences(batch)
+            found = None if with_follows else _as_collected(batch, time_dim)
     if found is None:
-        found = _of_timeline(find_timeline(batch, time_dim, done_key=done_key), with_follows)
-    if device.type == "cpu":
+        found = _searched(batch, size, time_dim, traj_key, done_key, with_follows, warn)
+    if device is None or device.type == "cpu":
         return found
     return Fragments._make([to_device(x, device) if isinstance(x, Tensor) else x for x in found])
 
@@ -142,20 +166,43 @@ def _as_collected(batch: TensorDictBase, time_dim: int | None) -> Fragments | No
     return Fragments(axis, real, torch.from_numpy(done.reshape(size)), torch.from_numpy(ends.reshape(size)))
 
 
-def _of_timeline(timeline: Timeline, with_follows: bool) -> Fragments:
-    found = Fragments(timeline.axis, timeline.valid, timeline.done, timeline.ends)
-    if timeline.time_dim is None and found.ends.ndim:
-        found = found._replace(order=_gathered(timeline))
+@torch.compiler.disable
+def _searched(
+    batch: object,
+    size: Shape,
+    time_dim: int | None,
+    traj_key: NestedKey,
+    done_key: NestedKey,
+    with_follows: bool,
+    warn: bool,
+) -> Fragments:
+    def tensor(fact: Array) -> Tensor:
+        return torch.from_numpy(fact.reshape(size))
+
+    names = batch.names if isinstance(batch, TensorDictBase) else []
+    info, named = StepInfo(batch, size, traj_key, done_key), names.index("time") if "time" in names else None
+    axis, in_place, chosen = choose_order(info, time_dim, named, warn=warn, with_follows=with_follows)
+    ends = chosen.in_batch(np.append(~chosen.joined, True)) & info.valid
+    found = Fragments(axis, None if info.valid.all() else tensor(info.valid), tensor(info.done), tensor(ends))
     if with_follows:
-        found = found._replace(follows=timeline.follows, is_interleaved=timeline.is_interleaved)
-    return found
+        follows = in_place.in_batch(np.append(False, in_place.carries_state))
+        found = found._replace(follows=tensor(follows))
+    if chosen is in_place:
+        return found
+    if with_follows:
+        apart = chosen.joined & ~chosen.arrange(follows)[1:]
+        is_interleaved = (apart[1:] & apart[:-1]).any() or (apart == chosen.joined).all()
+        found = found._replace(is_interleaved=bool(is_interleaved))
+    return found._replace(order=_within_rows(chosen, axis))
 
 
-def _gathered(timeline: Timeline) -> Tensor:
-    """Steps are gathered within their own row, so the batch keeps its shape. Padding goes last."""
-    size = timeline.done.shape
-    order = torch.arange(size.numel(), device="cpu").view(size).movedim(timeline.axis, -1)
-    if timeline.valid is None:
-        return timeline.order.view(order.shape).movedim(-1, timeline.axis)
-    is_padding, places = (~timeline.valid).movedim(timeline.axis, -1).sort(stable=True, dim=-1)
-    return order.gather(-1, places).masked_scatter(~is_padding, timeline.order).movedim(-1, timeline.axis)
+def _within_rows(gathered: Candidate, axis: int) -> Tensor:
+    """Steps are gathered within their own row, so a critic gets the batch's shape. Padding goes last."""
+    assert gathered.order is not None
+    info = gathered.info
+    order = np.moveaxis(np.arange(info.rows).reshape(info.size), axis, -1)
+    is_padding = ~info.valid[order]
+    if is_padding.any():
+        order = np.take_along_axis(order, is_padding.argsort(-1, kind="stable"), -1)
+    order[info.valid[order]] = gathered.order
+    return torch.from_numpy(order).movedim(-1, axis)

@@ -11,11 +11,10 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from .._tensors import as_tensor, leading_dims, leaves, lookup, take_rows
+from .._tensors import PADDING, as_tensor, leading_dims, leaves, lookup, take_rows
 from ..errors import ShapeError
-from .evidence import DONE, MASK, TRAJ_IDS
-from .fragments import SOURCE
-from .timeline import find_timeline
+from .fragments import SOURCE, find_fragments
+from .step_info import DONE, TRAJ_IDS
 
 Batch = TypeVar("Batch")
 
@@ -64,22 +63,22 @@ def to_sequences(
     if length < 1:
         raise ShapeError(f"length={length} leaves no room for a step.", fix="Pass 1 or more.")
     size = _batch_size(batch, traj_key, done_key)
-    timeline = find_timeline(batch, time_dim, size=size, traj_key=traj_key, done_key=done_key)
+    steps, is_last = find_fragments(batch, time_dim, size=size, traj_key=traj_key, done_key=done_key).steps()
 
-    step = torch.arange(len(timeline.order), device="cpu")
-    fragment_start = torch.where(timeline.last.roll(1), step, 0).cummax(0).values
+    step = torch.arange(len(steps), device="cpu")
+    fragment_start = torch.where(is_last.roll(1), step, 0).cummax(0).values
     column = (step - fragment_start) % length
     is_first = column == 0
     index = step.new_full((int(is_first.sum()), length), -1)
-    index[is_first.cumsum(0) - 1, column] = timeline.order
+    index[is_first.cumsum(0) - 1, column] = steps
 
     sequences = take_rows(batch, len(size), index)
     names = batch.names if isinstance(batch, TensorDictBase) else []
     named = names.index("time") if "time" in names else -1
     index = index.to(_device(batch))
-    mask = lookup(sequences, MASK)
+    mask = lookup(sequences, PADDING)
     if mask is None or math.prod(mask.shape[2:]) == 1:  # One for each agent stays: its padding is 0 already.
-        _put(sequences, MASK, index >= 0)
+        _put(sequences, PADDING, index >= 0)
     _put(sequences, (*SOURCE, "index"), index)
     _put(sequences, (*SOURCE, "size"), index.new_tensor(size).repeat(*index.shape, 1))
     _put(sequences, (*SOURCE, "time_dim"), torch.full_like(index, named))
@@ -160,12 +159,12 @@ def initial_state(sequences: Any, key: NestedKey) -> Any:
         >>> initial_state(to_sequences(batch, 3), "state").shape
         torch.Size([2, 16])
     """
-    state, mask = lookup(sequences, key), lookup(sequences, MASK)
+    state, mask = lookup(sequences, key), lookup(sequences, PADDING)
     if state is None:
         raise ShapeError(f"{key!r} is missing.", fix="Store the state at every step, before to_sequences.")
     if mask is None or state.ndim < 3 or state.shape[:2] != mask.shape[:2]:
         raise ShapeError(
-            f"{key!r} {list(state.shape)} is not [sequences, length, ..., hidden] beside a {MASK} of "
+            f"{key!r} {list(state.shape)} is not [sequences, length, ..., hidden] beside a {PADDING} of "
             "[sequences, length].",
             fix="Pass the result of to_sequences.",
             entry=key,

@@ -10,8 +10,8 @@ from tensordict import TensorDictBase
 
 from .._tensors import leading_dims, leaves, lookup, take_rows
 from ..errors import ShapeError
-from .evidence import DONE
-from .timeline import find_timeline
+from .fragments import find_fragments
+from .step_info import DONE
 
 Batch = TypeVar("Batch")
 
@@ -100,11 +100,11 @@ def from_time_major(batch: Batch, length: int | None = None) -> Batch | tuple[Ba
 
 def _refuse_other_fragments(batch: Any, rows: int, length: int) -> None:
     """A column that runs on into another trajectory would bootstrap from it."""
-    timeline = find_timeline(batch, size=(rows,), warn=False)  # `length` says where fragments end.
-    order, linked = timeline.order, ~timeline.last[:-1]
+    fragments = find_fragments(batch, size=(rows,), with_follows=True, warn=False)  # `length` settles it
+    order, is_last = fragments.steps()
     # A trajectory may resume in a later fragment, as in consecutive batches of a collector.
-    jumps = linked & (order.diff() != 1)
-    if timeline.is_interleaved and (jumps & (order[:-1] % length != length - 1)).any():
+    jumps = ~is_last[:-1] & (order.diff() != 1)
+    if fragments.is_interleaved and (jumps & (order[:-1] % length != length - 1)).any():
         raise ShapeError(
             f"The {rows} rows interleave several trajectories, by their ids.",
             fix=f"If the environments take turns, batch.reshape({length}, -1) is already time-major. "
@@ -112,7 +112,7 @@ def _refuse_other_fragments(batch: Any, rows: int, length: int) -> None:
         )
     ends = torch.cat([jumps, jumps.new_zeros(1)])[: len(order)]
     if lookup(batch, DONE) is not None:  # Without it, any break may be the end of an episode.
-        ends |= timeline.last & ~timeline.done[order]
+        ends |= is_last & ~fragments.done[order]
     cuts = (order[ends] + 1).sort().values
     cuts = cuts[torch.isin(cuts, order)]  # Padding starts nothing.
     if len(inside := cuts[cuts % length != 0]):

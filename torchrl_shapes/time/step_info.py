@@ -22,7 +22,6 @@ from .._tensors import PADDING, as_tensor, lookup, rows_differ, rows_with, to_de
 from ..shapes import Shape, squeezed
 
 TRAJ_IDS = ("collector", "traj_ids")
-MASK = PADDING
 DONE = ("next", "done")
 
 Array = NDArray[Any]
@@ -79,7 +78,7 @@ class Carried(NamedTuple):
         return now, after.masked_fill(every, math.nan), ended, (some & ~every).any()
 
 
-class Evidence:
+class StepInfo:
     """The facts about each step of `data`: a TensorDict or plain dicts with leading dims `size`.
 
     Attributes:
@@ -96,11 +95,11 @@ class Evidence:
         traj_key: NestedKey = TRAJ_IDS,
         done_key: NestedKey = DONE,
     ) -> None:
-        self._data, self._ndim, self.rows = data, len(size), math.prod(size)
+        self._data, self.size, self._ndim, self.rows = data, size, len(size), math.prod(size)
         # MultiStep's next entries lie several steps ahead.
         is_one_step = lookup(data, "steps_to_next_obs") is None
         named = [("next", *key) for key in _keys(lookup(data, "next")) if key[-1] in _FLAG_NAMES]
-        keys = [*named, done_key, traj_key, MASK, "is_init", "step_count", ("next", "step_count")]
+        keys = [*named, done_key, traj_key, PADDING, "is_init", "step_count", ("next", "step_count")]
         facts = {key: self._tensor(key) for key in keys}
         self._facts, self.observations = _fetched(facts, list(self._observations()) if is_one_step else [])
         flags = {key[1:]: columns for key in named if (columns := self._columns(key)) is not None}
@@ -116,7 +115,7 @@ class Evidence:
         if done_key != DONE and (own := self._columns(done_key)) is not None:
             self.done = _every(own) | ends.get(("done",), never)
 
-        mask, is_init = self._columns(MASK), self._columns("is_init")
+        mask, is_init = self._columns(PADDING), self._columns("is_init")
         self.valid = ~never if mask is None else _some(mask)
         self.is_init = None if is_init is None else _every(is_init)
         self.ids = self._first_column(traj_key)
@@ -127,7 +126,7 @@ class Evidence:
 
     @cached_property
     def count_runs(self) -> bool:
-        """Whether "step_count" counts these steps. One that never goes on says nothing about their order."""
+        """Whether "step_count" counts these steps. One that never goes up says nothing of their order."""
         if self.count is None or not len(count := self.count[self.valid]) or count.min() == count.max():
             return False
         return self.next_count is not None or bool(np.isin(count + 1, count).any())

@@ -1,8 +1,8 @@
 """What to tell the user about two steps that have two honest readings."""
 
-from .evidence import DONE
+from .step_info import DONE
 
-# For each doubt: what was found, and how to choose the reading in which the steps belong together.
+# For each: what was found, and how to choose the reading in which the steps belong together.
 EDITED = (
     "the first's next observation is not the second's observation. Either one was edited, or two "
     "rollouts meet.",
@@ -31,6 +31,6 @@ BLANK = (
 _APART = f"If the steps are not consecutive, set {DONE} at the first."
 
 
-def describe(doubt: tuple[str, str], is_joined: bool) -> str:
+def describe(ambiguity: tuple[str, str], is_joined: bool) -> str:
     choice = "We join them, as TorchRL does" if is_joined else "We cut between them"
-    return f"{doubt[0]} {choice}. {doubt[1]} {_APART}"
+    return f"{ambiguity[0]} {choice}. {ambiguity[1]} {_APART}"

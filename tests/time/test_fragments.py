@@ -11,7 +11,7 @@ from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, T
 
 from torchrl_shapes.demo import COLLECTOR_OPTIONS
 from torchrl_shapes.errors import ShapeError, ShapeWarning
-from torchrl_shapes.time.timeline import find_timeline
+from torchrl_shapes.time import find_fragments
 
 from ..episodes import EVIDENCE, IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
 
@@ -20,9 +20,15 @@ WITHOUT_IDS = [("counts",), ("observation",), ("counts", "is_init", "observation
 
 
 def fragments(batch, **kwargs):
-    timeline = find_timeline(batch, **kwargs)
-    serials = batch["serial"].flatten()[timeline.order]
-    return sorted(part.tolist() for part in serials.tensor_split(timeline.last.nonzero()[:-1, 0] + 1))
+    order, is_last = find_fragments(batch, **kwargs).steps()
+    serials = batch["serial"].flatten()[order]
+    return sorted(part.tolist() for part in serials.tensor_split(is_last.nonzero()[:-1, 0] + 1))
+
+
+def time_dim(batch):
+    """None if the steps had to be gathered by id."""
+    found = find_fragments(batch)
+    return found.axis if found.order is None else None
 
 
 def cut_on_observations_alone(expected=True):
@@ -69,33 +75,34 @@ def test_time_between_two_other_axes(keep):
     rollout = four_fragments(keep)
     batch = rollout.reshape(2, 2, 22).transpose(1, 2)
     assert fragments(batch) == true_fragments(rollout)
-    assert find_timeline(batch).time_dim == 1
+    assert time_dim(batch) == 1
 
 
 def test_an_agent_axis_is_not_taken_for_time():
     batch = four_fragments().unsqueeze(-1).expand(4, 22, 3)
-    assert find_timeline(batch).time_dim == 1
+    assert time_dim(batch) == 1
 
 
 def test_time_dim_is_given_unless_steps_are_gathered():
     rollout = four_fragments()
-    found = [find_timeline(LAYOUTS[name](rollout)).time_dim for name in list(LAYOUTS)[:4]]
+    found = [time_dim(LAYOUTS[name](rollout)) for name in list(LAYOUTS)[:4]]
     assert found == [1, 0, 0, None]
-    assert find_timeline(rollout.set(MASK, rollout["serial"] != 87)).time_dim == 1
+    assert time_dim(rollout.set(MASK, rollout["serial"] != 87)) == 1
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (3, 3), (4, 1), (5,)])
 def test_without_evidence_time_is_the_last_axis(shape):
     batch = TensorDict({"observation": torch.randn(*shape, 2)}, shape)
     batch["next", "observation"] = torch.randn(*shape, 2)
-    timeline = find_timeline(batch)
-    assert timeline.time_dim == len(shape) - 1
-    assert timeline.last.tolist() == [(i + 1) % shape[-1] == 0 for i in range(batch.numel())]
+    assert time_dim(batch) == len(shape) - 1
+    assert find_fragments(batch).steps()[1].tolist() == [
+        (i + 1) % shape[-1] == 0 for i in range(batch.numel())
+    ]
 
 
 @pytest.mark.parametrize("keep", [("is_init",), ("counts",), ("ids",)])
 def test_one_step_from_each_environment_is_not_joined(keep):
-    assert find_timeline(make_rollout([[0]] * 4, [3, 9, 2, 7], keep)).last.all()
+    assert find_fragments(make_rollout([[0]] * 4, [3, 9, 2, 7], keep)).ends.all()
 
 
 def test_one_step_episodes_do_not_hide_the_axis():
@@ -113,16 +120,16 @@ def test_a_declared_axis_is_used():
 def test_conflicts_are_refused():
     batch = four_fragments().transpose(0, 1)
     with pytest.raises(ShapeError, match=r"(?s)\[22, 4\].*traj_ids.*along axis 0.*time_dim=0"):
-        find_timeline(batch, time_dim=-1)
+        find_fragments(batch, time_dim=-1)
     with pytest.raises(ShapeError, match="time runs along axis 0"):
-        find_timeline(batch.transpose(0, 1).reshape(88, 1), time_dim=1)
+        find_fragments(batch.transpose(0, 1).reshape(88, 1), time_dim=1)
     with pytest.raises(ShapeError, match=r"time_dim=2 is not an axis of batch size \[22, 4\]"):
-        find_timeline(batch, time_dim=2)
+        find_fragments(batch, time_dim=2)
     batch.names = [None, "time"]
     with pytest.raises(ShapeError, match=r'axis 1 is named "time".*along axis 0'):
-        find_timeline(batch)
+        find_fragments(batch)
     with pytest.raises(ShapeError, match=r'time_dim=0, but axis 1 .* is named "time"'):
-        find_timeline(batch, time_dim=0)
+        find_fragments(batch, time_dim=0)
 
 
 @pytest.mark.parametrize("keep", [*WITH_IDS, *WITHOUT_IDS, ("is_init",)])
@@ -130,7 +137,7 @@ def test_conflicts_are_refused():
 def test_shuffled_steps_are_refused(keep, seed):
     rollout = four_fragments(keep)
     with pytest.raises(ShapeError, match=r"(?s)shuffled.*shuffle afterwards"):
-        find_timeline(rollout.reshape(-1)[permutation(88, seed)])
+        find_fragments(rollout.reshape(-1)[permutation(88, seed)])
 
 
 @pytest.mark.parametrize("keep", [("ids", "counts"), ("ids", "observation"), *WITHOUT_IDS])
@@ -146,7 +153,7 @@ def test_other_kinds_of_disorder_are_refused(keep):
         rollout[:, torch.arange(21, -1, -1)],
     ):
         with pytest.raises(ShapeError, match="shuffled"):
-            find_timeline(batch)
+            find_fragments(batch)
 
 
 @pytest.mark.parametrize("envs", [2, 4])
@@ -154,7 +161,7 @@ def test_other_kinds_of_disorder_are_refused(keep):
 def test_interleaved_steps_without_ids_are_refused(keep, envs):
     batch = LAYOUTS["interleaved"](make_rollout(torch.zeros(envs, 9), keep=keep))
     with pytest.raises(ShapeError, match=r"interleaved, keep .*traj_ids"):
-        find_timeline(batch)
+        find_fragments(batch)
 
 
 @pytest.mark.parametrize("keep", [(), *WITH_IDS, *WITHOUT_IDS])
@@ -197,7 +204,7 @@ def test_workers_whose_ids_and_counts_line_up_get_a_warning(first_counts):
     rollout[IDS] = torch.zeros_like(rollout[IDS])
     assert fragments(rollout) == true_fragments(rollout)
     with pytest.warns(ShapeWarning, match=r"Steps \[3\] and \[4\].*two rollouts meet"):
-        find_timeline(rollout.reshape(-1))
+        find_fragments(rollout.reshape(-1))
 
 
 @pytest.mark.parametrize("edited", [[5], [5, 9, 10]])
@@ -234,8 +241,8 @@ def test_ids_and_counts_outrank_n_step_observations():
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,)])
 def test_degenerate_batches(shape):
-    timeline = find_timeline(TensorDict({IDS: torch.zeros(shape, dtype=torch.int64)}, shape))
-    assert timeline.last.tolist() == [True] * torch.Size(shape).numel()
+    _, is_last = find_fragments(TensorDict({IDS: torch.zeros(shape, dtype=torch.int64)}, shape)).steps()
+    assert is_last.tolist() == [True] * torch.Size(shape).numel()
 
 
 @pytest.fixture(scope="module")
@@ -257,7 +264,7 @@ def test_collector_output(collected, dropped):
     for layout in LAYOUTS.values():
         assert fragments(layout(batch)) == true_fragments(collected)
     with pytest.raises(ShapeError, match="shuffled"):
-        find_timeline(batch[:, permutation(22)])  # It keeps the name "time".
+        find_fragments(batch[:, permutation(22)])  # It keeps the name "time".
 
 
 @pytest.mark.parametrize("buffer_class", [ReplayBuffer, TensorDictReplayBuffer])
@@ -280,9 +287,9 @@ def test_overlapping_slices_join_only_true_successors(collected, buffer_class, d
 
 def test_multi_step_data_is_in_order():
     batch = next(iter(Collector(GymEnv("CartPole-v1"), frames_per_batch=64, postproc=MultiStep(0.9, 3))))
-    timeline = find_timeline(batch)
-    assert timeline.order.tolist() == list(range(64))
-    assert timeline.last[:-1].equal(batch["next", "done"][:-1, 0])
+    order, is_last = find_fragments(batch).steps()
+    assert order.tolist() == list(range(64))
+    assert is_last[:-1].equal(batch["next", "done"][:-1, 0])
 
 
 def test_episodes_of_one_step_do_not_make_another_axis_time():
@@ -294,4 +301,4 @@ def test_episodes_of_one_step_do_not_make_another_axis_time():
         collector={"mask": real},
         batch_size=[3, 2],
     )
-    assert find_timeline(batch).axis == 1
+    assert find_fragments(batch).axis == 1
