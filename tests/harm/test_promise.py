@@ -57,10 +57,8 @@ def has_count(setup):
     return any(name.startswith("count") for name in setup.transforms) and "count of zeros" not in setup.edits
 
 
-def names_time(setup):
-    return (
-        "no names" not in setup.edits and setup.source != "slices" and setup.layout in ("rows", "time-major")
-    )
+def names_time(setup, rows):
+    return "time" in rows.names and setup.layout in ("rows", "time-major")
 
 
 def has_consecutive_steps(rows):
@@ -70,15 +68,32 @@ def has_consecutive_steps(rows):
 
 def edited_observation(setup, rows, ours):
     """It looks like the place where two rollouts meet, or like a shuffle."""
-    is_vouched_for = has_lasting_ids(setup) and (has_count(setup) if ours == REFUSED else names_time(setup))
+    is_vouched_for = has_lasting_ids(setup) and (
+        has_count(setup) if ours == REFUSED else names_time(setup, rows)
+    )
     return "one observation" in setup.edits and not is_vouched_for
 
 
-def skipped_step_without_ids(setup, rows, ours):
-    """It repeats the count and "is_init", as a step of another environment might."""
-    has_marks = has_count(setup) or "is_init" in setup.transforms
-    is_shown_by_next = has_count(setup) and "compact_obs" not in setup.collector
-    return setup.skips and "no ids" in setup.edits and has_marks and not is_shown_by_next
+def repeats_a_mark(setup, rows):
+    """A skipped step repeats the count or "is_init", and no next count shows that it was skipped."""
+    is_shown = ("next", "step_count") in rows.keys(True) and len(rows["step_count"].unique()) > 1
+    return setup.skips and (has_count(setup) or "is_init" in setup.transforms) and not is_shown
+
+
+def skipped_step(setup, rows, ours):
+    """Without ids, it looks like a step of another environment."""
+    return repeats_a_mark(setup, rows) and not has_lasting_ids(setup)
+
+
+def drops_a_flag(setup):
+    """SliceSampler overwrites the flag that made the collector change its ids."""
+    renews_ids = "count to 4, never done" in setup.transforms and "no ids" not in setup.edits
+    return setup.source == "slices" and renews_ids
+
+
+def dropped_flag(setup, rows, ours):
+    """The new id looks like a new trajectory."""
+    return ours == WARNED and drops_a_flag(setup)
 
 
 def minibatch(setup, rows, ours):
@@ -91,18 +106,18 @@ def hidden_order(setup, rows, ours):
     has_observations = "compact_obs" not in setup.collector and "noise" not in setup.edits
     are_unique = setup.kind not in ("serial, few states", "turns") and not setup.skips
     shows_order = has_observations and are_unique and has_consecutive_steps(rows)
-    is_named = names_time(setup) and setup.layout == "time-major"
+    is_named = names_time(setup, rows) and setup.layout == "time-major"
     return setup.layout != "rows" and not (is_named or has_lasting_ids(setup) or shows_order)
 
 
 def hidden_axis(setup, rows, ours):
     """No step continues another, so only a name could show the axis along which the critic mixes."""
-    is_unnamed = setup.layout == "time-major" and not names_time(setup)
+    is_unnamed = setup.layout == "time-major" and not names_time(setup, rows)
     return is_unnamed and "mixing" in setup.critic and not has_consecutive_steps(rows)
 
 
 # Where plain TorchRL is right, and we warn and are wrong, or refuse. We may never be silently wrong there.
-HARM = (edited_observation, skipped_step_without_ids)
+HARM = (edited_observation, skipped_step, dropped_flag)
 # Where we are silently wrong, and plain TorchRL is wrong too.
 UNDETECTED = (minibatch, hidden_axis, hidden_order)
 
@@ -115,17 +130,15 @@ def stated_limit(setup, rows, is_plain_right, ours):
     return next((kind.__name__.replace("_", " ") for kind in kinds if kind(setup, rows, ours)), None)
 
 
-def may_complain(setup, ours):
+def may_complain(setup, rows, ours):
     """A batch as TorchRL made it gets no warning and no error, whatever our numbers are."""
     if setup.edits or setup.layout == "interleaved" or setup.source == "minibatch":
         return True
-    # SliceSampler overwrites the flag that made the collector change its ids.
-    drops_a_flag = setup.source == "slices" and "count to 4, never done" in setup.transforms
     # A dead agent renews the ids within a slice, and one that is drawn twice repeats them across slices.
     has_two_axes = setup.source == "slices" and setup.group and "compact_obs" in setup.collector
-    # Slices have no dim named "time", so a count that stands still may come from two that overlap.
-    may_overlap = setup.source == "slices" and setup.skips and "compact_obs" in setup.collector
-    return ours != REFUSED and (drops_a_flag or has_two_axes or may_overlap or setup.layout != "rows")
+    is_vouched_for = has_lasting_ids(setup) and names_time(setup, rows)
+    is_unclear = drops_a_flag(setup) or has_two_axes or (repeats_a_mark(setup, rows) and not is_vouched_for)
+    return skipped_step(setup, rows, ours) or (ours != REFUSED and (is_unclear or setup.layout != "rows"))
 
 
 def judge(setup):
@@ -148,7 +161,7 @@ def judge(setup):
         ours = RIGHT if is_close(found, expected) else WARNED if has_warned else SILENT
 
     if has_warned or ours == REFUSED:
-        assert may_complain(setup, ours), setup
+        assert may_complain(setup, rows, ours), setup
     if ours == RIGHT and is_plain_right and setup.estimator is not VTrace:
         assert is_close(found, plain), setup
     is_in_order = setup.layout in ("rows", "flat") and not hidden_order(setup, rows, ours)
