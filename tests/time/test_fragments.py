@@ -31,8 +31,8 @@ def time_dim(batch):
     return found.axis if found.order is None else None
 
 
-def cut_on_observations_alone(expected=True):
-    """An edited observation would look the same, so there is a warning."""
+def cut_with_a_warning(expected=True):
+    """An edited observation or a skipped step would look the same."""
     return pytest.warns(ShapeWarning, match="two readings.*We cut") if expected else nullcontext()
 
 
@@ -60,7 +60,8 @@ def test_environments_may_be_merged_in_any_order(data):
 @pytest.mark.parametrize("layout", ["env-major", "flat", "time-major", "column", "size-1 axes"])
 def test_counts_or_observations_stand_in_for_ids(layout, keep):
     rollout = four_fragments(keep)
-    with cut_on_observations_alone(keep == ("observation",) and layout in ("flat", "column")):
+    # Where two of the rows meet, the count stands still, as it would after a skipped step.
+    with cut_with_a_warning(len(keep) == 1 and layout in ("flat", "column")):
         assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
 
 
@@ -193,7 +194,7 @@ def test_stray_axes_on_the_evidence_change_nothing():
 def test_workers_may_use_the_same_ids(layout, keep):
     rollout = four_fragments(keep)
     rollout[IDS] = rollout[IDS] - rollout[IDS][:, :1]
-    with cut_on_observations_alone(keep == ("ids", "observation") and layout == "flat"):
+    with cut_with_a_warning(keep == ("ids", "observation") and layout == "flat"):
         assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
 
 
@@ -223,13 +224,13 @@ def test_observations_under_other_names_part_workers(key):
     rollout[IDS] = rollout[IDS] - rollout[IDS][:, :1]
     for data in rollout, rollout["next"]:
         data[key] = data.pop("observation")
-    with cut_on_observations_alone():
+    with cut_with_a_warning():
         assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
 
 
 def test_an_episode_may_start_at_the_last_step_of_a_flattened_row():
     rollout = make_rollout([[0, 0, 1, 0], [0, 0, 0, 0]], keep=["observation"])
-    with cut_on_observations_alone():
+    with cut_with_a_warning():
         assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
 
 
@@ -276,7 +277,7 @@ def test_overlapping_slices_join_only_true_successors(collected, buffer_class, d
     buffer.extend(collected.reshape(-1).exclude(*dropped))
     sample = buffer.sample()
     for batch in (sample, sample.reshape(30, 4), sample.reshape(30, 4).transpose(0, 1)):
-        with cut_on_observations_alone(bool(dropped) and buffer_class is ReplayBuffer and batch.ndim == 1):
+        with cut_with_a_warning(bool(dropped) and buffer_class is ReplayBuffer and batch.ndim == 1):
             found = fragments(batch)
         assert sum(map(len, found)) == 120
         for fragment in found:
