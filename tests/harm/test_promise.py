@@ -10,13 +10,14 @@ import torch
 from torch.testing import assert_close
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import ClipPPOLoss
-from torchrl.objectives.value import VTrace
+from torchrl.objectives.value import GAE, VTrace
 
 from torchrl_shapes import ShapeError, ShapeWarning, wrap
 
+from ..versions import since
 from .by_hand import by_hand
 from .outcomes import REFUSED, RIGHT, SILENT, WARNED, Outcome, Tally
-from .setups import LAYOUTS, MASK, draw, draw_base
+from .setups import LAYOUTS, MASK, SetUp, draw, draw_base
 
 KEYS = ("advantage", "value_target")
 
@@ -212,3 +213,40 @@ def test_wrapped_estimators_and_losses_do_no_harm():
 def test_set_ups_that_are_easy_to_misread(seed):
     outcome = judge(draw_base(seed))
     assert not outcome.fails, outcome
+
+
+def time_major(seed, transforms, source, edits):
+    """Steps on a frozen lake, with no next observations and a critic that mixes along time."""
+    options = {"gamma": 1.0, "shifted": True, "lmbda": 0.8, "vectorized": True}
+    drawn = "serial, few states", transforms, ["compact_obs"], source, "time-major", edits
+    return SetUp(seed, *drawn, "mixing", GAE, options)
+
+
+@since(0, 14, why="compact_obs")
+def test_unnamed_time_major_pieces_of_one_episode():
+    edits = ["no names", "count of zeros", "one observation"]
+    assert judge(time_major(7000977, ["is_init"], "sequences", edits)).ours == RIGHT
+
+
+@since(0, 14, why="compact_obs")
+def test_only_a_name_shows_the_axis_if_no_step_continues_another():
+    assert judge(time_major(7001007, ["count"], "collector", ["no names"]))[:3] == (
+        False,
+        SILENT,
+        "hidden axis",
+    )
+    assert judge(time_major(7001007, ["count"], "collector", [])).ours == RIGHT
+
+
+def test_a_warning_excuses_no_harm_outside_the_limits(monkeypatch):
+    def spoil(setup, batch, estimate=estimate):
+        found, _ = estimate(setup, batch)
+        return found.set("advantage", found["advantage"] + 1), True
+
+    options = {"gamma": 0.9, "lmbda": 0.8, "shifted": False}
+    drawn = "single", ["count"], [], "collector", "flat", [], "row-wise", GAE, options
+    assert judge(SetUp(0, *drawn))[:2] == (True, RIGHT)
+    monkeypatch.setitem(globals(), "estimate", spoil)
+    tally = Tally(lambda seed: judge(SetUp(seed, *drawn)), [0])
+    assert tally.share_of_harm == 1
+    assert "seed 0 fails: warned and wrong, and plain is right" in str(tally)

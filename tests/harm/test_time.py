@@ -1,5 +1,7 @@
 """Batches whose order of steps plain TorchRL reads rightly, though their entries might suggest otherwise."""
 
+import itertools
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -7,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.testing import assert_close
 from torchrl.collectors import Collector
-from torchrl.envs import SerialEnv, StepCounter
+from torchrl.envs import ConditionalSkip, InitTracker, SerialEnv, StepCounter
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import ShapeError, ShapeWarning, to_sequences, wrap
@@ -98,6 +100,64 @@ def test_a_count_that_stalls_with_nothing_to_confirm_the_order():
     with pytest.warns(ShapeWarning, match="does not go on, here or anywhere"):
         assert returns(batch) == TO_THE_END
     assert returns(batch.exclude("step_count")) == TO_THE_END
+
+
+def with_skipped_steps(transforms, skipped):
+    """One episode of eight steps as `compact_obs` stores it, with no next observations or counts."""
+    env, calls = gym("MountainCar-v0", 50), itertools.count()
+    for make in transforms:
+        env = env.append_transform(make())
+    env = env.append_transform(ConditionalSkip(lambda _: torch.tensor(next(calls) in skipped)))
+    env.set_seed(0)
+    return next(iter(Collector(env, frames_per_batch=8, compact_obs=True, **COLLECTOR_OPTIONS)))
+
+
+@since(0, 14, why="compact_obs")
+@pytest.mark.parametrize(
+    ("transforms", "skipped"),
+    [
+        ([StepCounter], [3]),
+        ([StepCounter], [3, 4]),
+        ([InitTracker], [0]),
+        ([StepCounter, InitTracker], [0, 1, 5]),
+    ],
+)
+def test_skipped_steps(transforms, skipped):
+    batch = with_skipped_steps(transforms, skipped)
+    critic = TensorDictModule(nn.Linear(2, 1), ["observation"], ["state_value"])
+    plain, gae = (GAE(gamma=0.9, lmbda=0.9, value_network=critic, shifted=True) for _ in range(2))
+    assert_close(wrap(gae)(batch.clone())["advantage"], plain(batch.clone())["advantage"])
+    assert to_sequences(batch, 8).shape == (1, 8)
+
+    batch.names = None
+    with pytest.warns(ShapeWarning, match='step was skipped.*We join them.*name the dim "time"'):
+        assert returns(batch) == TO_THE_END
+    assert returns(batch.refine_names("time")) == TO_THE_END
+
+
+@since(0, 14, why="compact_obs")
+def test_a_skipped_step_without_ids_looks_like_two_rollouts():
+    with pytest.warns(ShapeWarning, match="step was skipped.*We cut.*keep the collector's ids"):
+        assert returns(with_skipped_steps([StepCounter], [3]).exclude(IDS)) == [4, 3, 2, 1] * 2
+
+
+def test_a_step_that_is_drawn_twice_is_not_a_skipped_one():
+    batch = collect(gym("MountainCar-v0", 50).append_transform(StepCounter()), 8)
+    assert returns(batch[[0, 1, 2, 2, 3]].exclude("observation")) == [3, 2, 1, 2, 1]
+
+
+def test_a_minibatch_of_a_large_buffer_is_not_seen_to_be_shuffled():
+    batch = collect(gym("MountainCar-v0", 50).append_transform(StepCounter()), 40)[[30, 3, 17, 9]]
+    assert returns(batch) == [1] * 4
+    assert returns(batch.exclude("step_count")) == [4, 3, 2, 1]  # as in plain TorchRL
+
+
+def test_a_critic_gets_the_batchs_axes_when_steps_are_gathered():
+    rows = collect(SerialEnv(2, lambda: gym("CartPole-v1", 50).append_transform(StepCounter())), 12)
+    batch = rows.reshape(2, 2, 3).permute(1, 2, 0).reshape(2, 6)  # in each row, two environments take turns
+    critic = TensorDictModule(lambda x: x[:, :, :1] * 0, ["observation"], ["state_value"])
+    found = wrap(GAE(gamma=1.0, lmbda=1.0, value_network=critic, shifted=True))(batch)
+    assert found["advantage"][..., 0].tolist() == [[3, 3, 2, 2, 1, 1]] * 2
 
 
 def test_is_init_inside_an_episode():

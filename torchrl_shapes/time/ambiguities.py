@@ -14,9 +14,9 @@ FLAGS_DROPPED = (
     'If a flag was dropped, keep it in "next", or leave the ids out.',
 )
 COUNT_STALLS = (
-    '"step_count" does not go on, here or anywhere. Either it does not count these steps, or no step follows '
-    "another.",
-    "If it does not count them, leave it out.",
+    '"step_count" does not go on, here or anywhere, or "is_init" is set twice. Either a step was skipped, '
+    "the count is a placeholder, or the second does not follow the first.",
+    'If a step was skipped, keep the collector\'s ids and name the dim "time". Leave a placeholder out.',
 )
 PLACEHOLDERS = (
     'the observation changes, but "next" only repeats each step\'s own. Either those are placeholders, or '

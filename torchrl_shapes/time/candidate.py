@@ -46,14 +46,16 @@ class Candidate:
         # Users also set "is_init" inside an episode, to cut a recurrent network's gradient.
         restarts = restarts & ~count_continues & ~(same_id & matches)
 
-        by_bookkeeping = new_id | count_jumps | restarts
+        by_bookkeeping, has_rows = new_id | count_jumps | restarts, not neighbours.all()
         only_id = self.open & matches & new_id & ~count_jumps & ~restarts
-        proven = same_id & count_continues
+        # A skipped step repeats the count and "is_init". So, far more rarely, do two slices that overlap.
+        self._repeats = self.open & (count_jumps | restarts) & self._stands_still() & ~(new_id | differs)
+        proven = same_id & (count_continues | self._repeats)
         if (self.open & matches & by_bookkeeping).any() and info.observations_are_unique:
             proven |= matches  # it cannot be chance, as it can among few states
         elif only_id.any():
             # Dropped flags explain ids that change at every step, or in rows that were not flattened.
-            proven |= only_id & (_beside(only_id) | (count_continues & (not neighbours.all())))
+            proven |= only_id & (_beside(only_id) | (count_continues & has_rows))
 
         self.broken = neighbours & (by_bookkeeping | differs) & ~proven
         self.linked = neighbours & (same_id | count_continues | matches) & ~self.broken
@@ -65,12 +67,8 @@ class Candidate:
         self.ids_differ = self._never if info.ids is None else ~same_id
         self._observation_only = differs & ~by_bookkeeping & ~(proven & named)
         # In a flat batch, a count alone often continues by chance where two rows meet.
-        by_count = (
-            self.open & count_continues & ~restarts & (not self.observations_tell and not neighbours.all())
-        )
-        self._id_only = new_id & (
-            self.joined | (only_id & (count_continues | (not neighbours.all()))) | by_count
-        )
+        by_count = self.open & count_continues & (has_rows and not self.observations_tell)
+        self._id_only = new_id & (self.joined | (only_id & (count_continues | has_rows)) | by_count)
         self._collected, self._matches, self._restarts = collected, matches, restarts
 
     def arrange(self, fact: Array) -> Array:
@@ -111,6 +109,16 @@ class Candidate:
         # An agent that is reset on its own starts its count again.
         is_reset = self.arrange(info.flagged)[:-1] & (count[1:] == 0) & info.counts_agents
         return continues, ~continues & ~is_reset
+
+    def _stands_still(self) -> Array:
+        """Whether the count is as the first step left it, and "is_init" is not newly set."""
+        info, still = self.info, ~self._never
+        if info.count is not None:
+            left = info.count if info.next_count is None else info.next_count
+            still &= self.arrange(left)[:-1] == self.arrange(info.count)[1:]
+        if info.is_init is not None:
+            still &= self.arrange(info.is_init)[:-1] >= self.arrange(info.is_init)[1:]
+        return still
 
     def _observations(self) -> tuple[Array, Array]:
         """Whether the next observations match the following step's, and whether they differ."""
@@ -256,15 +264,15 @@ class Candidate:
 
     def ambiguity(self) -> tuple[int, str] | None:
         """The first pair that has two honest readings, and what to tell the user about it."""
-        stalls = self.info.count is not None and not self.info.count_runs
-        unconfirmed = self.joined & ~self._matches & ~self._collected
+        stalls = self._repeats | (self.joined & (self.info.count is not None and not self.info.count_runs))
+        unconfirmed = self.open & ~(self.joined & (self._matches | self._collected))
         # Observations that never match a neighbour's lie further ahead, or were all edited.
         is_telling = self.cut | (self._matches & self.open).any()
         for pairs, text in (
             (self._observation_only & self.open & is_telling, ambiguities.EDITED),
             (self._id_only, ambiguities.FLAGS_DROPPED),
             (unconfirmed & stalls, ambiguities.COUNT_STALLS),
-            (unconfirmed & self._static_change, ambiguities.PLACEHOLDERS),
+            (unconfirmed & self.joined & self._static_change, ambiguities.PLACEHOLDERS),
         ):
             if pairs.any():
                 at = int(pairs.argmax())

@@ -56,7 +56,9 @@ def _choose_axis(info: StepInfo, declared: int | None, named: int | None) -> tup
     usual = len(size) - 1 if declared is None else declared
     first = _gathered(in_place := _along(info, usual, named is not None), usual)
     default = usual, in_place, first
-    is_settled = first.is_confirmed and first.is_unbroken
+    # Pieces of one episode in several rows can be gathered across them, which says nothing for that axis.
+    is_unbroken = (in_place if declared is None else first).is_unbroken
+    is_settled = first.is_confirmed and is_unbroken
     if is_settled or not first.has_any_info or (named is not None and size[usual] == 1):
         return default
     for axis in reversed(range(len(size))):
@@ -69,7 +71,7 @@ def _choose_axis(info: StepInfo, declared: int | None, named: int | None) -> tup
             continue
         if first.keeps_ids and (not other.keeps_ids or (first.is_confirmed and other is not in_place)):
             continue  # ids last along the usual axis, and along this one at most once they are gathered
-        if first.is_unbroken and first.open.any() and not other.knows_successors:
+        if is_unbroken and first.open.any() and not other.knows_successors:
             continue  # slices that were drawn twice, or that all end as done, look the same across rows
         if declared is None:
             return axis, in_place, other
