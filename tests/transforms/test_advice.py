@@ -1,16 +1,18 @@
 """Each error of `ReadActionMask` names its cause, and the fix that it advises gives legal play."""
 
+import warnings
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from torchrl.envs import Transform
+from torchrl.envs import MarlGroupMapType, PettingZooWrapper, Transform
 
 from torchrl_shapes import ReadActionMask, ShapeError, ShapeWarning
 
 from ..versions import since
-from .judges import Judge, grid
+from .judges import Judge, Team, grid
 from .play import host, masked, play
 from .test_spaces import Board
 
@@ -196,3 +198,53 @@ def test_start_is_left_to_a_transform_that_may_add_it():
     from_0 = gym.wrappers.TransformAction(judge := Judge(Discrete(3, start=-1)), lambda x: x - 1, Discrete(3))
     masked(host("single", [from_0])).append_transform(Shift(0)).rollout(20, break_when_any_done=False)
     assert judge.judged == 20
+
+
+def padded(mask):
+    width = max(map(len, mask))
+    return np.stack([np.pad(head, (0, width - len(head))) for head in mask])
+
+
+@pytest.mark.parametrize("kind", ["single", "vector", "pettingzoo"])
+@pytest.mark.parametrize("change", [padded, lambda mask: padded(mask).flatten()], ids=["rows", "flat"])
+@pytest.mark.parametrize(
+    ("nvec", "message"),
+    [
+        ([2, 4], r"two readings.*padded.*joint.*side by side.*\[6\].*Discrete\(8\)"),
+        ([4, 2], r"two readings.*\[6\].*Discrete\(8\)"),
+        ([3, 5, 2], r"needs \[(2, )?10\].*side by side.*no padding"),
+    ],
+)
+def test_padded_heads_are_not_called_a_joint_mask(nvec, message, change, kind):
+    name = "legal" if kind == "pettingzoo" else "action_mask"
+    with pytest.raises(ShapeError, match=f"(?s){message}"):
+        run(MultiDiscrete(nvec), kind=kind, name=name, cls=showing(change))
+    run(MultiDiscrete(nvec), "flat", kind=kind, name=name)
+
+
+def test_padded_heads_that_torchrl_takes_for_a_joint_mask():
+    judge = showing(padded)(MultiDiscrete([2, 4]), source="observation")
+    with pytest.warns(ShapeWarning, match=r"two readings.*TorchRL takes the second.*\[6\]"):
+        masked(host("single", [judge])).reset()
+    run(MultiDiscrete([2, 4]), "flat", "observation")
+    joint = showing(lambda _: np.ones((2, 4), np.int8))(MultiDiscrete([2, 4]), source="observation")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ShapeWarning)
+        assert masked(host("single", [joint])).reset()["action_mask"].shape == (8,)
+
+
+@pytest.mark.parametrize("indices", [True, False])
+@pytest.mark.parametrize("source", ["info", "observation"])
+def test_a_group_for_each_size_of_action(source, indices):
+    judges = [Judge(Discrete(n), source=source) for n in (3, 5, 3)]
+    for judge in judges:
+        judge.is_ready = False
+    error, message = (AttributeError, "'Stacked' object has no") if indices else (ShapeError, "group_map=")
+    with pytest.raises(error, match=message):
+        masked(PettingZooWrapper(Team(judges), categorical_actions=indices)).reset()
+    for groups in (MarlGroupMapType.ONE_GROUP_PER_AGENT, {"a": ["agent_0", "agent_2"], "b": ["agent_1"]}):
+        env = masked(PettingZooWrapper(Team(judges), categorical_actions=indices, group_map=groups))
+        for judge in judges:
+            judge.is_ready, judge.judged = True, 0
+        env.rollout(20, break_when_any_done=False)
+        assert [judge.judged for judge in judges] == [20] * 3

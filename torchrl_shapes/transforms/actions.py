@@ -1,17 +1,25 @@
 """An action on its way into the environment: its encoding, its shape and its first number."""
 
 import warnings
+from collections.abc import Mapping
 from math import prod
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
 from torchrl.data import OneHot
 from torchrl.envs import EnvBase, Transform
 
 from .._tensors import label
 from ..errors import ShapeError, ShapeWarning
 from ..values import read_index, refuse_out_of_range
-from .spaces import Space
+from .spaces import Space, SpecMasker
+
+_USE_INDICES = (
+    "For index actions, build it with categorical_action_encoding=True, or categorical_actions=True for "
+    "PettingZoo and OpenSpiel."
+)
 
 
 def own_inverses(env: EnvBase, key: NestedKey) -> list[str]:
@@ -48,7 +56,41 @@ def is_sent_as_it_is(space: Space) -> bool:
     return not isinstance(space.spec, OneHot) and not is_changed(space)
 
 
-def send(space: Space, data: TensorDictBase) -> None:
+class BufferGuard:
+    """Finds index actions that a `ParallelEnv` has broadcast into its buffer of one-hot actions.
+
+    With as many workers as actions, each worker gets all the indices, in the right shape. Only the values
+    show it, and `[1, 1]` may also be a tie of Q-values. So it warns, and raises once a move is illegal.
+    """
+
+    def __init__(self, maskers: Mapping[NestedKey, list[SpecMasker]]) -> None:
+        self.maskers = maskers
+        self.found: dict[NestedKey, str] = {}
+
+    def __call__(self, space: Space, action: Tensor) -> None:
+        if not action.is_cpu or action.is_floating_point() or action.numel() != prod(space.mask_shape):
+            return
+        name, starts = label(space.key), [0, *sorted(space.ends)[:-1]]
+        table = action.numpy().reshape(-1, sum(space.nvec))
+        if space.key not in self.found:
+            if np.add.reduceat(table, starts, -1, dtype=np.int64).max() <= 1:
+                return
+            self.found[space.key] = found = (
+                f"{name} was {action.tolist()}, but the environment takes one-hot actions. A ParallelEnv "
+                "does this to a policy's indices."
+            )
+            tie = "If it is a tie of Q-values, the first is played."
+            warnings.warn(f"{found} {_USE_INDICES} {tie}", ShapeWarning, stacklevel=2)
+        mask = next((getattr(x.spec, "mask", None) for x in self.maskers.get(space.key, ())), None)
+        if mask is None or mask.numel() != table.size:
+            return
+        played = np.stack([head.argmax(-1) for head in np.split(table, starts[1:], -1)], -1) + starts
+        if not np.take_along_axis(mask.cpu().numpy().reshape(table.shape), played, -1).all():
+            found = f"{self.found[space.key]} It would now play an illegal action."
+            raise ShapeError(found, fix=_USE_INDICES, entry=name)
+
+
+def send(space: Space, data: TensorDictBase, guard: BufferGuard) -> None:
     """Make the action in `data`, a shallow copy, one that lies in the environment's own space."""
     action, name = data.get(space.key, None), label(space.key)
     # FrameSkipTransform sends an action again, through a copy of this transform.
@@ -58,10 +100,11 @@ def send(space: Space, data: TensorDictBase) -> None:
     if is_one_hot and (action.numel() < prod(shape) or action.shape[-1:] not in ((), shape[-1:])):
         raise ShapeError(
             f"{name} is {list(action.shape)}, but the environment takes one-hot actions {list(shape)}.",
-            fix="For index actions, build it with categorical_action_encoding=True, or "
-            "categorical_actions=True for PettingZoo and OpenSpiel.",
+            fix=_USE_INDICES,
             entry=name,
         )
+    if is_one_hot and action.is_shared():
+        guard(space, action)
     if not is_changed(space):
         return
     if action.numel() != prod(shape):

@@ -1,6 +1,10 @@
 """What kind of environment lies under the transforms."""
 
-from tensordict import NestedKey
+from collections.abc import Iterator
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
 from torchrl.envs import (
     AsyncEnvPool,
     EnvBase,
@@ -36,6 +40,20 @@ def outer_key(env: EnvBase, inner: EnvBase, key: NestedKey) -> NestedKey:
 
 def draws_its_own_actions(base: EnvBase) -> bool:
     return type(base).rand_action is not EnvBase.rand_action
+
+
+def drawing_envs(env: EnvBase) -> Iterator[EnvBase]:
+    """`env`, and those inside it that it asks for random actions. TorchRL needs their specs to be equal."""
+    yield env
+    if isinstance(env, TransformedEnv) and draws_its_own_actions(env.base_env):
+        yield from drawing_envs(env.base_env)
+
+
+def reset_rows(base: EnvBase, given: TensorDictBase, batch: torch.Size) -> Tensor | None:
+    """Bool `[*batch]`, for the environments that `given` asks to reset. None if it does not say."""
+    keys = ["_reset"] if "_reset" in given else base.reset_keys
+    flags = [x.reshape(*batch, -1) for key in keys if (x := given.get(key, None)) is not None]
+    return torch.cat(flags, -1).any(-1) if flags else None
 
 
 def resets_itself(base: EnvBase) -> bool:

@@ -1,6 +1,8 @@
 """Turns a mask, in any form that an environment gives, into the bool tensor that is stored."""
 
+import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._tensors import label
-from ..errors import ShapeError
+from ..errors import ShapeError, ShapeWarning
 from ..shapes import Shape, squeezed
 from ..values import read_mask
 from .spaces import Space
@@ -112,16 +114,36 @@ def _from_ternary(mask: Tensor, name: str) -> Tensor:
 
 def _misfit(shape: Shape, space: Space, name: str) -> ShapeError:
     key, flags = label(space.key), space.after_rows(shape)
-    if len(squeezed(space.nvec)) > 1 and flags is not None and prod(flags) == prod(space.nvec):
-        return ShapeError(
+    is_joint = len(squeezed(space.nvec)) > 1 and flags is not None and prod(flags) == prod(space.nvec)
+    is_padded = space.real_slots(shape) is not None
+    if is_joint and is_padded:
+        found, fix = two_readings(f"{name} {list(shape)}", space.nvec)
+    elif is_joint:
+        found = (
             f"{name} {list(shape)} is a joint mask, with one flag for each combination. The heads "
-            f"{list(space.nvec)} of {key} choose independently, so they cannot meet it.",
-            fix=f"Make the action space Discrete({prod(flags)}), and decode it with np.unravel_index.",
-            entry=name,
+            f"{list(space.nvec)} of {key} choose independently, so they cannot meet it."
         )
-    layout = ", with the heads side by side or in a tuple" if len(space.nvec) > 1 else ""
-    return ShapeError(
-        f"{name} is {list(shape)}, but the spec of {key} needs {list(space.mask_shape)}.",
-        fix=f"Give one flag for each action{layout}.",
-        entry=name,
+        fix = f"Make the action space Discrete({prod(space.nvec)}), and decode it with np.unravel_index."
+    else:
+        layout = ", with the heads side by side or in a tuple" if len(space.nvec) > 1 else ""
+        found = f"{name} is {list(shape)}, but the spec of {key} needs {list(space.mask_shape)}."
+        fix = f"Give one flag for each action{layout}{', and no padding' * is_padded}."
+    return ShapeError(found, fix=fix, entry=name)
+
+
+def two_readings(mask: str, nvec: Shape) -> tuple[str, str]:
+    """What is unclear about a mask that is as large as the heads' product, and the fix for each reading."""
+    return (
+        f"{mask} has two readings: a row for each of the heads {list(nvec)}, padded to one width, or a joint "
+        "mask with a flag for each combination.",
+        f"For heads, put them side by side with no padding, as [{sum(nvec)}]. For combinations, make the "
+        f"action space Discrete({prod(nvec)}), and decode it with np.unravel_index.",
     )
+
+
+def warn_if_padded(mask: Tensor, space: Space, name: str) -> None:
+    """For a mask that TorchRL takes for a joint one, though all that would be padding is False."""
+    real = replace(space, nvec=space.joint).real_slots((*space.rows, *space.joint))
+    if real is not None and not (mask.reshape(-1, *real.shape).cpu() & ~real).any():
+        found, fix = two_readings(f"{name} {list(space.joint)}", space.joint)
+        warnings.warn(f"{found} TorchRL takes the second. {fix}", ShapeWarning, stacklevel=2)

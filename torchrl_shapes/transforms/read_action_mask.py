@@ -9,18 +9,20 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Binary, Bounded, Categorical, Composite
-from torchrl.envs import EnvBase, OpenSpielWrapper, PettingZooWrapper, Transform
+from torchrl.envs import EnvBase, OpenSpielWrapper, PettingZooWrapper, RenameTransform, Transform
 
-from .._tensors import join, spread
+from .._tensors import join, parts, spread
 from ..errors import ShapeError
-from .actions import is_sent_as_it_is, may_add_start, send
-from .environments import base_env, draws_its_own_actions, outer_key, resets_itself
-from .forms import to_mask
+from .actions import BufferGuard, is_sent_as_it_is, may_add_start, send
+from .environments import base_env, drawing_envs, holds_others, outer_key, reset_rows, resets_itself
+from .forms import to_mask, warn_if_padded
 from .gym_spaces import refuse_unrunnable
 from .indices import index_dtype, to_indices
 from .pettingzoo import read_masks_first
+from .sharing import Stored, share
 from .sources import Moment, find_source, keep_info
-from .spaces import Space, SpecMasker, spec_mask_shape
+from .spaces import Space, SpecMasker, expanded, spec_mask_shape
+from .stateless import draw_from_the_states
 from .targets import Path, Target, find_targets
 from .turns import read_turn
 
@@ -33,6 +35,15 @@ class _Plan(NamedTuple):
     sent: list[Space]  # the actions that are checked or changed on their way in
     rewards: list[tuple[NestedKey, torch.Size]]  # OpenSpiel's, which lack the last axis of their spec
     maskers: dict[NestedKey, list[SpecMasker]]
+    guard: BufferGuard
+    takes_any_batch: bool  # its specs describe one state, and it steps a batch of them
+    holds_others: bool
+
+    def fitted(self, space: Space, data: TensorDictBase) -> Space:
+        """`space`, for the batch of `data`."""
+        if not self.takes_any_batch or not (batch := tuple(data.batch_size)):
+            return space
+        return replace(space.repeated(batch), spec=expanded(space.spec, batch))
 
 
 class ReadActionMask(Transform):
@@ -40,8 +51,9 @@ class ReadActionMask(Transform):
 
     The mask is taken from the first of these that the environment has: an entry of its observation or state,
     Gymnasium's `info`, an `action_masks()` method, the action spec. It is stored as `[*batch, n]`, or
-    `[*batch, sum(nvec)]` for multi-discrete actions, in the same group as the action. Several actions in one
-    group get nested entries, such as `("action_mask", "move")`.
+    `[*batch, sum(nvec)]` for multi-discrete actions, in the same group as the action. If it masks several
+    actions of one group, or the observation holds a dict of masks, the entries are nested, such as
+    `("action_mask", "move")`.
 
     Args:
         key: The mask's name, in the observation or `info` and in the data.
@@ -101,6 +113,8 @@ class ReadActionMask(Transform):
         except ValueError:  # a Compose that has no environment yet
             return
         refuse_unrunnable(base, self.key)
+        if isinstance(self.container, EnvBase):
+            draw_from_the_states(self.container, _stored)
         if isinstance(base, PettingZooWrapper) and self.key == "action_mask":
             read_masks_first(base, self.action_key)
 
@@ -118,7 +132,7 @@ class ReadActionMask(Transform):
             observation_spec[target.mask_key] = _spec_of_mask(target, device)
             if self.max_legal is not None:
                 if target.state is None:
-                    del observation_spec[target.mask_key]
+                    _remove(observation_spec, target)
                 indices = Bounded(-1, n - 1, (*rows, self.max_legal), device, index_dtype(n))
                 observation_spec[self._indices_key(target)] = indices
             if self.turn_key is not None:
@@ -141,18 +155,19 @@ class ReadActionMask(Transform):
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         plan = self._planned()
         for space in plan.sent:
-            send(space, tensordict)
+            send(plan.fitted(space, tensordict), tensordict, plan.guard)
         for target in plan.targets:
             if target.state is not None:
-                _restore_state(target, tensordict)
+                _restore_state(plan, target, tensordict)
         return tensordict
 
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         base = base_env(self.container)
         keep_info(base)
-        for target in self._planned().targets:
+        plan = self._planned()
+        for target in plan.targets:
             if target.state is not None and tensordict is not None:
-                _restore_state(target, tensordict := tensordict.copy())
+                _restore_state(plan, target, tensordict := tensordict.copy())
         if self._has_stepped and resets_itself(base) and (tensordict is None or "_reset" not in tensordict):
             # Unless told that all are reset, TorchRL puts back the observations from before the reset.
             tensordict = TensorDict({}, base.batch_size) if tensordict is None else tensordict.copy()
@@ -160,10 +175,8 @@ class ReadActionMask(Transform):
         return tensordict
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        rows = tensordict.get("_reset", None)
-        if rows is not None:
-            rows = rows.reshape(*tensordict_reset.batch_size, -1).any(-1)
-        plan = self._planned()
+        plan, batch = self._planned(), tensordict_reset.batch_size
+        rows = reset_rows(plan.base, tensordict, batch) if batch else None
         return self._write(plan, Moment(plan.base, tensordict, tensordict_reset, rows, is_step=False))
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
@@ -173,21 +186,24 @@ class ReadActionMask(Transform):
         for key, shape in plan.rewards:  # A SerialEnv or ParallelEnv cannot take them as they are.
             if (reward := next_tensordict.get(key, None)) is not None and reward.shape == shape:
                 next_tensordict.set(key, reward.unsqueeze(-1))
-        return self._write(plan, Moment(plan.base, tensordict, next_tensordict, None, is_step=True))
+        rows = tensordict.get("_step", None) if plan.holds_others else None
+        return self._write(plan, Moment(plan.base, tensordict, next_tensordict, rows, is_step=True))
 
     def _write(self, plan: _Plan, now: Moment) -> TensorDictBase:
         data = now.data
         for target in plan.targets:
-            space = target.space
+            space = plan.fitted(target.space, data) if plan.takes_any_batch else target.space
             target.source = target.source or find_source(target, now, self._indices_key(target))
             name, found = target.source(target, now)
             mask = to_mask(found, space, name)
-            if data.batch_dims:
+            if data.batch_dims and space is target.space:
                 if now.rows is not None and (last := self._last_masks.get(space.key)) is not None:
                     mask = torch.where(spread(now.rows.to(mask.device), mask), mask, last.to(mask.device))
                 self._last_masks[space.key] = mask.clone()
             if self.max_legal is None or target.state is not None:
                 data.set(target.mask_key, mask)
+            elif target.nesting:
+                _remove(data, target)
             else:
                 data.pop(target.mask_key, None)
             if self.max_legal is not None:
@@ -196,24 +212,28 @@ class ReadActionMask(Transform):
                 key = target.beside(self.turn_key)
                 data.set(key, read_turn(now.base, data, key))
             if space.key not in plan.maskers:
-                plan.maskers[space.key] = self._maskers(plan.base, space.key)
+                plan.maskers[space.key] = self._maskers(target)
+                warn_if_padded(mask, space, name)
             for masker in plan.maskers[space.key]:
                 masker(mask)
         return data
 
-    def _maskers(self, base: EnvBase, key: NestedKey) -> list[SpecMasker]:
-        specs = [self.container.full_action_spec.get(outer_key(self.container, self.parent, key), None)]
-        if draws_its_own_actions(base):  # TorchRL lets it do so only while the two specs are equal
-            specs.append(base.full_action_spec.get(key, None))
-        return [SpecMasker(spec) for spec in specs]
+    def _maskers(self, target: Target) -> list[SpecMasker]:
+        key = outer_key(self.container, self.parent, target.space.key)
+        specs = [env.full_action_spec.get(key, None) for env in drawing_envs(self.container)]
+        return [SpecMasker(spec, target.narrows) for spec in specs]
 
     def _indices_key(self, target: Target) -> Path:
-        return (*target.beside(self.indices_key), *target.nesting)
+        return target.list_key(self.indices_key)
 
     def _planned(self) -> _Plan:
         if self._plan is None:
             parent, base = self.parent, base_env(self.container)
-            targets = find_targets(parent, self.key, self.action_key)
+            targets = find_targets(parent, self.key, self.indices_key, self.action_key)
+            earlier = [x for x in _stored(parent) if join(x.key) in parent.observation_spec.keys(True, True)]
+            for target in targets:
+                lists = [] if self.max_legal is None else [self._indices_key(target)]
+                share(target, [target.mask_key, *lists], earlier)
             spaces = [target.space for target in targets]
             if self.max_legal is not None and any(n != x.mask_shape[-1] for x in spaces for n in x.nvec):
                 raise ShapeError(
@@ -227,33 +247,63 @@ class ReadActionMask(Transform):
             ]
             rewards = base.full_reward_spec.items(True, True) if isinstance(base, OpenSpielWrapper) else ()
             sent = [space for space in spaces if not is_sent_as_it_is(space)]
-            self._plan = _Plan(base, targets, sent, [(key, x.shape[:-1]) for key, x in rewards], {})
+            maskers: dict[NestedKey, list[SpecMasker]] = {}
+            self._plan = _Plan(
+                base,
+                targets,
+                sent,
+                [(key, x.shape[:-1]) for key, x in rewards],
+                maskers,
+                BufferGuard(maskers),
+                not base.batch_locked and not parent.batch_size,
+                holds_others(base),
+            )
+            draw_from_the_states(self.container, _stored)  # for the pickles of earlier releases
         return self._plan
 
 
 def stored_masks(env: EnvBase) -> dict[NestedKey, NestedKey]:
     """For each action that a `ReadActionMask` of `env` serves, the key of its mask or legal actions."""
-    return {
-        outer_key(env, reader.parent, target.space.key): join(
-            target.mask_key if reader.max_legal is None else reader._indices_key(target)
-        )
-        for reader in env.modules()
-        if isinstance(reader, ReadActionMask)
-        for target in reader._planned().targets
-    }
+    return {x.action: join(x.key) for x in _stored(env)}
+
+
+def _stored(env: EnvBase) -> list[Stored]:
+    """What the transforms of `env` write, in their order, and under the names that it has in the end."""
+    found: list[Stored] = []
+    for module in env.modules():
+        if isinstance(module, ReadActionMask):
+            is_list = module.max_legal is not None
+            for target in module._planned().targets:
+                key = module._indices_key(target) if is_list else target.mask_key
+                found.append(Stored(key, outer_key(env, module.parent, target.space.key), target, is_list))
+        elif isinstance(module, RenameTransform) and not module.create_copy:
+            for old, new in zip(map(parts, module.in_keys), map(parts, module.out_keys), strict=True):
+                found = [
+                    x._replace(key=new + x.key[len(old) :]) if x.key[: len(old)] == old else x for x in found
+                ]
+    return found
+
+
+def _remove(holder: Composite | TensorDictBase, target: Target) -> None:
+    """Remove the mask, and each dict of masks that it leaves empty: a `SerialEnv` refuses an empty spec."""
+    for end in range(len(target.mask_key), len(target.group), -1):
+        found = holder.get(key := target.mask_key[:end], None)
+        if found is not None and (key == target.mask_key or found.is_empty()):
+            del holder[key]
 
 
 def _spec_of_mask(target: Target, device: torch.device | None) -> Binary:
     return Binary(target.space.mask_shape[-1], target.space.mask_shape, device, torch.bool)
 
 
-def _restore_state(target: Target, data: TensorDictBase) -> None:
+def _restore_state(plan: _Plan, target: Target, data: TensorDictBase) -> None:
     """Give the environment its mask back in the shape and dtype of its own spec."""
     assert target.state is not None
     if (mask := data.get(target.entry, None)) is None:
         return
-    if mask.numel() == 2 * target.state.shape.numel():  # Gymnasium's 0, 1 and 2
+    shape = data.batch_size + target.state.shape if plan.takes_any_batch else target.state.shape
+    if mask.numel() == 2 * shape.numel():  # Gymnasium's 0, 1 and 2
         pairs = mask.reshape(-1, 2)
         mask = pairs[:, 1].long() + pairs.all(-1)
-    if mask.numel() == target.state.shape.numel():
-        data.set(target.entry, mask.reshape(target.state.shape).to(target.state.dtype))
+    if mask.numel() == shape.numel():
+        data.set(target.entry, mask.reshape(shape).to(target.state.dtype))

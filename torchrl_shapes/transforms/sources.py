@@ -16,6 +16,7 @@ from .._tensors import label
 from ..errors import ShapeError
 from ..values import mask_of_indices
 from .environments import USE_DISABLED, holds_others, resets_itself
+from .sharing import clash
 from .targets import Path, Target
 
 
@@ -24,7 +25,7 @@ class Moment(NamedTuple):
 
     Attributes:
         given, data: what the environment got, and what it returned.
-        rows: bool `[*batch]` after a partial reset, when the environment reports on these alone.
+        rows: bool `[*batch]` after a partial reset or step, when the environment reports on these alone.
     """
 
     base: EnvBase
@@ -86,7 +87,14 @@ def find_source(target: Target, now: Moment, indices_key: Path) -> Source:
     spec = base.full_action_spec.get(target.space.key, None)
     if getattr(spec, "mask", None) is None:
         raise _not_found(target, base, list(keeper.info) if keeper else [], method is not None)
+    _refuse_shared(target)
     return _from_spec
+
+
+def _refuse_shared(target: Target) -> None:
+    """For a source that has a mask for each action."""
+    if target.shared_with is not None:
+        raise clash(target, target.shared_with, target.mask_key)
 
 
 def _not_found(target: Target, base: EnvBase, info: list[str], has_method: bool) -> ShapeError:
@@ -107,8 +115,8 @@ def _not_found(target: Target, base: EnvBase, info: list[str], has_method: bool)
 def _cannot_share(target: Target, base: EnvBase, found: str) -> ShapeError:
     return ShapeError(
         f"The actions {base.action_keys} cannot share one {target.name!r}. {found}",
-        fix="Give a dict of masks with the actions' keys, or use a ReadActionMask(key, action_key=...) for "
-        "each.",
+        fix="Give a dict of masks with the actions' keys. Or give each mask a name of its own, and use a "
+        "ReadActionMask(name, action_key=...) for each.",
     )
 
 
@@ -170,6 +178,7 @@ def _pick(name: str, value: Any, target: Target, base: EnvBase) -> tuple[str, An
         if target.nesting:
             raise _cannot_share(target, base, f"{name} is not a dict.")
         return name, value
+    _refuse_shared(target)
     for key in target.path:
         if not isinstance(value, Mapping) or key not in value:
             raise ShapeError(

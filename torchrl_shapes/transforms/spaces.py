@@ -77,6 +77,16 @@ class Space:
         rest = self.after_rows(shape)
         return rest is not None and prod(rest) == len(self.nvec) and _same_order(rest, squeezed(self.heads))
 
+    def real_slots(self, shape: Shape) -> Tensor | None:
+        """If `shape` is `rows` followed by heads that are padded to one width, bool `[heads, width]`."""
+        flags, count = self.after_rows(shape), len(self.nvec)
+        if not flags or count < 2 or prod(flags) % count or prod(flags) == sum(self.nvec):
+            return None
+        width = prod(flags) // count
+        if width < max(self.nvec) or (len(flags) > 1 and flags[-1] != width):
+            return None
+        return torch.arange(width) < torch.tensor(self.nvec).unsqueeze(-1)
+
     def after_rows(self, shape: Shape) -> Shape | None:
         """What follows `rows` in `shape`, without size-1 axes."""
         rows, found = squeezed(self.rows), squeezed(shape)
@@ -121,6 +131,14 @@ def as_stored_inside(space: Space, env: EnvBase, mask: TensorSpec) -> Space:
     """`space`, with the flat mask that the environments inside a `SerialEnv` or the like have settled on."""
     is_flat = tuple(mask.shape) == (*space.rows, sum(space.nvec))
     return replace(space, mask_shape=tuple(mask.shape)) if is_flat and holds_others(base_env(env)) else space
+
+
+def expanded(spec: TensorSpec, batch: Shape) -> TensorSpec:
+    """A copy of `spec` for a batch of actions, with no mask: TorchRL cannot expand that of several heads."""
+    spec = spec.clone()
+    if getattr(spec, "mask", None) is not None:
+        spec.update_mask(None)
+    return spec.expand((*batch, *spec.shape))
 
 
 def spec_mask_shape(spec: Any) -> Shape | None:
@@ -178,18 +196,25 @@ def _maskable(declared: Heads, rows: Shape, spec: Any) -> MultiCategorical:
 class SpecMasker:
     """Makes a spec's random actions legal, as TorchRL's `ActionMask` does.
 
-    Later transforms may have added size-1 axes to the spec. If they changed more, it is left alone.
+    Later transforms may have added size-1 axes to the spec. If they changed more, or if the mask is that of
+    a larger batch, the spec is left with no mask. With `narrows`, what the spec forbids stays forbidden.
     """
 
-    def __init__(self, spec: Any) -> None:
-        self.spec, self.shape = spec, spec_mask_shape(spec)
+    def __init__(self, spec: Any, narrows: bool = False) -> None:
+        self.spec, self.shape, self.narrows = spec, spec_mask_shape(spec), narrows
+        self.has_masked = False
         widths = self.shape and _last_heads(spec)
         self.firsts = np.cumsum([0, *widths[:-1]]) if widths else None
 
     def __call__(self, mask: Tensor) -> None:
         if not self.shape or self.firsts is None or prod(self.shape) != mask.numel():
+            if self.has_masked:
+                self.spec.update_mask(None)
             return
+        self.has_masked = True
         flags = mask.cpu().numpy().reshape(self.shape).copy()  # NumPy is quicker on so few numbers
+        if self.narrows and self.spec.mask is not None:
+            flags &= self.spec.mask.cpu().numpy()
         # A spec cannot draw from a head with no legal value. Gymnasium and our distributions play 0 there.
         is_open = np.logical_or.reduceat(flags, self.firsts, -1)
         if b"\0" in is_open.tobytes():

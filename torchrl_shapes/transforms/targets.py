@@ -10,8 +10,8 @@ from torchrl.envs import EnvBase, GymLikeEnv, GymWrapper
 
 from .._tensors import join, label, parts
 from ..errors import ShapeError
-from .environments import USE_DISABLED, base_env, resets_itself
-from .forms import refuse_flags_for_ternary
+from .environments import USE_DISABLED, base_env, holds_others, resets_itself
+from .forms import refuse_flags_for_ternary, two_readings
 from .spaces import Space, as_stored_inside, find_space
 
 Path = tuple[str, ...]
@@ -28,6 +28,8 @@ class Target:
         state: the spec of that entry, if the environment reads it back.
         is_in_info: TorchRL copies it from `info` into the data, with zeros where it is missing.
         takes_method: a bare array from `action_masks()` can only be meant for this action.
+        shared_with: another action, whose mask an earlier transform stores under the same key.
+        narrows: an earlier transform has another mask for this action, and random actions obey both.
         source: reads the mask. It is found at the first reset.
     """
 
@@ -40,6 +42,8 @@ class Target:
     state: TensorSpec | None = None
     is_in_info: bool = False
     takes_method: bool = False
+    shared_with: NestedKey | None = None
+    narrows: bool = False
     source: Callable[..., tuple[str, Any]] | None = None
 
     @property
@@ -56,8 +60,12 @@ class Target:
             )
         return (*self.group, path[-1])
 
+    def list_key(self, name: str) -> Path:
+        """Where the list of legal actions is stored, if that is its name."""
+        return (*self.beside(name), *self.nesting)
 
-def find_targets(env: EnvBase, name: str, action_key: NestedKey | None) -> list[Target]:
+
+def find_targets(env: EnvBase, name: str, list_name: str, action_key: NestedKey | None) -> list[Target]:
     """For `action_key`, or else for every discrete action of `env`."""
     asked = env.action_keys if action_key is None else [join(action_key)]
     discrete = [x for key in env.action_keys if (x := find_space(env, key)) is not None]
@@ -71,7 +79,9 @@ def find_targets(env: EnvBase, name: str, action_key: NestedKey | None) -> list[
             if discrete
             else "Leave ReadActionMask out, or make the action space discrete.",
         )
-    targets = [_place(env, name, space, [x.key for x in spaces if x is not space]) for space in spaces]
+    targets = [
+        _place(env, name, list_name, space, [x.key for x in spaces if x is not space]) for space in spaces
+    ]
     for target in targets:
         others = [sum(x.nvec) for x in discrete if x.key != target.space.key]
         is_named = name == "action_mask" or sum(target.space.nvec) not in others
@@ -88,7 +98,8 @@ def _split(base: EnvBase, key: NestedKey) -> tuple[Path, Path, Path]:
     return path[:cut], path[:cut], path[cut + 1 :] or path[cut:]
 
 
-def _place(env: EnvBase, name: str, space: Space, others: list[NestedKey]) -> Target:
+def _place(env: EnvBase, name: str, list_name: str, space: Space, others: list[NestedKey]) -> Target:
+    """A mask that the data holds keeps its place. Any other is nested only if `others` need its key too."""
     base = base_env(env)
     group, root, path = _split(base, space.key)
     beside, nested = Target(space, group, name, (), path), Target(space, root, name, path, path)
@@ -110,7 +121,8 @@ def _place(env: EnvBase, name: str, space: Space, others: list[NestedKey]) -> Ta
                 target.entry, target.state = key, states.get(key)
                 target.space = as_stored_inside(space, env, specs[key])
                 return target
-    return default
+    listed = (x for x in places if join(*x.group, parts(list_name)[-1], *x.nesting) in specs)
+    return next(listed, default) if holds_others(base) else default
 
 
 def _refuse_lossy(base: EnvBase, space: Space, key: NestedKey, spec: TensorSpec) -> None:
@@ -123,8 +135,5 @@ def _refuse_lossy(base: EnvBase, space: Space, key: NestedKey, spec: TensorSpec)
     if space.is_binary and isinstance(spec, Binary) and space.fits_heads(tuple(spec.shape)):
         raise refuse_flags_for_ternary(label(key))
     if space.joint == (2, 2):
-        raise ShapeError(
-            f"{label(key)} [2, 2] has two readings: a row for each head, or a flag for each combination.",
-            fix="Put the heads side by side, as [4]. For combinations, make the action space Discrete(4).",
-            entry=label(key),
-        )
+        found, fix = two_readings(f"{label(key)} [2, 2]", space.joint)
+        raise ShapeError(found, fix=fix, entry=label(key))
