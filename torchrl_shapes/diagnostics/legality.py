@@ -27,7 +27,7 @@ def findings(subject: Subject, known: Actions) -> Iterator[Finding | Unexamined]
         n = space.nvec[0] if space is not None and len(set(space.nvec)) == 1 else None
         # A policy knows its own mask best. Without one, or if it takes none, the batch's mask is used.
         own = probe.choices(head, n) if head.mask is not None or mask_key is None else None
-        stored = _stored(batch, head.key, mask_key, space)
+        stored = stored_choices(batch, head.key, mask_key, space)
         if choices := own or stored or probe.choices(head, n):
             found = list(_faults(subject, head, choices, head.mask or mask_key, known))
             yield from found
@@ -46,7 +46,9 @@ def _against_the_environment(
     """A policy may cut or rearrange the mask wrongly, and agree with itself."""
     if own.chosen.numel() != stored.chosen.numel():
         return
-    if own.nvec * (len(stored.nvec) // len(own.nvec)) != stored.nvec and len(own.nvec) > 1:
+    nvec = own.nvec * (len(stored.nvec) // len(own.nvec))
+    is_padded = len(set(nvec)) == 1 and len(nvec) == len(stored.nvec) and nvec[0] >= max(stored.nvec)
+    if nvec != stored.nvec and len(own.nvec) > 1 and not is_padded:
         found = f"The policy's heads are {list(own.nvec)}, but the spec's are {list(stored.nvec[:16])}."
         effect = "Each head is scored and masked with another's slots."
         yield Finding("spec", label(head.key), found, effect, "Give the distribution the spec's nvec.")
@@ -70,7 +72,7 @@ def _possible_masks(batch: TensorDictBase, action: NestedKey, space: Space) -> I
             yield Unexamined(f"Whether {label(key)} masks {label(action)}. {fix}")
 
 
-def _stored(
+def stored_choices(
     batch: TensorDictBase, key: NestedKey, mask_key: NestedKey | None, space: Space | None
 ) -> Choices | None:
     """From the batch and the environment's space alone. Other findings report a shape that does not fit."""
@@ -89,6 +91,8 @@ def _stored(
         space = space.repeated(tuple(batch.batch_size))
         rows, nvec = space.rows, space.nvec
         mask = torch.ones(space.mask_shape) if mask is None else mask
+        if (real := space.real_slots(tuple(mask.shape))) is not None:
+            mask = mask.reshape(*rows, -1)[..., real.flatten().to(mask.device)]
         mask = to_mask(mask, space, "mask").reshape(*rows, -1).to(action.device)
     except ShapeError:
         return None
@@ -100,15 +104,21 @@ def _stored(
     return None
 
 
+def judge(choices: Choices) -> tuple[Tensor, Tensor]:
+    """The heads whose choice is out of range, and those that had a legal value and chose a forbidden one."""
+    index, sizes = choices.chosen, choices.chosen.new_tensor(choices.nvec)
+    outside = (index < 0) | (index >= sizes)
+    is_legal = choices.mask.gather(-1, index * ~outside + sizes.cumsum(0) - sizes)
+    return outside, _open_heads(choices) & ~is_legal & ~outside
+
+
 def _faults(
     subject: Subject, head: Head, choices: Choices, mask_key: NestedKey | None, known: Actions
 ) -> Iterator[Finding]:
     index, mask, nvec = choices
-    sizes, name = index.new_tensor(nvec), label(head.key)
-    outside = (index < 0) | (index >= sizes)
-    is_open = _open_heads(choices)
-    is_legal = mask.gather(-1, index * ~outside + sizes.cumsum(0) - sizes)
-    scored = _spread(subject, index.shape[:-1])
+    name, is_open = label(head.key), _open_heads(choices)
+    outside, forbidden = judge(choices)
+    scored = scored_rows(subject, index.shape[:-1])
 
     if (bad := keep(scored, outside.any(-1))).any():
         sizes_shown = ", ".join(map(str, nvec[:8])) + ", ..." * (len(nvec) > 8)
@@ -116,7 +126,7 @@ def _faults(
         effect = "Plain TorchRL raises, or gives -100 a log-prob of 0 without an error."
         fix = "Store the action that the policy chose. Exclude padding with a loss mask."
         yield Finding("action", name, f"Not {allowed} in {values.name_rows(bad)}.", effect, fix)
-    if (bad := keep(scored, (is_open & ~is_legal).any(-1) & ~outside.any(-1))).any():
+    if (bad := keep(scored, forbidden.any(-1) & ~outside.any(-1))).any():
         effect = "Its log-prob is -inf: plain TorchRL drops the gradient and logs an infinite kl_approx."
         fix = "Store the mask that the policy saw, and draw random actions under it (ReadActionMask)."
         yield Finding("action", name, f"Forbidden by its mask in {values.name_rows(bad)}.", effect, fix)
@@ -140,7 +150,7 @@ def _has_siblings(key: NestedKey, known: Actions) -> bool:
     return any(other != key and parts(other)[:-1] == parts(key)[:-1] for other in known.spaces)
 
 
-def _spread(subject: Subject, rows: torch.Size) -> Tensor | None:
+def scored_rows(subject: Subject, rows: torch.Size) -> Tensor | None:
     """The rows that count, as `[*rows]`, which may have more or fewer axes after the batch dims."""
     scored, steps = subject.probe.policy_mask, subject.batch.numel()
     if scored is None:

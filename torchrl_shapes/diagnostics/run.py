@@ -11,7 +11,20 @@ from .._tensors import dense
 from ..shapes import Shape
 from ..transforms import base_env, holds_others
 from ..values import always_checking
-from . import axes, broadcast, contents, inspection, legality, n_step, padding, ratios, results, specs, turns
+from . import (
+    axes,
+    broadcast,
+    contents,
+    inspection,
+    legality,
+    n_step,
+    padding,
+    play,
+    ratios,
+    results,
+    specs,
+    turns,
+)
 from .report import Finding, Report, Unexamined
 from .sandbox import attempt, isolated
 from .subject import Actions, Subject, actions_of, of_each_action, of_loss
@@ -84,7 +97,10 @@ def check(
                 )
             if not _fails(found, "shape", "broadcast", "loss", "non-finite"):
                 of_table = loss if is_torchrl else lambda data: loss(results.like(batch, data))
-                found += [x for subject in subjects for x in results.unread_masks(subject, of_table, known)]
+                unread = [x for subject in subjects for x in results.unread_masks(subject, of_table, known)]
+                found += unread
+                if not _fails(unread) and not _fails(found, "spec"):
+                    found += [x for subject in subjects for x in play.findings(subject, loss, known)]
     found += _not_given(loss, env, is_supported)
     return _report(found, [row for subject in subjects for row in axes.table(subject) if is_torchrl])
 

@@ -3,16 +3,21 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from tensordict import NestedKey
 from torch import Tensor
 from torchrl.data import Bounded, OneHot
 
-from .._tensors import any_agent, label
+from .._tensors import any_agent, keep, label
 from ..shapes import Shape, squeezed
 from ..transforms import Space, own_inverses
 from ..values import name_rows
 from .inspection import Head
+from .legality import scored_rows
 from .report import Finding
 from .subject import Actions, Subject
+
+_OUT_OF_REACH = 100  # this far below the best, a Q-value has been masked
 
 
 def findings(subject: Subject, env: Any, known: Actions) -> Iterator[Finding]:
@@ -63,7 +68,13 @@ def _widths(subject: Subject, head: Head, spec: Any, space: Space | None) -> Ite
     sized["mask"] = head.mask, subject.probe.stored_mask(head)
     width = (spec.shape[-1] if spec.shape else 1) if space is None else space.mask_shape[-1]
     for what, (key, tensor) in sized.items():
-        if tensor is not None and not _fits(tuple(tensor.shape[subject.batch.ndim :]), spec, space):
+        if tensor is None or _fits(rest := tuple(tensor.shape[subject.batch.ndim :]), spec, space):
+            continue
+        real = None if space is None else space.real_slots(rest)
+        allowed = None if real is None else _allowed(subject, head, scores, real.shape[-1], tensor.numel())
+        if real is not None and allowed is not None:
+            yield from _open_padding(subject, head.mask or key, allowed, real.to(allowed.device))
+        else:
             yield Finding(
                 "spec",
                 label(key),
@@ -72,6 +83,33 @@ def _widths(subject: Subject, head: Head, spec: Any, space: Space | None) -> Ite
                 "The policy can choose actions that do not exist, or never choose some that do.",
                 f"Size the {what} from env.action_spec: {width}.",
             )
+
+
+def _allowed(subject: Subject, head: Head, scores: NestedKey | None, width: int, slots: int) -> Tensor | None:
+    """Bool `[slots]`: what the policy can choose, by its mask and its scores. None if neither shows it."""
+    probe = subject.probe
+    mask = probe.output(head.mask) if probe.stored_mask(head) is None else probe.stored_mask(head)
+    dist, values = probe.distributions().get(head.key), probe.output(scores)
+    likely = getattr(getattr(dist, "base_dist", dist), "probs", None)
+    if probe.policy is None and values is not None and values.numel() == slots:
+        values = values.reshape(-1, width)
+        likely = values > values.amax(-1, keepdim=True) - _OUT_OF_REACH
+    flags = [x.flatten() != 0 for x in (likely, mask) if isinstance(x, Tensor) and x.numel() == slots]
+    return torch.stack(flags).all(0) if flags else None
+
+
+def _open_padding(subject: Subject, key: NestedKey, allowed: Tensor, real: Tensor) -> Iterator[Finding]:
+    """Heads that are padded to one width are right if the policy cannot choose the padding."""
+    bad = (allowed.reshape(-1, *real.shape) & ~real).reshape(*subject.batch.batch_size, -1).any(-1)
+    if (bad := keep(scored_rows(subject, bad.shape), bad)).any():
+        yield Finding(
+            "spec",
+            label(key),
+            f"The heads {real.sum(-1).tolist()} are padded to {real.shape[-1]} slots, and the padding is "
+            f"allowed in {name_rows(bad)}.",
+            "The policy can choose actions that do not exist.",
+            "Pad the mask with False, and give it to the step that picks the action.",
+        )
 
 
 def _outside_bounds(subject: Subject, name: str, action: Tensor, spec: Any) -> Iterator[Finding]:

@@ -42,6 +42,7 @@ class Actions(NamedTuple):
             for at in reversed(range(len(path)))
             for rest in (path[at:], path[at + 1 :])
         ]
+        usual = [key for key in usual if key not in self.masks.values()]  # those may be another action's
         keys = [self.masks[action], *usual] if action in self.masks else usual
         found = {key for key, _ in tensors(batch)}
         return next((key for key in keys if key in found), None)

@@ -1,0 +1,111 @@
+"""Lets the loss's actor play the batch's states, to find one that picks illegal moves.
+
+A loss can depend on a mask that its actor does not obey. `MaskedLinear` gives 0 to a forbidden action, and
+that is the best Q-value wherever the legal ones are negative.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from .._tensors import join, keep, label
+from ..shapes import squeezed
+from ..values import name_rows, read_index
+from .inspection import Choices, Head
+from .legality import judge, scored_rows, stored_choices
+from .report import Finding, Unexamined
+from .sandbox import copied, describe
+from .subject import Actions, Subject
+
+_DRAWS = 4
+_LAYERS = 4  # enough for the last layers of a dueling network
+
+
+def findings(subject: Subject, loss: object, known: Actions) -> Iterator[Finding | Unexamined]:
+    keys = [known.mask_key(subject.batch, head.key) for head in subject.probe.heads]
+    for head, key in zip(subject.probe.heads, keys, strict=True):
+        # With no environment, one entry may look like the mask of several actions.
+        is_its_own = key is not None and (head.key in known.masks or keys.count(key) == 1)
+        if is_its_own and (actor := _actor(subject, loss, head)) is not None:
+            yield from _play(subject, copied(actor), head, key, known)
+
+
+def _actor(subject: Subject, loss: object, head: Head) -> nn.Module | None:
+    """The policy, or else the first network of `loss` that writes the action."""
+    if subject.probe.policy is not None or not isinstance(loss, nn.Module):
+        return subject.probe.policy
+    networks = (*vars(loss).values(), *loss.children())
+    found = [x for x in networks if isinstance(x, TensorDictModuleBase) and head.key in map(join, x.out_keys)]
+    # QMIX also holds its agents' network with the mixer after it.
+    return next((x for x in found if not any(y is not x and y in x.modules() for y in found)), None)
+
+
+def _play(
+    subject: Subject, actor: nn.Module, head: Head, key: NestedKey, known: Actions
+) -> Iterator[Finding | Unexamined]:
+    try:
+        bad, when = _illegal_rows(subject, actor, head, key, known), ""
+    except Exception as error:  # whatever the user's code raises is a result
+        yield Unexamined(f"Whether the actor obeys {label(key)}. On this batch it raises {describe(error)}")
+        return
+    # Legal moves may be luck. Training can change the sign of the scores, and so does this.
+    layers = [[x for x in module.parameters(recurse=False) if x.requires_grad] for module in actor.modules()]
+    for layer in [x for x in layers if x][-_LAYERS:]:
+        if bad is not None:
+            break
+        _negate(layer)
+        with suppress(Exception):
+            bad, when = _illegal_rows(subject, actor, head, key, known), " once its scores change sign"
+        _negate(layer)
+    if bad is not None:
+        yield Finding(
+            "mask",
+            label(key),
+            f"The step that picks {label(head.key)} does not obey it: the actor plays an illegal move in "
+            f"{name_rows(bad)}{when}.",
+            "It collects illegal actions, and the loss counts on them. MaskedLinear alone forbids nothing: "
+            "it gives an illegal action the score 0.",
+            f"Pass action_mask_key={key!r} to QValueActor, EGreedyModule or our DistributionalQValueActor. "
+            f'Or give the actor a masked distribution with "mask": {key!r} among its in_keys.',
+        )
+
+
+def _negate(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.data.neg_()
+
+
+def _illegal_rows(
+    subject: Subject, actor: nn.Module, head: Head, key: NestedKey, known: Actions
+) -> Tensor | None:
+    """Bool `[*S]`, from the first draw that has an illegal move. None if no draw has."""
+    for _ in range(_DRAWS):
+        with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+            action = actor(subject.batch.exclude("next", head.key).clone()).get(head.key)
+        played = subject.batch.copy().set(head.key, action)
+        choices = stored_choices(played, head.key, key, known.spaces.get(head.key))
+        if (choices := choices or _by_shape(played, head, key)) is None:
+            return None
+        forbidden = judge(choices)[1]
+        if head.mask is not None:  # the policy may leave an unused argument empty, which plays 0
+            forbidden &= choices.chosen != 0
+        if (bad := keep(scored_rows(subject, forbidden.shape[:-1]), forbidden.any(-1))).any():
+            return bad
+    return None
+
+
+def _by_shape(data: TensorDictBase, head: Head, key: NestedKey) -> Choices | None:
+    """With no space to say more: one index or one-hot vector for each row of a bool mask."""
+    action, mask = data[head.key], data[key]
+    if mask.dtype != torch.bool:
+        return None
+    if head.kind == "one-hot" and squeezed(action.shape) == squeezed(mask.shape):
+        action = action.reshape(mask.shape).float().argmax(-1)
+    elif action.is_floating_point() or squeezed(action.shape) != squeezed(mask.shape[:-1]):
+        return None
+    return Choices(read_index(action).reshape(*mask.shape[:-1], 1), mask, (mask.shape[-1],))
