@@ -303,3 +303,14 @@ def test_episodes_of_one_step_do_not_make_another_axis_time():
         batch_size=[3, 2],
     )
     assert find_fragments(batch).axis == 1
+
+
+def test_leaving_the_last_axis_warns_if_ids_last_along_it():
+    """A skipped step that was drawn three times leads into itself, and one observation was edited."""
+    batch = make_rollout([[0, 1]] * 3, keep=["ids"]).set(IDS, torch.zeros(3, 2).long())
+    batch["observation"] = torch.tensor([[0.0, 9], [0, 0], [0, 0]])
+    batch["next", "observation"] = torch.tensor([[0.0, 1]] * 3)
+    with pytest.warns(ShapeWarning, match="along axis 0, which we take, but ids last along axis 1"):
+        find_fragments(batch)
+    with pytest.raises(ShapeError, match="edited, add a StepCounter"):  # and the name is not blamed
+        find_fragments(batch.refine_names(None, "time"))

@@ -195,7 +195,7 @@ class Candidate:
     def is_unbroken(self) -> bool:
         """Whether nothing speaks against this order."""
         unsound = self._has_only_is_init and self._ends_without_start.any()
-        return not unsound and not (self.broken & self.open).any()
+        return not unsound and not (self.cut & self.open).any()
 
     @property
     def carries_state(self) -> Array:

@@ -148,9 +148,12 @@ def _warn_of_pair(candidate: Candidate, pair: int, ambiguity: str) -> None:
 
 
 def _warn_of_axis(chosen: Candidate, axis: int) -> None:
-    """The pieces that `split_trajs` makes of one episode lead into each other too, under new ids."""
-    info = chosen.info
-    if info.ids is None or chosen.keeps_ids or not chosen.joined.any():
+    """Warn if ids last along another axis, unless we take TorchRL's and they last along that too.
+
+    The pieces that `split_trajs` makes of one episode lead into each other, and so may steps drawn twice.
+    """
+    info, is_torchrls = chosen.info, axis == len(chosen.info.size) - 1
+    if info.ids is None or (is_torchrls and chosen.keeps_ids) or not chosen.joined.any():
         return
     for at in range(len(info.size)):
         if at != axis and ((other := _along(info, at)).linked & other.open & ~other.ids_differ).any():
