@@ -92,9 +92,9 @@ class BufferGuard:
 
 def send(space: Space, data: TensorDictBase, guard: BufferGuard) -> None:
     """Make the action in `data`, a shallow copy, one that lies in the environment's own space."""
-    action, name = data.get(space.key, None), label(space.key)
+    action, name, changes = data.get(space.key, None), label(space.key), is_changed(space)
     # FrameSkipTransform sends an action again, through a copy of this transform.
-    if action is None or f"_sent {name}" in data:
+    if action is None or (changes and f"_sent {name}" in data):
         return
     shape, is_one_hot = tuple(space.spec.shape), isinstance(space.spec, OneHot)
     if is_one_hot and (action.numel() < prod(shape) or action.shape[-1:] not in ((), shape[-1:])):
@@ -103,9 +103,9 @@ def send(space: Space, data: TensorDictBase, guard: BufferGuard) -> None:
             fix=_USE_INDICES,
             entry=name,
         )
-    if is_one_hot and action.is_shared():
+    if is_one_hot and action.untyped_storage().is_shared():  # the buffer of a ParallelEnv
         guard(space, action)
-    if not is_changed(space):
+    if not changes:
         return
     if action.numel() != prod(shape):
         raise ShapeError(

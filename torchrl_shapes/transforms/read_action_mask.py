@@ -41,7 +41,7 @@ class _Plan(NamedTuple):
 
     def fitted(self, space: Space, data: TensorDictBase) -> Space:
         """`space`, for the batch of `data`."""
-        if not self.takes_any_batch or not (batch := tuple(data.batch_size)):
+        if not (batch := tuple(data.batch_size)):
             return space
         return replace(space.repeated(batch), spec=expanded(space.spec, batch))
 
@@ -155,7 +155,7 @@ class ReadActionMask(Transform):
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         plan = self._planned()
         for space in plan.sent:
-            send(plan.fitted(space, tensordict), tensordict, plan.guard)
+            send(plan.fitted(space, tensordict) if plan.takes_any_batch else space, tensordict, plan.guard)
         for target in plan.targets:
             if target.state is not None:
                 _restore_state(plan, target, tensordict)
