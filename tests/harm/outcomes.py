@@ -10,7 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 # Each is a module beside this one with a function `run(seed) -> Outcome`. They import this one.
-HARM_TESTS = {"estimators": "test_promise"}
+HARM_TESTS = {"estimators": "test_promise", "users-code": "test_users_code"}
 
 RIGHT, WARNED, REFUSED, SILENT = RESULTS = "right", "warned and wrong", "refused", "silently wrong"
 
