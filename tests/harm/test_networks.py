@@ -288,3 +288,18 @@ def test_known_layers_that_mix_along_time(change):
         net.forward = lambda x: net[1](x - x.mean(-2, keepdim=True))
     batch = rollout(3, 8)
     assert_close(wrap(gae(critic(net)))(batch.clone()).to_dict(), gae(critic(net))(batch).to_dict())
+
+
+@pytest.mark.parametrize("number", [*UNREAL, 0.0])
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_differentiable_estimator_over_a_users_critic(number, shifted):
+    network, batch = critic(Own(Direction(), nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))), rollout(2, 6)
+    estimator, found = wrap(gae(network, differentiable=True, shifted=shifted)), []
+    padded = batch.clone().set(MASK, (torch.arange(6) < 4).expand(2, 6))
+    for key in "observation", ("next", "observation"):
+        padded[key][:, 4:] = number
+    for data in padded, batch[:, :4].clone():
+        data["observation"].requires_grad_()
+        advantage = estimator(data)["advantage"]
+        found.append([advantage[:, :4], torch.autograd.grad(advantage.sum(), data["observation"])[0][:, :4]])
+    assert_close(*found)

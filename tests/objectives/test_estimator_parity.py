@@ -218,3 +218,21 @@ def test_an_override_that_would_not_be_called_is_refused():
     with pytest.raises(ShapeError, match=r"overrides _get_time_dim.*super\(\).forward"):
         wrap(make(Own))
     assert hasattr(ValueEstimatorBase, "_get_time_dim")
+
+
+def test_values_keep_their_precision_under_autocast():
+    batch = rollout()
+    with torch.autocast("cpu", torch.bfloat16):
+        found = wrap(make(GAE))(batch.clone())
+    assert_close(found["advantage"], make(GAE)(batch)["advantage"], **CLOSE)
+
+
+def test_the_gradient_in_lambda_at_zero():
+    def total(lmbda):
+        estimator = wrap(make(GAE, differentiable=True))
+        estimator.lmbda = lmbda
+        return estimator(batch.clone())["advantage"].sum()
+
+    batch, lmbda = rollout(2, 5), torch.zeros((), requires_grad=True)
+    slope = (total(torch.tensor(1e-3)) - total(lmbda)) / 1e-3
+    assert_close(torch.autograd.grad(total(lmbda), lmbda)[0], slope, rtol=2e-2, atol=2e-2)

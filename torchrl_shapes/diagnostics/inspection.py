@@ -173,6 +173,15 @@ class Inspection:
         """Whether the policy stores a recurrent state."""
         return bool(networks.state_keys(networks.memories(self.policy)))
 
+    def actor(self, loss: object, head: Head) -> nn.Module | None:
+        """The policy, or else the first network of `loss` that writes the action."""
+        if self.policy is not None or not isinstance(loss, nn.Module):
+            return self.policy
+        held = [x for x in (*vars(loss).values(), *loss.children()) if isinstance(x, TensorDictModuleBase)]
+        found = [x for x in held if head.key in map(join, x.out_keys)]
+        # QMIX also holds its agents' network with the mixer after it.
+        return next((x for x in found if not any(y is not x and y in x.modules() for y in found)), None)
+
     def output(self, key: NestedKey | None) -> Tensor | None:
         """What the policy or Q-network wrote at `key`, before an action was picked."""
         return None if key is None else self._outputs.get(key, None)

@@ -9,11 +9,10 @@ from contextlib import suppress
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from .._tensors import join, keep, label
+from .._tensors import keep, label
 from ..shapes import squeezed
 from ..values import name_rows, read_index
 from .inspection import Choices, Head
@@ -31,18 +30,8 @@ def findings(subject: Subject, loss: object, known: Actions) -> Iterator[Finding
     for head, key in zip(subject.probe.heads, keys, strict=True):
         # With no environment, one entry may look like the mask of several actions.
         is_its_own = key is not None and (head.key in known.masks or keys.count(key) == 1)
-        if is_its_own and (actor := _actor(subject, loss, head)) is not None:
+        if is_its_own and (actor := subject.probe.actor(loss, head)) is not None:
             yield from _play(subject, copied(actor), head, key, known)
-
-
-def _actor(subject: Subject, loss: object, head: Head) -> nn.Module | None:
-    """The policy, or else the first network of `loss` that writes the action."""
-    if subject.probe.policy is not None or not isinstance(loss, nn.Module):
-        return subject.probe.policy
-    networks = (*vars(loss).values(), *loss.children())
-    found = [x for x in networks if isinstance(x, TensorDictModuleBase) and head.key in map(join, x.out_keys)]
-    # QMIX also holds its agents' network with the mixer after it.
-    return next((x for x in found if not any(y is not x and y in x.modules() for y in found)), None)
 
 
 def _play(

@@ -30,7 +30,8 @@ def _by_doubling(terms: Tensor, decay: Tensor, axis: int) -> Tensor:
     while reach < length:
         rest = length - reach
         head, weight = terms.narrow(axis, 0, rest), decay.narrow(axis, 0, rest)
-        later = torch.where(weight != 0, terms.narrow(axis, reach, rest), 0)
+        later = terms.narrow(axis, reach, rest)
+        later = torch.where((weight != 0) | later.isfinite(), later, 0)  # a weight of 0 has a gradient too
         terms = torch.cat([head + weight * later, terms.narrow(axis, rest, reach)], axis)
         decay = torch.cat([weight * decay.narrow(axis, reach, rest), decay.narrow(axis, rest, reach)], axis)
         reach *= 2

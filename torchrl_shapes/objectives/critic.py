@@ -21,13 +21,13 @@ from torchrl.objectives import hold_out_net
 from torchrl.objectives.value import ValueEstimatorBase
 
 from .._compat import with_params
-from .._tensors import any_agent, join, keep, label, rows_differ, stacked, take
+from .._tensors import PADDING, any_agent, join, keep, label, rows_differ, stacked, take
 from ..errors import ShapeError
 from ..shapes import Shape
 from ..time import Fragments
 from ..values import is_free_to_read
 from . import networks
-from .masking import without_non_finite
+from .masking import run_despite_padding, without_non_finite, without_padding
 from .recurrent import in_time_order
 
 Params: TypeAlias = TensorDictBase | None
@@ -61,6 +61,9 @@ def values(
         route = partial(_shifted, estimator, fragments, cuts)
     else:
         route = partial(_unshifted, estimator, fragments.axis)
+        if torch.is_autocast_enabled("cpu") and not estimator.deactivate_vmap:
+            # TorchRL's `vmap` escapes autocast, and bfloat16 values are too coarse to take differences of.
+            route = torch.autocast("cpu", enabled=False)(route)
 
     def evaluate(data: TensorDictBase) -> Values:
         with _using(params, network):
@@ -108,16 +111,17 @@ def _despite_padding(
     data: TensorDictBase,
     valid: Tensor | None,
 ) -> _Result:
-    """An unknown network gets the padding as it is, and zeros only if it cannot run on that."""
     if valid is None:
         return evaluate(data)
     is_row_wise = networks.is_row_wise(network)
-    try:
-        return evaluate(without_non_finite(data, valid, is_row_wise))
-    except (IndexError, RuntimeError):  # a fault that is not the padding's comes again
-        if is_row_wise:
-            raise
-    return evaluate(without_non_finite(data, valid, is_row_wise=True))
+    data = without_non_finite(data, valid, is_row_wise)
+    if is_row_wise or not is_free_to_read(valid):
+        return evaluate(data)
+
+    def replaced(given: TensorDictBase) -> TensorDictBase:
+        return without_padding(without_non_finite(given, valid, True), {PADDING: valid}, valid, True)
+
+    return run_despite_padding(network, evaluate, data, replaced)
 
 
 def _call(estimator: ValueEstimatorBase, data: TensorDictBase) -> Tensor:

@@ -123,9 +123,9 @@ def _finite(tensor: Tensor, valid: Tensor, may_be_bias: bool) -> Tensor:
     """
     used = valid.reshape(-1, 1)
     table = tensor.reshape(len(used), -1)
-    size = table.detach().abs().float()
-    if is_free_to_read(size) and size.max() < _OVERFLOW_FACTOR:
+    if is_free_to_read(table) and all(abs(x.item()) < _OVERFLOW_FACTOR for x in table.detach().aminmax()):
         return tensor
+    size = table.detach().abs().float()
     is_kept = used | (size < _OVERFLOW_FACTOR * (1 + torch.where(used & (size < inf), size, 0).max()))
     filler = table.new_zeros(())
     if may_be_bias:
@@ -197,16 +197,14 @@ def without_padding(
 
 
 def without_non_finite(data: TensorDictBase, valid: Tensor, is_row_wise: bool) -> TensorDictBase:
-    """A shallow copy of `data` whose padding has no NaN, and for a row-wise network nothing non-finite."""
+    """A shallow copy of `data` for a critic, whose rows stay in place. A row-wise one gets indices of 0."""
     cleaned = data.copy()
-    for key, tensor in stacked(data):
-        if tensor.device != valid.device:
-            continue
-        if not tensor.is_floating_point():
-            if is_row_wise and tensor.dtype != torch.bool:
-                cleaned.set(key, keep(valid, tensor))
-        elif not is_free_to_read(tensor) or not tensor.detach().sum().isfinite():
-            cleaned.set(key, keep(valid, tensor) if is_row_wise else _finite(tensor, valid, True))
+    for holder, key, tensor, rows in _floats(cleaned, valid, data.ndim, only_ragged=False):
+        if tensor.device == valid.device:
+            holder.set(key, _finite(tensor, rows, may_be_bias=not is_row_wise))
+    for key, tensor in stacked(data) if is_row_wise else ():
+        if tensor.device == valid.device and not tensor.is_floating_point() and tensor.dtype != torch.bool:
+            cleaned.set(key, keep(valid, tensor))
     return cleaned
 
 
@@ -229,8 +227,9 @@ def run_despite_padding(
     ]
     with suppress(IndexError, RuntimeError, ValueError):  # a fault that is not the padding's comes again
         first = run(data)
-        outputs = written(given, first if isinstance(first, TensorDictBase) else data).values()
-        if all(x.detach().max() < inf for x in outputs if x.is_floating_point() and x.numel()):
+        new = written(given, first if isinstance(first, TensorDictBase) else data)
+        outputs: list[Any] = [*new.values(), *(first if isinstance(first, tuple) else [first])]
+        if all(x.detach().max() < inf for x in outputs if _has_floats(x)):
             return first
     torch.set_rng_state(generator)
     for module, name, buffer, old in buffers:

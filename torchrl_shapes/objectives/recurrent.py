@@ -1,9 +1,7 @@
 """Tells recurrent modules where fragments start, through `"is_init"`."""
 
-import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +14,7 @@ from .._tensors import any_agent, keep, label, spread, written
 from ..errors import ShapeError, ShapeWarning
 from ..time import Fragments, are_sequences, find_fragments
 from ..values import name_rows
-from .networks import MEMORIES, memories, state_keys, stateless
+from .networks import memories, state_keys, stateless
 
 
 def with_starts(networks: list[TensorDictModuleBase], data: TensorDictBase) -> TensorDictBase:
@@ -92,37 +90,6 @@ def in_time_order(network: TensorDictModuleBase, data: TensorDictBase, fragments
     is_init = starts if given is None else starts | any_agent(given.bool(), tuple(rows.batch_size))
     rows["is_init"] = is_init.unsqueeze(-1)
     return InTimeOrder(rows, starts, valid, lambda result: fragments.restore(result.movedim(last, axis)))
-
-
-@contextmanager
-def explaining() -> Iterator[None]:
-    try:
-        yield
-    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
-        explain(error)
-        raise
-
-
-def explain(error: Exception) -> None:
-    """Raise a clearer error if a recurrent module raised `error` on an input with agent axes."""
-    if is_compiling() or isinstance(error, ShapeError):
-        return
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        module, data = frame.f_locals.get("self"), frame.f_locals.get("tensordict")
-        if isinstance(module, MEMORIES) and isinstance(data, TensorDictBase):
-            key = module.in_keys[0]
-            if isinstance(value := data.get(key, None), Tensor) and value.ndim > data.ndim + 1:
-                raise ShapeError(
-                    f"{type(module).__name__} takes one vector a step, but {label(key)} "
-                    f"{list(value.shape)} "
-                    f"has more axes after the batch dims {list(data.shape)}.",
-                    fix="To share the module among agents, fold them into the batch dims, before time:\n"
-                    '    agents = batch["agents"].copy().set("next", batch["next", "agents"])\n'
-                    '    agents["is_init"] = batch["is_init"].unsqueeze(-2).expand(*agents.shape, 1)\n'
-                    "    folded = agents.transpose(-1, -2)\n"
-                    '  Then give the networks and the loss their keys without "agents".',
-                    entry=label(key),
-                ) from error
 
 
 def _breaks(data: TensorDictBase, found: list[TensorDictModuleBase]) -> Tensor:

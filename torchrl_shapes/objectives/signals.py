@@ -164,7 +164,7 @@ class Steps:
 def _looks_ahead(estimator: ValueEstimatorBase) -> bool:
     """Whether a result depends on later steps. If not, the steps may come in any order."""
     if isinstance(estimator, GAE | TDLambdaEstimator):
-        return bool((estimator.gamma * estimator.lmbda).any())
+        return bool((trace := estimator.gamma * estimator.lmbda).any()) or trace.requires_grad
     return not isinstance(estimator, TD0Estimator)
 
 
