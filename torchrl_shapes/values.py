@@ -24,7 +24,17 @@ class _Excluded(threading.local):
     valid: Tensor | None = None  # bool `[*S]`, while a user's code runs on a batch with excluded rows
 
 
-excluded = _Excluded()
+_excluded = _Excluded()
+
+
+@contextmanager
+def excusing(valid: Tensor | None) -> Iterator[None]:
+    """In this thread, raise no error for a bad value outside `valid [*S]`."""
+    before, _excluded.valid = _excluded.valid, valid
+    try:
+        yield
+    finally:
+        _excluded.valid = before
 
 
 def are_excused(bad: Tensor) -> bool:
@@ -32,7 +42,7 @@ def are_excused(bad: Tensor) -> bool:
 
     The caller then gives NaN there. The loss may have moved its rows, and a wrong guess must show.
     """
-    valid = excluded.valid
+    valid = _excluded.valid
     if valid is None or not bad.numel() or bad.numel() % valid.numel():
         return False
     return not (bad.reshape(valid.numel(), -1) & valid.reshape(-1, 1)).any()

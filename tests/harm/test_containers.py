@@ -213,3 +213,6 @@ def test_a_jagged_observation_that_the_networks_pool():
         {"set": torch.nested.nested_tensor(sets, layout=torch.jagged), MASK: torch.arange(4) < 3}
     )
     assert_same(results(wrap(loss), batch), expected)
+    batch["set"] = torch.nested.nested_tensor([*sets[:3], sets[3] * torch.nan], layout=torch.jagged)
+    with pytest.raises(ShapeError, match=r"set is a jagged tensor.*padding"):
+        loss(batch)

@@ -303,3 +303,18 @@ def test_a_differentiable_estimator_over_a_users_critic(number, shifted):
         advantage = estimator(data)["advantage"]
         found.append([advantage[:, :4], torch.autograd.grad(advantage.sum(), data["observation"])[0][:, :4]])
     assert_close(*found)
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, -1e9, torch.inf, 1e9])
+def test_a_bias_of_either_sign_still_hides_dead_agents(hidden):
+    class Pooling(nn.Linear):
+        def forward(self, x, bias):
+            weights = (bias if hidden < 0 else -bias).softmax(-1).unsqueeze(-1)
+            return super().forward(x + (weights * x).sum(-2, keepdim=True))
+
+    case, alive = Case("ClipPPO", (5,), (3,)), torch.arange(3).expand(5, 3) < 2
+    network = TensorDictModule(Pooling(3, 1), ["observation", "bias"], ["state_value"])
+    loss, batch = ClipPPOLoss(case.actor({}), network), case.batch.set("bias", torch.rand(5, 3))
+    expected = loss(batch.apply(lambda x: x[:, :2]))["loss_critic"]
+    batch.update({"bias": batch["bias"].masked_fill(~alive, hidden), MASK: alive})
+    assert_close(wrap(loss)(batch)["loss_critic"], expected)

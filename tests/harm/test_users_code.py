@@ -48,12 +48,10 @@ def run(seed):
 
 def limit(setup, found):
     """The limit in docs/losses.md that covers this set-up. Each gives NaN, and no wrong number."""
-    if all(x.isfinite().all() for x in found.values()) or setup.padding in (None, 7.0):
+    if all(x.isfinite().all() for x in found.values()) or setup.padding is None:
         return None
     if setup.name == "own IQL" and setup.network == "normalises":
         return "a network that the spec does not name divides by padding"
-    if setup.container == "flat" and setup.excludes_agents and setup.agents == (setup.n,):
-        return "a distribution divides by padding, with as many ungrouped agents as actions"
     return None
 
 

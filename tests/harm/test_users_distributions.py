@@ -1,6 +1,7 @@
 """A distribution or factory that a user wrote gets its inputs as they were stored."""
 
 import copy
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -318,3 +319,58 @@ def test_a_trial_under_compile():
     loss, batch, expected = with_factory("passes it on to ours", (6,))
     found = torch.compile(wrap(loss), backend="eager")(batch)
     assert_close(found["loss_objective"], expected["loss_objective"])
+
+
+@pytest.mark.parametrize("name", ["passes it on to ours", "additive"])
+def test_a_factory_on_a_padded_batch_compiles_as_one_graph(name):
+    loss, batch, _ = with_factory(name, (6,))
+    batch.update({MASK: torch.arange(6) < 4, "action_mask": batch["action_mask"].reshape(6, 6)})
+    found = torch.compile(wrap(loss), fullgraph=name != "additive", backend="eager")(batch)
+    assert_close(found.to_dict(), loss(batch).to_dict())
+
+
+class Delegating:
+    def __init__(self, logits):
+        self.inner = Categorical(logits=logits)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    logits: torch.Tensor
+
+    def log_prob(self, value):
+        return Categorical(logits=self.logits).log_prob(value)
+
+    def entropy(self):
+        return Categorical(logits=self.logits).entropy()
+
+
+@pytest.mark.parametrize("cls", [Delegating, Frozen])
+def test_an_object_that_only_acts_like_a_distribution(cls):
+    assert_unchanged_by_wrap(ppo(actor(layer(4, "logits"), ["logits"], cls)), Case("ClipPPO").batch)
+
+
+ACROSS_AGENTS = {
+    "a team's goal": (lambda logits, extra: logits + extra.sum(-1)[:, None, None] * torch.arange(4), "goal"),
+    "the others' logits": (lambda logits, extra: logits - logits.mean(-2, keepdim=True) / 2, "goal"),
+    "who is alive": (
+        lambda logits, extra: logits - (logits * extra[..., None]).sum(-2, keepdim=True),
+        "alive",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_AGENTS)
+@pytest.mark.parametrize("setting", ["loss_mask_key", "turn_key"])
+def test_excluded_agents_keep_what_they_really_hold(name, setting):
+    scores, key = ACROSS_AGENTS[name]
+    keys = {"logits": "logits", "extra": key}
+    policy = actor(layer(4, "logits"), keys, lambda logits, extra: Categorical(logits=scores(logits, extra)))
+    alive = torch.rand(8, 3) < 0.7
+    batch = collect(policy, (8, 3), goal=torch.eye(3).repeat(3, 1)[:8], alive=alive)
+    loss = wrap(ppo(policy), turn_key="alive" if setting == "turn_key" else None)
+    loss.loss_mask_key = None if setting == "turn_key" else "alive"
+    assert_close(loss(batch)["loss_objective"], -batch["advantage"][alive].mean())

@@ -14,7 +14,7 @@ from .._tensors import dense, join, parts
 from . import recurrent
 from .align import AlignedBatch, align
 from .masking import Cleaning
-from .networks import is_row_wise, plain, policy_heads, q_head
+from .networks import has_batch_norm, is_row_wise, plain, policy_heads, q_head
 from .plan import Entry, Head, LoneAgent, Plan, Role, make_plan, remembered
 from .spec import LossSpec, check_against_batch, missing, networks_of, resolve
 from .subclass import Hook, has_users_code
@@ -98,15 +98,16 @@ class Adapter:
         if not plan.masks:
             return Cleaning(False, for_user=for_user)
         needs_steps = self.needs_steps(loss, data)
-        if for_user:
-            return Cleaning(False, needs_steps, for_user=True)
         modules, reads = self.modules(loss), None
+        if for_user:
+            return Cleaning(False, needs_steps, True, None, not has_batch_norm(loss, *modules))
         if not reads_any and not has_users_code(type(loss)):
             keys = [*self.inputs(loss, modules), *[entry.key for entry in plan.entries]]
             reads = frozenset(
                 keys + [join("next", key) for key in keys if needs_steps or self.always_reads_next]
             )
-        return Cleaning(all([is_row_wise(network) for network in modules]), needs_steps, False, reads)  # noqa: C419
+        replace = all([is_row_wise(network) for network in modules])  # noqa: C419
+        return Cleaning(replace, needs_steps, False, reads, not (replace or has_batch_norm(*modules)))
 
     def specs(self, loss: LossModule) -> tuple[LossSpec, ...]:
         own = vars(loss).get("_shapes_spec")

@@ -215,7 +215,7 @@ def align(data: TensorDictBase, plan: Plan, cleaning: Cleaning) -> AlignedBatch:
         cleaned, intact = clean(data, masks, valid, cleaning, [entry.key for entry in plan.entries])
         inputs = data.copy().update(cleaned)
         if not cleaning.replace:
-            clean_ragged(inputs, valid)
+            clean_ragged(inputs, valid, cleaning.keeps_sign)
     for entry in plan.entries:
         if entry.role == "turn":
             _require_each_player(plan, entry)

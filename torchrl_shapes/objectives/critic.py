@@ -114,7 +114,7 @@ def _despite_padding(
     if valid is None:
         return evaluate(data)
     is_row_wise = networks.is_row_wise(network)
-    data = without_non_finite(data, valid, is_row_wise)
+    data = without_non_finite(data, valid, is_row_wise, not (is_row_wise or networks.has_batch_norm(network)))
     if is_row_wise or not is_free_to_read(valid):
         return evaluate(data)
 

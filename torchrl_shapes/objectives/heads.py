@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from copy import copy
 from math import prod
 from typing import Any
 
@@ -255,6 +254,4 @@ def masked_part(dist: Any) -> MaskedDistribution | None:
 
 def _reading(dist: Distribution, read: Callable[[Tensor], Tensor]) -> Distribution:
     """A copy of `dist` that passes each action through `read` before it scores it."""
-    other: Any = copy(dist)  # of the same class, which decides how entropy and KL are computed
-    other.log_prob, other.entropy = lambda value: dist.log_prob(read(value)), dist.entropy
-    return other
+    return unknown.with_methods(dist, lambda value: dist.log_prob(read(value)), dist.entropy)

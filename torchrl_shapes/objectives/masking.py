@@ -16,7 +16,7 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 
 from .._compat import own_buffers, submodules
-from .._tensors import PADDING, any_agent, keep, lookup, parts, stacked, written
+from .._tensors import PADDING, any_agent, keep, label, lookup, parts, ragged, stacked, written
 from ..shapes import Shape, squeezed
 from ..values import is_free_to_read
 
@@ -38,6 +38,8 @@ class Cleaning(NamedTuple):
     for_user: bool = False
     # The entries and groups that the loss and its networks read, or None if that is unknown.
     reads: frozenset[NestedKey] | None = None
+    # A network may be hiding rows with huge numbers, and has no batch norm that they would swamp.
+    keeps_sign: bool = False
 
     def covers(self, key: NestedKey) -> bool:
         if self.reads is None or key in self.reads:
@@ -71,7 +73,7 @@ def clean(
             continue
         if not all_replaced and tensor.is_floating_point():
             tensor = _finite(
-                tensor, _rows_for(tensor, valid, team), may_be_bias=not cleaning.replace and key not in read
+                tensor, _rows_for(tensor, valid, team), keeps_sign=cleaning.keeps_sign and key not in read
             )
         if source is not None:
             tensor = keep(any_kept, _take(tensor, source, len(batch)))
@@ -116,22 +118,20 @@ def _kept_rows(
     return real.flip(time).cumsum(time).flip(time) > 0
 
 
-def _finite(tensor: Tensor, valid: Tensor, may_be_bias: bool) -> Tensor:
+def _finite(tensor: Tensor, valid: Tensor, keeps_sign: bool) -> Tensor:
     """`tensor`, with 0 in place of NaN, infinity and numbers that may overflow, in the excluded rows.
 
-    In an attention bias, a very negative number is what hides the row. There it stays one.
+    A network may hide a row with such a number, as in an attention bias. With `keeps_sign` it still does.
     """
     used = valid.reshape(-1, 1)
     table = tensor.reshape(len(used), -1)
     if is_free_to_read(table) and all(abs(x.item()) < _OVERFLOW_FACTOR for x in table.detach().aminmax()):
         return tensor
     size = table.detach().abs().float()
-    is_kept = used | (size < _OVERFLOW_FACTOR * (1 + torch.where(used & (size < inf), size, 0).max()))
-    filler = table.new_zeros(())
-    if may_be_bias:
-        is_bias = ~(used & (table > 0)).any() | (used & (table == -inf)).any()
-        filler = torch.where(is_bias & (table < 0), FINITE_NEG_INF, filler)
-    return torch.where(is_kept, table, filler).reshape(tensor.shape)
+    scale = 1 + torch.where(used & (size < inf), size, 0).max()
+    large = (-FINITE_NEG_INF * scale).clamp(max=torch.finfo(table.dtype).max).to(table.dtype)
+    filler = table.detach().nan_to_num(0).sign() * large if keeps_sign else table.new_zeros(())
+    return torch.where(used | (size < _OVERFLOW_FACTOR * scale), table, filler).reshape(tensor.shape)
 
 
 def with_valid_row(tensor: Tensor, kept: Tensor, source: Tensor | None = None) -> Tensor:
@@ -178,10 +178,10 @@ def _rows_for(tensor: Tensor, valid: Tensor, team: Tensor) -> Tensor:
     return valid if squeezed(tensor.shape)[: len(squeezed(valid.shape))] == squeezed(valid.shape) else team
 
 
-def clean_ragged(data: TensorDictBase, valid: Tensor) -> None:
+def clean_ragged(data: TensorDictBase, valid: Tensor, keeps_sign: bool) -> None:
     """`clean`, in the shallow copy `data`, for the entries whose size differs between agents."""
     for holder, key, tensor, rows in _floats(data, valid, data.ndim, only_ragged=True):
-        holder.set(key, _finite(tensor, rows, may_be_bias=True))
+        holder.set(key, _finite(tensor, rows, keeps_sign))
 
 
 def without_padding(
@@ -196,12 +196,14 @@ def without_padding(
     return data
 
 
-def without_non_finite(data: TensorDictBase, valid: Tensor, is_row_wise: bool) -> TensorDictBase:
+def without_non_finite(
+    data: TensorDictBase, valid: Tensor, is_row_wise: bool, keeps_sign: bool = False
+) -> TensorDictBase:
     """A shallow copy of `data` for a critic, whose rows stay in place. A row-wise one gets indices of 0."""
     cleaned = data.copy()
     for holder, key, tensor, rows in _floats(cleaned, valid, data.ndim, only_ragged=False):
         if tensor.device == valid.device:
-            holder.set(key, _finite(tensor, rows, may_be_bias=not is_row_wise))
+            holder.set(key, _finite(tensor, rows, keeps_sign))
     for key, tensor in stacked(data) if is_row_wise else ():
         if tensor.device == valid.device and not tensor.is_floating_point() and tensor.dtype != torch.bool:
             cleaned.set(key, keep(valid, tensor))
@@ -231,6 +233,9 @@ def run_despite_padding(
         outputs: list[Any] = [*new.values(), *(first if isinstance(first, tuple) else [first])]
         if all(x.detach().max() < inf for x in outputs if _has_floats(x)):
             return first
+    for key in getattr(network, "in_keys", ()):
+        if getattr(lookup(data, key), "is_nested", False):  # its rows cannot be replaced
+            raise ragged(label(key), "is a jagged tensor, on which the network fails in a batch with padding")
     torch.set_rng_state(generator)
     for module, name, buffer, old in buffers:
         buffer.data.copy_(old)

@@ -55,6 +55,7 @@ def _classes(package: Any, names: str) -> frozenset[type]:
     return frozenset(getattr(package, name) for name in names.split())
 
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _NORMS = _classes(nn, "LayerNorm RMSNorm")
 _LEAVES = (
     _classes(nn, "Identity Linear Embedding Dropout")
@@ -284,6 +285,12 @@ def is_row_wise(network: TensorDictModuleBase) -> bool:
 
 def is_bidirectional(network: TensorDictModuleBase) -> bool:
     return any([isinstance(x, nn.RNNBase) and x.bidirectional for x in submodules(network)])  # noqa: C419
+
+
+def has_batch_norm(*networks: Any) -> bool:
+    """Whether one of them takes statistics over all rows, the excluded ones too."""
+    found = [x for network in networks for x in submodules(network) if isinstance(x, BATCH_NORMS)]
+    return any([x.training for x in found])  # noqa: C419
 
 
 def is_random(network: TensorDictModuleBase) -> bool:

@@ -12,9 +12,9 @@ from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
 from ..shapes import Shape, fit, squeezed, width
 from .align import AlignedBatch
-from .masking import with_valid_row
+from .masking import FINITE_NEG_INF, GuardGradient, with_valid_row
 from .networks import kind_of
-from .plan import Entry, declared_agents, not_an_index
+from .plan import Entry, not_an_index
 
 # Parameters that are known to hold one number for each component of an action.
 _ELEMENTWISE = ("loc", "scale", "concentration", "concentration0", "concentration1", "rate", "df", "param")
@@ -23,22 +23,27 @@ _ELEMENTWISE = ("loc", "scale", "concentration", "concentration0", "concentratio
 def stored_parameters(
     batch: AlignedBatch, data: TensorDictBase, keys: Mapping[str, NestedKey]
 ) -> dict[str, Any]:
-    """The entries of `data` at `keys` in their own shapes. Each excluded row holds a valid one's."""
+    """The entries of `data` at `keys` in their own shapes, with a valid row's in place of mere padding."""
     size = tuple(data.batch_size)
     valid, params = batch.filled_rows(size), _read(batch, data, keys)
-    if valid is None:
-        return params
-    rows = squeezed(valid.shape)
-    shapes = {name: squeezed(x.shape) for name, x in params.items() if isinstance(x, Tensor)}
-    widths = [own[-1] for own in shapes.values() if len(own) > len(rows)]
-    for name, own in shapes.items():
-        # With as many agents as actions, a number for each agent looks like a vector for the team.
-        may_be_teams = (
-            own == rows and own[-1:] and own[-1] in widths and not declared_agents(data, keys[name])
-        )
-        kept = valid if own[: len(rows)] == rows and not may_be_teams else any_agent(valid, size)
-        params[name] = with_valid_row(params[name], kept)
+    for name, x in params.items():
+        if valid is not None and isinstance(x, Tensor) and x.numel():
+            params[name] = _without_padding(x, valid, any_agent(valid, size))
     return params
+
+
+def _without_padding(x: Tensor, valid: Tensor, team: Tensor) -> Tensor:
+    """A user's code may read across agents, so what an excluded agent really holds must stay."""
+    x, own, rows = with_valid_row(x, team), squeezed(x.shape), squeezed(valid.shape)
+    if valid.numel() == team.numel() or own[: len(rows)] != rows:
+        return x
+    table, used = x.reshape(valid.numel(), -1), valid.reshape(-1, 1)
+    if table.requires_grad:
+        table = GuardGradient.apply(table, used)
+    is_blank = ((table == 0) | (table == -1) | (table <= FINITE_NEG_INF)).all(-1, keepdim=True)
+    if own == rows:  # a scale for each agent is replaced, but not a flag, or a vector of the team's
+        is_blank = is_blank & ~(used & (table <= 0)).any() & (used & (table != 1)).any()
+    return with_valid_row(table, used | ~is_blank, used).reshape(x.shape)
 
 
 def without_stray_axes(params: Mapping[str, Any], size: Shape, agents: Shape) -> dict[str, Any]:

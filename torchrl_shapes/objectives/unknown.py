@@ -5,8 +5,7 @@ not fit the batch like that does it get them aligned. What comes out is always a
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from copy import copy
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -26,7 +25,7 @@ from .._tensors import keep, label
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
 from ..shapes import Shape, squeezed
-from ..values import excluded
+from ..values import excusing
 from .align import AlignedBatch, zero_invalid
 from .networks import is_users
 from .parameters import aligned_parameters, stored_parameters, without_stray_axes
@@ -79,7 +78,7 @@ class _RowsStayApart(TorchFunctionMode):
 
 def scores_itself(dist: Distribution) -> bool:
     """Whether a user wrote the log-prob or entropy of `dist`, or of the distribution that it is made from."""
-    if is_users(type(dist).log_prob) or is_users(getattr(type(dist), "entropy", Distribution)):
+    if not isinstance(dist, Distribution) or is_users(type(dist).log_prob) or is_users(type(dist).entropy):
         return True
     return "base_dist" in vars(dist) and scores_itself(vars(dist)["base_dist"])
 
@@ -232,25 +231,45 @@ def with_aligned_results(dist: Distribution, expected: Expected, takes: Shape, s
                 return _aligned(dist, "log-prob", result, lead, expected, sums)
         return dist.log_prob(value)
 
-    other: Any = copy(dist)  # of the same class, which decides how entropy and KL are computed
-    other.log_prob = log_prob
-    other.entropy = lambda: _aligned(dist, "entropy", dist.entropy(), (), expected, sums)
-    return other
+    return with_methods(dist, log_prob, lambda: _aligned(dist, "entropy", dist.entropy(), (), expected, sums))
 
 
 def scoring_only(valid: Tensor, dist: Distribution) -> Distribution:
     """A copy of `dist` whose results are 0 outside `valid [*S]`. Its arguments may forbid anything there."""
 
     def log_prob(value: Tensor) -> Tensor:
-        before, excluded.valid = excluded.valid, valid
-        try:
+        with nullcontext() if is_compiling() else excusing(valid):
             result = dist.log_prob(value)
-        finally:
-            excluded.valid = before
         return keep(valid, result) if result.shape[: valid.ndim] == valid.shape else result
 
-    other: Any = copy(dist)
-    other.log_prob, other.entropy = log_prob, lambda: keep(valid, dist.entropy())
+    return with_methods(dist, log_prob, lambda: keep(valid, dist.entropy()))
+
+
+class _StandIn:
+    """For an object that only acts like a distribution, and whose attributes we may not be able to set."""
+
+    def __init__(self, inner: object) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+
+class _StandInWithEntropy(_StandIn):
+    def entropy(self) -> Tensor:
+        """TorchRL asks the class whether there is a formula."""
+        return self._inner.entropy()  # type: ignore[attr-defined]
+
+
+def with_methods(dist: Any, log_prob: Callable[[Tensor], Tensor], entropy: Callable[[], Tensor]) -> Any:
+    """A second object for `dist`, with these methods. Its class decides how entropy and KL are computed."""
+    other: Any
+    if isinstance(dist, Distribution):
+        other = object.__new__(type(dist))
+        other.__dict__.update(dist.__dict__)
+    else:
+        other = (_StandInWithEntropy if hasattr(type(dist), "entropy") else _StandIn)(dist)
+    other.log_prob, other.entropy = log_prob, entropy
     return other
 
 

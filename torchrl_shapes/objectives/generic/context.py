@@ -8,6 +8,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ from ..._tensors import any_agent, join, label, lookup, parts, stacked
 from ...errors import ShapeError, ShapeWarning
 from ...rows import quietly
 from ...shapes import Shape, squeezed
-from ...values import excluded, read_mask
+from ...values import excusing, read_mask
 from ..align import AlignedBatch, conform
 from ..maths import mean
 
@@ -64,13 +65,15 @@ def within(
     **kwargs: object,
 ) -> _Result:
     """Run `function` with `batch` as the running one."""
-    before = context.batch, context.replayed, running.batch, running.replayed, excluded.valid
+    before = context.batch, context.replayed, running.batch, running.replayed
     context.batch, context.replayed = running.batch, running.replayed = batch, None
-    excluded.valid = batch.intact if batch is not None and batch.for_user else None
     try:
-        return quietly(function, *args, **kwargs)
+        with (
+            nullcontext() if is_compiling() else excusing(batch.intact if batch and batch.for_user else None)
+        ):
+            return quietly(function, *args, **kwargs)
     finally:
-        context.batch, context.replayed, running.batch, running.replayed, excluded.valid = before
+        context.batch, context.replayed, running.batch, running.replayed = before
 
 
 def is_under_checkpoint() -> bool:
