@@ -16,6 +16,8 @@ from torchrl.modules import ProbabilisticActor
 from torchrl_shapes import MaskedCategorical, MaskedLinear, MaskedMultiCategorical, MaskedOneHotCategorical
 
 from . import oracle
+from .objectives.test_structured import HEADS, Game
+from .strategies import legal_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 N, FEATURES = 6, 3
@@ -180,3 +182,26 @@ def test_a_list_of_legal_actions_and_logits_of_nan(tmp_path, exporter):
     action, log_prob = run(observation, legal)
     assert set(action.tolist()) <= {2, 4}
     assert_close((action, log_prob), policy(observation, legal), equal_nan=True)
+
+
+class Structured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor = Game().actor().select_out_keys(*HEADS)
+
+    def forward(self, observation, mask):
+        return self.actor(observation=observation, kinds=mask[:, 0], targets=mask)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exporter", ["export", "onnx"])
+@torch.no_grad()
+def test_an_exported_masked_composite(tmp_path, exporter):
+    def example(rows):
+        return torch.randn(rows, 3), legal_rows((rows, 3), [3])[0]
+
+    policy = Structured().eval()
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        run = EXPORTERS[exporter](policy, example(5), tmp_path)
+        for given in map(example, (1, 3, 200)):
+            assert_close(tuple(run(*given)), policy(*given))

@@ -1,7 +1,7 @@
 """Action masks, time axes and losses for TorchRL that are right on any tensor layout."""
 
 from .diagnostics import Finding, Report, check
-from .distributions import MaskedCategorical, MaskedMultiCategorical, MaskedOneHotCategorical
+from .distributions import MaskedCategorical, MaskedComposite, MaskedMultiCategorical, MaskedOneHotCategorical
 from .errors import ShapeError, ShapeWarning
 from .functional import masked_cross_entropy, masked_entropy, masked_log_prob, masked_log_prob_and_entropy
 from .kernels import last_backend, use_backend
@@ -17,6 +17,7 @@ __all__ = [
     "Finding",
     "LossSpec",
     "MaskedCategorical",
+    "MaskedComposite",
     "MaskedLinear",
     "MaskedMultiCategorical",
     "MaskedOneHotCategorical",

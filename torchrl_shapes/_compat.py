@@ -154,6 +154,12 @@ NUMBA_CACHE = "_cache"
 CATEGORICAL_STATE = ("_mask", "_num_events", "_padding_side", "_padding_value", "_param", "_sparse_mask")
 
 
+def is_users(code: object) -> bool:
+    """Whether a function or class comes from none of the libraries whose conventions we know."""
+    library = (getattr(code, "__module__", None) or "").partition(".")[0]
+    return library not in ("torch", "tensordict", "torchrl", "torchrl_shapes")
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` does more than run the `forward` of its class."""
     return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__

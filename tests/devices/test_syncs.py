@@ -25,6 +25,7 @@ from torchrl_shapes import (
 
 from ..objectives.cases import LOSSES, Case, assert_same, results
 from ..objectives.test_recurrent import make
+from ..objectives.test_structured import OPTIONS, Game
 from ..versions import since
 from .simulated import host_syncs
 
@@ -216,3 +217,14 @@ def test_a_cuda_graph_of_a_recurrent_loss():
     batch.update_(other)
     graph.replay()
     assert_same(captured, results(loss, other))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_masked_composite_adds_no_sync(device, padded, monkeypatch):
+    monkeypatch.setitem(OPTIONS, "extra_kwargs", {"power": {"validate_args": False}})
+    game = Game()
+    batch = game.batch.update({("collector", "mask"): torch.arange(6) < 4} if padded else {})
+    loss, there = wrap(game.loss(functional=False).to(device)), batch.to(device)
+    assert_same(on_cpu(results(loss, there)), results(wrap(game.loss(functional=False)), batch))
+    dist = loss.actor_network.get_dist(there.copy())
+    assert not host_syncs(device, lambda: (results(loss, there), dist.sample(), dist.mode))

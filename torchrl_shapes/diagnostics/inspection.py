@@ -17,6 +17,7 @@ from .._compat import can_wrap
 from .._tensors import PADDING, join, keep, parts
 from ..distributions.base import MaskedDistribution
 from ..distributions.categorical import MaskedCategorical
+from ..distributions.composite import MaskedComposite, Played
 from ..distributions.one_hot import MaskedOneHotCategorical
 from ..errors import ShapeError
 from ..objectives import networks, policy
@@ -190,7 +191,26 @@ class Inspection:
         """The policy's distribution for each head. Empty if it could not be built."""
         if self._dist is None:
             return {}
+        if isinstance(self._dist, MaskedComposite):
+            return {key: x.dist for key, x in self._played().items()}
         return dict(self._dist.dists) if self.is_composite else {self.heads[0].key: self._dist}
+
+    def _played(self) -> dict[NestedKey, Played]:
+        if isinstance(self._dist, MaskedComposite) and self._aligned is not None:
+            with self._noting_refusals(), _as_in_a_loss():
+                return self._dist._stored(self._aligned.entries)
+        return {}
+
+    def counted(self, key: NestedKey) -> Tensor | None:
+        """`policy_mask`, less the rows in which the head with the action `key` is not used."""
+        played = self._played().get(key)
+        return (
+            self.policy_mask if played is None or played.used is None else keep(self.policy_mask, played.used)
+        )
+
+    def unused(self) -> dict[NestedKey, Tensor]:
+        """For each action that some rows do not use, those rows."""
+        return {key: ~x.used for key, x in self._played().items() if x.used is not None}
 
     def action(self, key: NestedKey) -> Tensor | None:
         """A stored action, aligned."""

@@ -118,7 +118,7 @@ def _faults(
     index, mask, nvec = choices
     name, is_open = label(head.key), _open_heads(choices)
     outside, forbidden = judge(choices)
-    scored = scored_rows(subject, index.shape[:-1])
+    scored = scored_rows(subject, head, index.shape[:-1])
 
     if (bad := keep(scored, outside.any(-1))).any():
         sizes_shown = ", ".join(map(str, nvec[:8])) + ", ..." * (len(nvec) > 8)
@@ -150,9 +150,9 @@ def _has_siblings(key: NestedKey, known: Actions) -> bool:
     return any(other != key and parts(other)[:-1] == parts(key)[:-1] for other in known.spaces)
 
 
-def scored_rows(subject: Subject, rows: torch.Size) -> Tensor | None:
+def scored_rows(subject: Subject, head: Head, rows: torch.Size) -> Tensor | None:
     """The rows that count, as `[*rows]`, which may have more or fewer axes after the batch dims."""
-    scored, steps = subject.probe.policy_mask, subject.batch.numel()
+    scored, steps = subject.probe.counted(head.key), subject.batch.numel()
     if scored is None:
         return None
     if prod(rows) % scored.numel():

@@ -83,7 +83,7 @@ def _illegal_rows(
         forbidden = judge(choices)[1]
         if head.mask is not None:  # the policy may leave an unused argument empty, which plays 0
             forbidden &= choices.chosen != 0
-        if (bad := keep(scored_rows(subject, forbidden.shape[:-1]), forbidden.any(-1))).any():
+        if (bad := keep(scored_rows(subject, head, forbidden.shape[:-1]), forbidden.any(-1))).any():
             return bad
     return None
 

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from .._compat import uncompiled
-from .._tensors import dense
+from .._tensors import dense, keep
 from ..shapes import Shape
 from ..transforms import base_env, holds_others
 from ..values import always_checking
@@ -80,7 +80,9 @@ def check(
         found: list[Finding | Unexamined] = list(
             contents.attached(given, subjects[0]) if is_supported else ()
         )
-        found += contents.non_finite(table, subjects[0].probe.valid if len(subjects) == 1 else None)
+        found += contents.non_finite(
+            _in_use(table, subjects), subjects[0].probe.valid if len(subjects) == 1 else None
+        )
         found += n_step.findings(table)
         for subject in subjects:
             found += _about(subject, env, known, on_policy, is_torchrl)
@@ -103,6 +105,15 @@ def check(
                     found += [x for subject in subjects for x in play.findings(subject, loss, known)]
     found += _not_given(loss, env, is_supported)
     return _report(found, [row for subject in subjects for row in axes.table(subject) if is_torchrl])
+
+
+def _in_use(table: TensorDictBase, subjects: list[Subject]) -> TensorDictBase:
+    """With zeros for what unused heads store, which may be anything."""
+    table = table.copy()
+    for subject in subjects:
+        for key, unused in subject.probe.unused().items():
+            table[key] = keep(~unused, table[key].reshape(*unused.shape, -1)).reshape(table[key].shape)
+    return table
 
 
 def _about(

@@ -33,7 +33,7 @@ def findings(subject: Subject, env: Any, known: Actions) -> Iterator[Finding]:
             )
             continue
         spec, space = specs[head.key], known.spaces.get(head.key)
-        yield from _action(subject, name, action, spec, space)
+        yield from _action(subject, head, action, spec, space)
         yield from _widths(subject, head, spec, space)
         is_counted_from_0 = head.key not in known.masks and not own_inverses(env, head.key)
         if space is not None and space.start is not None and is_counted_from_0:
@@ -47,11 +47,13 @@ def findings(subject: Subject, env: Any, known: Actions) -> Iterator[Finding]:
             )
 
 
-def _action(subject: Subject, name: str, action: Tensor, spec: Any, space: Space | None) -> Iterator[Finding]:
-    rest = squeezed(action.shape[subject.batch.ndim :])
+def _action(
+    subject: Subject, head: Head, action: Tensor, spec: Any, space: Space | None
+) -> Iterator[Finding]:
+    rest, name = squeezed(action.shape[subject.batch.ndim :]), label(head.key)
     found = f"{list(action.shape)}, but the spec is {type(spec).__name__} {list(spec.shape)}."
     if rest == squeezed(spec.shape):
-        yield from _outside_bounds(subject, name, action, spec) if isinstance(spec, Bounded) else ()
+        yield from _outside_bounds(subject, head, action, spec) if isinstance(spec, Bounded) else ()
     elif isinstance(spec, OneHot) and space is not None and space.fits_heads(rest):
         effect = "The environment takes the argmax of the index, so it silently plays action 0 or another."
         fix = "Pass categorical_action_encoding=True to the environment, or use MaskedOneHotCategorical."
@@ -73,7 +75,7 @@ def _widths(subject: Subject, head: Head, spec: Any, space: Space | None) -> Ite
         real = None if space is None else space.real_slots(rest)
         allowed = None if real is None else _allowed(subject, head, scores, real.shape[-1], tensor.numel())
         if real is not None and allowed is not None:
-            yield from _open_padding(subject, head.mask or key, allowed, real.to(allowed.device))
+            yield from _open_padding(subject, head, head.mask or key, allowed, real.to(allowed.device))
         else:
             yield Finding(
                 "spec",
@@ -98,10 +100,12 @@ def _allowed(subject: Subject, head: Head, scores: NestedKey | None, width: int,
     return torch.stack(flags).all(0) if flags else None
 
 
-def _open_padding(subject: Subject, key: NestedKey, allowed: Tensor, real: Tensor) -> Iterator[Finding]:
+def _open_padding(
+    subject: Subject, head: Head, key: NestedKey, allowed: Tensor, real: Tensor
+) -> Iterator[Finding]:
     """Heads that are padded to one width are right if the policy cannot choose the padding."""
     bad = (allowed.reshape(-1, *real.shape) & ~real).reshape(*subject.batch.batch_size, -1).any(-1)
-    if (bad := keep(scored_rows(subject, bad.shape), bad)).any():
+    if (bad := keep(scored_rows(subject, head, bad.shape), bad)).any():
         yield Finding(
             "spec",
             label(key),
@@ -112,12 +116,12 @@ def _open_padding(subject: Subject, key: NestedKey, allowed: Tensor, real: Tenso
         )
 
 
-def _outside_bounds(subject: Subject, name: str, action: Tensor, spec: Any) -> Iterator[Finding]:
-    batch = tuple(subject.batch.batch_size)
+def _outside_bounds(subject: Subject, head: Head, action: Tensor, spec: Any) -> Iterator[Finding]:
+    batch, name = tuple(subject.batch.batch_size), label(head.key)
     action = action.reshape((*batch, *spec.shape))
     bad = any_agent((action < spec.low.to(action.device)) | (action > spec.high.to(action.device)), batch)
-    if subject.probe.valid is not None:
-        bad &= any_agent(subject.probe.valid, batch)
+    if (counted := subject.probe.counted(head.key)) is not None:
+        bad &= any_agent(counted, batch)
     if bad.any():
         found = f"Outside the spec's bounds in {name_rows(bad)}."
         effect = "The environment clips or misreads them, while the loss scores them as they are."

@@ -2,7 +2,8 @@
 
 from . import kl  # noqa: F401  (registers the divergences)
 from .categorical import MaskedCategorical
+from .composite import MaskedComposite
 from .multi import MaskedMultiCategorical
 from .one_hot import MaskedOneHotCategorical
 
-__all__ = ["MaskedCategorical", "MaskedMultiCategorical", "MaskedOneHotCategorical"]
+__all__ = ["MaskedCategorical", "MaskedComposite", "MaskedMultiCategorical", "MaskedOneHotCategorical"]

@@ -6,7 +6,6 @@ from math import prod
 from typing import Any
 
 import torch
-import torchrl.modules
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import (
     CompositeDistribution,
@@ -16,13 +15,15 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from .. import values
+from .._compat import is_users
 from .._tensors import join, keep, label, spread
 from ..distributions.base import MaskedDistribution
 from ..distributions.categorical import MaskedCategorical
-from ..distributions.one_hot import MaskedOneHotCategorical
+from ..distributions.composite import MaskedComposite
+from ..distributions.part import OURS, without_sums
 from ..errors import ShapeError
 from ..shapes import Shape, squeezed
-from . import unknown
+from . import structured, unknown
 from .actions import check_stored
 from .align import AlignedBatch, zero_invalid
 from .masking import FINITE_NEG_INF
@@ -30,15 +31,9 @@ from .networks import (
     builds_as_usual,
     components,
     constructor,
-    is_users,
 )
 from .parameters import aligned_parameters, wrong_width
 from .plan import USE_INDEPENDENT
-
-_OURS = {
-    torchrl.modules.MaskedCategorical: MaskedCategorical,
-    torchrl.modules.MaskedOneHotCategorical: MaskedOneHotCategorical,
-}
 
 
 class Joint(CompositeDistribution):
@@ -57,6 +52,8 @@ def adapt(batch: AlignedBatch, dist: Any, size: Shape) -> Any:
     """Hold a distribution that the actor built in its own way to the same contract."""
     if isinstance(dist, CompositeDistribution):
         return compose(batch, {key: _adopt(batch, part, key, size) for key, part in dist.dists.items()}, size)
+    if isinstance(dist, MaskedComposite):
+        return structured.adopt(batch, dist, size)
     return _adopt(batch, dist, batch.plan.heads[0].key, size)
 
 
@@ -70,6 +67,14 @@ def _adopt(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Distr
 
 
 def compose(batch: AlignedBatch, parts: dict[NestedKey, Distribution], size: Shape) -> Distribution:
+    for part in parts.values():
+        if isinstance(part, MaskedComposite) and len(parts) == 1:
+            return part
+        if isinstance(part, MaskedComposite):
+            raise ShapeError(
+                "The policy has a MaskedComposite and other heads, which TensorDict cannot score together.",
+                fix="Make them all heads of the MaskedComposite.",
+            )
     joint = Joint.from_distributions(TensorDict({}, (*size, *batch.plan.agents)), parts)
     joint.stored = batch.entries
     return joint
@@ -79,6 +84,8 @@ def build_many(
     batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase
 ) -> dict[NestedKey, Distribution]:
     size, built = tuple(data.batch_size), {}
+    if constructor(module)[0] is MaskedComposite and builds_as_usual(module):
+        return {module.dist_sample_keys[0]: structured.build(batch, module, data)}
     if constructor(module)[0] is not CompositeDistribution or not builds_as_usual(module):
         dist = adapt(batch, module.get_dist(data), size)
         return (
@@ -115,7 +122,7 @@ def _build(
 
     def build(params: unknown.Arguments) -> Distribution:
         if builds_as_usual(module):
-            return _OURS.get(cls, cls)(**{**kwargs, **params})
+            return OURS.get(cls, cls)(**{**kwargs, **params})
         inputs = {keys[name]: x for name, x in params.items() if x is not None}
         return module.get_dist(_holding(data, inputs))
 
@@ -162,7 +169,7 @@ def _adapt_one(
 
     `takes` is the shape after the batch dims in which a user's distribution is known to take its action.
     """
-    if isinstance(dist, CompositeDistribution):
+    if isinstance(dist, CompositeDistribution | MaskedComposite):
         return adapt(batch, dist, size)
     if (masked := masked_part(dist := _fused(batch, dist, key, size))) is not None:
         # A user's method may score other actions, and those of excluded rows.
@@ -195,8 +202,8 @@ def _adapt_one(
 def _fused(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Any:
     """Our class in place of TorchRL's masked one, and with the batch shape `S`. Any other `dist` as it is."""
     rows = (*size, *batch.plan.action(key).agents)
-    if type(dist) in _OURS and dist.num_samples == dist.logits.shape[-1]:
-        dist = _OURS[type(dist)](dist.logits, mask=dist.mask, neg_inf=dist.neg_inf)
+    if type(dist) in OURS and dist.num_samples == dist.logits.shape[-1]:
+        dist = OURS[type(dist)](dist.logits, mask=dist.mask, neg_inf=dist.neg_inf)
     if not isinstance(dist, MaskedDistribution):
         return dist
     has_stray_axes = dist.batch_shape != rows and squeezed(dist.batch_shape) == squeezed(rows)
@@ -247,9 +254,7 @@ def _with_rows(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> D
 
 def masked_part(dist: Any) -> MaskedDistribution | None:
     """`dist`, or the distribution whose log-probs it sums, if that is one of ours."""
-    while isinstance(dist, distributions.Independent):
-        dist = dist.base_dist
-    return dist if isinstance(dist, MaskedDistribution) else None
+    return inner if isinstance(inner := without_sums(dist), MaskedDistribution) else None
 
 
 def _reading(dist: Distribution, read: Callable[[Tensor], Tensor]) -> Distribution:

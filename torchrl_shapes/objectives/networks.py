@@ -17,9 +17,10 @@ from tensordict.nn import (
 from torch import distributions, nn
 from torchrl.modules import GRUModule, LSTMModule
 
-from .._compat import TransformerModule, children, direct_modules, has_hooks, submodules
+from .._compat import TransformerModule, children, direct_modules, has_hooks, is_users, submodules
 from .._tensors import join, parts, suffixed
 from ..distributions.categorical import MaskedCategorical
+from ..distributions.composite import MaskedComposite
 from ..distributions.multi import MaskedMultiCategorical
 from ..layers import MaskedLinear
 from .plan import Head
@@ -44,7 +45,6 @@ _SAMPLERS = (torchrl.modules.SafeProbabilisticModule, ProbabilisticTensorDictMod
 _MASKED = (MaskedCategorical, torchrl.modules.MaskedCategorical)
 _TORCHRL_FORWARD = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
 
-_LIBRARIES = ("torch", "tensordict", "torchrl", "torchrl_shapes")
 _GETTING_DIST = ("get_dist", "get_dist_params", "build_dist_from_params")
 
 _WITH_STATE = (LSTMModule, GRUModule)
@@ -85,11 +85,6 @@ def plain(network: TensorDictModuleBase) -> TensorDictModuleBase:
     return network._plain if isinstance(network, Proxy) else network
 
 
-def is_users(code: object) -> bool:
-    """Whether a function or class comes from none of the libraries whose conventions we know."""
-    return (getattr(code, "__module__", None) or "").partition(".")[0] not in _LIBRARIES
-
-
 def kind_of(cls: Any) -> str:
     cls = cls.func if isinstance(cls, partial) else cls
     if not isinstance(cls, type):
@@ -116,7 +111,8 @@ def constructor(module: ProbabilisticTensorDictModule) -> tuple[Any, dict[str, A
 def is_composite(module: ProbabilisticTensorDictModule) -> bool:
     """Whether `module` takes its heads from a `distribution_map`."""
     cls, kwargs = constructor(module)
-    return "distribution_map" in kwargs and isinstance(cls, type) and issubclass(cls, CompositeDistribution)
+    is_known = isinstance(cls, type) and issubclass(cls, CompositeDistribution | MaskedComposite)
+    return is_known and "distribution_map" in kwargs
 
 
 def steps(network: TensorDictModuleBase) -> list[Any]:

@@ -18,6 +18,7 @@ from .._compat import children, sampled
 from .._tensors import join, regular
 from ..distributions.base import MaskedDistribution
 from ..distributions.categorical import MaskedCategorical
+from ..distributions.composite import MaskedComposite
 from ..distributions.multi import MaskedMultiCategorical
 from ..distributions.one_hot import MaskedOneHotCategorical
 from ..errors import ShapeError
@@ -99,6 +100,8 @@ def operands(
 
 def log_prob(batch: AlignedBatch, dist: Distribution) -> Tensor:
     """The joint log-prob `[*S]` of the stored actions."""
+    if isinstance(dist, MaskedComposite):
+        return _total(batch, list(dist._log_probs(batch.entries).values()))
     return _total(batch, [part.log_prob(batch.entries[key]) for key, part in _heads(batch, dist).items()])
 
 

@@ -9,7 +9,7 @@ from math import prod
 from typing import Any, TypeVar
 
 import torch
-from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import (
     CompositeDistribution,
     TensorDictModuleBase,
@@ -43,8 +43,9 @@ from .._compat import (
     estimator_params,
     with_params,
 )
-from .._tensors import any_agent, dense, join, keep, label, parts, regular
+from .._tensors import any_agent, dense, join, keep, label, parts, regular, suffixed
 from ..distributions.base import MaskedDistribution
+from ..distributions.composite import MaskedComposite
 from ..errors import ShapeError
 from . import maths, normalisers, policy
 from .align import AlignedBatch, conform
@@ -277,6 +278,11 @@ class Terms:
         step, options = (ENTROPY, {"adv_shape": rows}) if is_ppo else (ENTROPY_BONUS, {})
         if step not in self.overridden and isinstance(dist, MaskedDistribution):
             return dist.entropy().unsqueeze(-1)
+        if step not in self.overridden and isinstance(dist, MaskedComposite):
+            if not is_ppo or getattr(loss, ENTROPY_COEFFS) is None:
+                return dist.entropy(loss.samples_mc_entropy).unsqueeze(-1)
+            each = dist._entropies(loss.samples_mc_entropy)
+            return TensorDict({suffixed(key, "_entropy"): x for key, x in each.items()}, rows).unsqueeze(-1)
         method = partial(self.run, step) if step in self.overridden else getattr(loss, step)
         try:
             return method(dist, **options)

@@ -21,13 +21,13 @@ from torch.compiler import is_compiling
 from torch.distributions import Categorical, Distribution, OneHotCategorical
 from torch.overrides import TorchFunctionMode
 
+from .._compat import is_users
 from .._tensors import keep, label
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError
 from ..shapes import Shape, squeezed
 from ..values import excusing
 from .align import AlignedBatch, zero_invalid
-from .networks import is_users
 from .parameters import aligned_parameters, stored_parameters, without_stray_axes
 
 Arguments = dict[str, Any]
