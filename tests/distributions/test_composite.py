@@ -365,3 +365,11 @@ def test_it_compiles_as_one_graph():
     assert_close(
         torch.compile(scores, fullgraph=True, backend="eager")(params, action), scores(params, action)
     )
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_params_with_no_batch_size(rows):
+    params, options = game((rows,))
+    bare = MaskedComposite(TensorDict(params.to_dict()), **options)
+    assert_close(bare.mode.to_dict(), build((rows,)).mode.to_dict())
+    assert_close(bare.log_prob(bare.mode).to_dict(), build((rows,)).log_prob(bare.mode).to_dict())

@@ -92,9 +92,10 @@ class MaskedComposite(Distribution):
                     fix=f"Write each under the head's name, as in {join('params', name, 'logits')}.",
                     entry=label(name),
                 )
-            head = Part(name, classes[name], dict(own.items()), options.get(name, {}))
-            parts.append(head.tidied(tuple(params.batch_size)))
-        self._set_up(parts, params.batch_size)
+            parts.append(Part(name, classes[name], dict(own.items()), options.get(name, {})))
+        # An axis that every argument has cannot broadcast. It may be an undeclared batch of one.
+        self._spare = (1,) * min([head.spare_axes(params.ndim) for head in parts])
+        self._set_up([head.tidied((*params.batch_size, *self._spare)) for head in parts], params.batch_size)
 
     def _set_up(self, parts: list[Part], batch: Sequence[int]) -> None:
         structure = self._structure
@@ -104,7 +105,9 @@ class MaskedComposite(Distribution):
         super().__init__(torch.Size(batch), validate_args=False)
         for head in parts:
             name, parents = head.name, structure.allowed[head.name]
-            head = head._replace(rows=self._parts[next(iter(parents))].rows if parents else tuple(batch))
+            head = head._replace(
+                rows=self._parts[next(iter(parents))].rows if parents else (*batch, *self._spare)
+            )
             for parent, allowed in parents.items():
                 self._check_parent(head, parent, allowed or ())
             if (source := structure.given.get(name)) is not None:
@@ -207,7 +210,7 @@ class MaskedComposite(Distribution):
         return self._play(choose)
 
     def _log_probs(self, actions: TensorDictBase | Mapping[NestedKey, Tensor]) -> dict[NestedKey, Tensor]:
-        found, batch = {}, tuple(self.batch_shape)
+        found, batch = {}, (*self.batch_shape, *self._spare)
         for key, (dist, action, used) in self._stored(actions).items():
             if self._refuses_forbidden and hasattr(inner := part.without_sums(dist), "_stored_as"):
                 inner._stored_as = label(key)

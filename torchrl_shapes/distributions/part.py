@@ -52,6 +52,13 @@ class Part(NamedTuple):
         constraint = declared.get(argument) if isinstance(declared, dict) else None
         return max(1, 0 if constraint is None else constraint.event_dim, self.options.get("event_dims") or 0)
 
+    def spare_axes(self, ndim: int) -> int:
+        """How many size-1 axes all its arguments have after the first `ndim`, and before their own."""
+        tensors = [(name, x) for name, x in self.arguments.items() if isinstance(x, Tensor)]
+        between = [tuple(x.shape[ndim : max(x.ndim - self.own_axes(name), 0)]) for name, x in tensors]
+        counts = [len(axes) - len(_after_ones(axes)) for axes in between]
+        return min(counts or [0])
+
     def tidied(self, batch: Shape) -> "Part":
         """With a mask of its own, and for a library's class with no stray axis that could broadcast."""
         tensors = {name: x for name, x in self.arguments.items() if isinstance(x, Tensor)}
@@ -122,6 +129,10 @@ class Part(NamedTuple):
                 if isinstance(x, Tensor) and name not in self.tables
             }
         )
+
+
+def _after_ones(axes: Shape) -> Shape:
+    return _after_ones(axes[1:]) if axes and axes[0] == 1 else axes
 
 
 def choices(dist: Distribution) -> int | None:
