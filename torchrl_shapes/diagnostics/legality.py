@@ -13,7 +13,7 @@ from .. import values
 from .._tensors import keep, label, parts
 from ..errors import ShapeError
 from ..shapes import squeezed
-from ..transforms import Space, to_mask
+from ..transforms import Space, chosen_row, to_mask
 from .inspection import Choices, Head
 from .report import Finding, Unexamined
 from .sandbox import tensors
@@ -90,6 +90,13 @@ def stored_choices(
             return None
         space = space.repeated(tuple(batch.batch_size))
         rows, nvec = space.rows, space.nvec
+        if mask is not None and space.parent is not None:
+            if not isinstance(parent := batch.get(space.parent.key, None), Tensor):
+                return None
+            row = chosen_row(to_mask(mask, space, "mask"), parent, space).reshape(*rows, -1)
+            # A head with an empty row is unused, and may store any of its values.
+            mask = torch.cat([x | ~x.any(-1, keepdim=True) for x in row.split(nvec, -1)], -1)
+        space = space.given(None)
         mask = torch.ones(space.mask_shape) if mask is None else mask
         if (real := space.real_slots(tuple(mask.shape))) is not None:
             mask = mask.reshape(*rows, -1)[..., real.flatten().to(mask.device)]

@@ -12,7 +12,7 @@ from .._tensors import join, parts
 from ..errors import ShapeError
 from ..objectives import wrap
 from ..shapes import squeezed
-from ..transforms import Space, find_space, stored_masks
+from ..transforms import Space, find_space, stored_masks, stored_parents
 from .inspection import Head, Inspection, is_wrapped, unwrap
 from .report import Finding
 from .sandbox import copied, isolated, tensors
@@ -24,7 +24,7 @@ class Actions(NamedTuple):
     """What the environment says of its discrete actions. Empty with no environment.
 
     Attributes:
-        spaces: each without the environment's batch dims.
+        spaces: each without the environment's batch dims. One whose mask is a table has a `parent`.
         masks: where `ReadActionMask` stores the mask of each.
     """
 
@@ -54,6 +54,9 @@ def actions_of(env: Any) -> Actions:
         with suppress(ShapeError):  # agents with different spaces in one group
             if (space := find_space(env, key)) is not None:
                 spaces[key] = space.within(len(env.batch_size))
+    for key, parent in () if env is None else stored_parents(env).items():
+        if key in spaces and parent in spaces:
+            spaces[key] = spaces[key].given(spaces[parent].given(None))
     return Actions(spaces, {} if env is None else stored_masks(env))
 
 
@@ -87,15 +90,17 @@ def of_each_action(batch: TensorDictBase, env: Any, known: Actions) -> Iterator[
     for key, action in tensors(batch):
         if (key in named or parts(key)[-1] == "action") and parts(key)[0] != "next":
             mask_key, log_prob = known.mask_key(batch, key), join(*parts(key)[:-1], "action_log_prob")
-            is_list = mask_key is not None and is_index_list(batch, mask_key)
-            mask = None if mask_key is None or is_list else batch[mask_key]
+            is_table = key in known.spaces and known.spaces[key].parent is not None
+            if mask_key is not None and (is_table or is_index_list(batch, mask_key)):
+                mask_key = None  # no distribution takes it as it is, so only `stored_choices` reads it
+            mask = None if mask_key is None else batch[mask_key]
             kind = _kind(action, mask, batch.get(log_prob, None), known.spaces.get(key))
             spec = env.full_action_spec_unbatched[key] if key in named else None
             fits, data = spec is not None and action.shape[batch.ndim :] == spec.shape, batch
             if fits and key in known.spaces and len(known.spaces[key].heads) > 1 and log_prob not in batch:
                 # The cells of a grid are not agents.
                 data = batch.copy().set(key, action.flatten(batch.ndim + len(known.spaces[key].rows)))
-            probe = Inspection(data, None, Head(key, log_prob, kind, None if is_list else mask_key))
+            probe = Inspection(data, None, Head(key, log_prob, kind, mask_key))
             yield Subject(batch, probe, is_as_declared=fits)
 
 

@@ -3,21 +3,24 @@
 from .actions import own_inverses
 from .environments import base_env, holds_others
 from .forms import to_mask
-from .read_action_mask import ReadActionMask, stored_masks
+from .read_action_mask import ReadActionMask, stored_masks, stored_parents
 
 # Pickles of format 1 look these up here.
 from .sources import InfoKeeper as _InfoKeeper  # noqa: F401
 from .sources import _call_directly, _call_each, _call_through_wrappers  # noqa: F401
 from .spaces import Space, find_space
+from .tables import chosen_row
 from .targets import Target as _Target  # noqa: F401
 
 __all__ = [
     "ReadActionMask",
     "Space",
     "base_env",
+    "chosen_row",
     "find_space",
     "holds_others",
     "own_inverses",
     "stored_masks",
+    "stored_parents",
     "to_mask",
 ]

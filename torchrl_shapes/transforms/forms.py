@@ -25,6 +25,8 @@ def to_mask(value: Any, space: Space, name: str) -> Tensor:
         if flags.astype(value.dtype).tobytes() == value.tobytes():
             return torch.from_numpy(flags)
     found = _as_tensor(value)
+    if space.parent is not None:
+        return _to_table(found, space, space.parent, name)
     if found is None:
         found = _join(value, space, name)
     shape = tuple(found.shape)
@@ -35,6 +37,25 @@ def to_mask(value: Any, space: Space, name: str) -> Tensor:
             raise _misfit(shape, space, name)
         found = found.reshape(space.mask_shape)
     return read_mask(found, name, asked=True)[0]
+
+
+def _to_table(found: Tensor | None, space: Space, parent: Space, name: str) -> Tensor:
+    if found is None or not space.fits_table(tuple(found.shape), parent.nvec[0]):
+        raise ShapeError(
+            f"{name} is {'not a regular array' if found is None else list(found.shape)}, but "
+            f"{label(space.key)} needs a table {list(space.mask_shape)}, with a row for each "
+            f"{label(parent.key)}.",
+            fix="Give the whole table at every reset and step. If this mask is never a table, leave its "
+            "action out of given=.",
+            entry=name,
+        )
+    return read_mask(found.reshape(space.mask_shape), name, asked=True)[0]
+
+
+def shape_of(value: object) -> Shape | None:
+    """None unless `value` is a regular array of numbers."""
+    found = _as_tensor(value)
+    return None if found is None else tuple(found.shape)
 
 
 def _as_tensor(value: Any) -> Tensor | None:

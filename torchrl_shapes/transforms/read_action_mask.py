@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,11 +19,13 @@ from .environments import base_env, drawing_envs, holds_others, outer_key, reset
 from .forms import to_mask, warn_if_padded
 from .gym_spaces import refuse_unrunnable
 from .indices import index_dtype, to_indices
+from .parents import find_parents, read_given, refuse_unforeseen_table
 from .pettingzoo import read_masks_first
 from .sharing import Stored, share
 from .sources import Moment, find_source, keep_info
 from .spaces import Space, SpecMasker, expanded, spec_mask_shape
 from .stateless import draw_from_the_states
+from .tables import any_row
 from .targets import Path, Target, find_targets
 from .turns import read_turn
 
@@ -53,7 +56,8 @@ class ReadActionMask(Transform):
     Gymnasium's `info`, an `action_masks()` method, the action spec. It is stored as `[*batch, n]`, or
     `[*batch, sum(nvec)]` for multi-discrete actions, in the same group as the action. If it masks several
     actions of one group, or the observation holds a dict of masks, the entries are nested, such as
-    `("action_mask", "move")`.
+    `("action_mask", "move")`. A table of masks, with a row for each value of another action, is stored as
+    `[*batch, rows, n]`.
 
     Args:
         key: The mask's name, in the observation or `info` and in the data.
@@ -63,6 +67,9 @@ class ReadActionMask(Transform):
         max_legal: Write the legal actions in place of the mask, as `[*batch, max_legal]` in the narrowest
             integer dtype, padded with -1. A state with more is an error.
         indices_key: The name of that entry.
+        given: For an action whose mask is a table, the action that picks the row: `{"target": "kind"}`. By
+            default it is the one other action of the group with a value for each row. To find tables that
+            no spec shows, a copy of the environment is reset once. `{}` says that there are none.
 
     Example:
         >>> from torchrl.envs import GymEnv
@@ -76,6 +83,7 @@ class ReadActionMask(Transform):
     turn_key: NestedKey | None = None
     max_legal: int | None = None
     indices_key = "legal_actions"
+    given: dict[NestedKey, NestedKey] | None = None
 
     def __init__(
         self,
@@ -85,6 +93,7 @@ class ReadActionMask(Transform):
         turn_key: NestedKey | None = None,
         max_legal: int | None = None,
         indices_key: str = "legal_actions",
+        given: Mapping[NestedKey, NestedKey] | None = None,
     ) -> None:
         super().__init__()
         if max_legal is not None and (not isinstance(max_legal, int) or max_legal < 1):
@@ -92,9 +101,9 @@ class ReadActionMask(Transform):
                 f"max_legal is {max_legal!r}.", fix="Give a whole number from 1 up.", entry="max_legal"
             )
         self.turn_key, self.max_legal, self.indices_key = turn_key, max_legal, indices_key
-        self.key, self.action_key = key, action_key
+        self.key, self.action_key, self.given = key, action_key, read_given(given)
         self._plan: _Plan | None = None
-        self._last_masks: dict[NestedKey, Tensor] = {}  # for the rows that a partial reset leaves
+        self._last_masks: dict[NestedKey, Tensor] = {}  # for partial resets, and for draws from tables
         self._has_stepped = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,7 +123,8 @@ class ReadActionMask(Transform):
             return
         refuse_unrunnable(base, self.key)
         if isinstance(self.container, EnvBase):
-            draw_from_the_states(self.container, _stored)
+            # A rollout looks up rand_action before anything has made the plan.
+            draw_from_the_states(self.container, _stored, has_tables=None)
         if isinstance(base, PettingZooWrapper) and self.key == "action_mask":
             read_masks_first(base, self.action_key)
 
@@ -195,8 +205,12 @@ class ReadActionMask(Transform):
             space = plan.fitted(target.space, data) if plan.takes_any_batch else target.space
             target.source = target.source or find_source(target, now, self._indices_key(target))
             name, found = target.source(target, now)
-            mask = to_mask(found, space, name)
-            if data.batch_dims and space is target.space:
+            try:
+                mask = to_mask(found, space, name)
+            except ShapeError:
+                refuse_unforeseen_table(self.parent, plan.targets, space, found, name)
+                raise
+            if (data.batch_dims or space.parent) and space is target.space:
                 if now.rows is not None and (last := self._last_masks.get(space.key)) is not None:
                     mask = torch.where(spread(now.rows.to(mask.device), mask), mask, last.to(mask.device))
                 self._last_masks[space.key] = mask.clone()
@@ -214,6 +228,8 @@ class ReadActionMask(Transform):
             if space.key not in plan.maskers:
                 plan.maskers[space.key] = self._maskers(target)
                 warn_if_padded(mask, space, name)
+            if space.parent is not None:
+                mask = any_row(mask, space)
             for masker in plan.maskers[space.key]:
                 masker(mask)
         return data
@@ -235,6 +251,7 @@ class ReadActionMask(Transform):
                 lists = [] if self.max_legal is None else [self._indices_key(target)]
                 share(target, [target.mask_key, *lists], earlier)
             spaces = [target.space for target in targets]
+            find_parents(parent, targets, self.given)
             if self.max_legal is not None and any(n != x.mask_shape[-1] for x in spaces for n in x.nvec):
                 raise ShapeError(
                     "max_legal lists the actions of one head, but the action has several.",
@@ -258,13 +275,18 @@ class ReadActionMask(Transform):
                 not base.batch_locked and not parent.batch_size,
                 holds_others(base),
             )
-            draw_from_the_states(self.container, _stored)  # for the pickles of earlier releases
+            draw_from_the_states(self.container, _stored, any(x.space.parent for x in targets))
         return self._plan
 
 
 def stored_masks(env: EnvBase) -> dict[NestedKey, NestedKey]:
     """For each action that a `ReadActionMask` of `env` serves, the key of its mask or legal actions."""
     return {x.action: join(x.key) for x in _stored(env)}
+
+
+def stored_parents(env: EnvBase) -> dict[NestedKey, NestedKey]:
+    """For each action whose mask in `stored_masks` is a table, the action that picks the row."""
+    return {key: x.parent for key, x in {x.action: x for x in _stored(env)}.items() if x.parent is not None}
 
 
 def _stored(env: EnvBase) -> list[Stored]:
@@ -275,7 +297,9 @@ def _stored(env: EnvBase) -> list[Stored]:
             is_list = module.max_legal is not None
             for target in module._planned().targets:
                 key = module._indices_key(target) if is_list else target.mask_key
-                found.append(Stored(key, outer_key(env, module.parent, target.space.key), target, is_list))
+                action, parent = outer_key(env, module.parent, target.space.key), target.space.parent
+                parent_key = parent and outer_key(env, module.parent, parent.key)
+                found.append(Stored(key, action, target, is_list, parent_key, module._last_masks))
         elif isinstance(module, RenameTransform) and not module.create_copy:
             for old, new in zip(map(parts, module.in_keys), map(parts, module.out_keys), strict=True):
                 found = [

@@ -1,8 +1,10 @@
 """Several `ReadActionMask` transforms on one environment: what each may read, and where it may write."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensordict import NestedKey
+from torch import Tensor
 
 from .._tensors import join, label
 from ..errors import ShapeError
@@ -15,12 +17,16 @@ class Stored(NamedTuple):
     Attributes:
         action: what the last of the transforms calls the action that it masks.
         is_list: it lists the legal actions.
+        parent: what the last of the transforms calls the action that picks a row, if it is a table.
+        latest: the transform's masks of the current state, by the key of the target. It has every table.
     """
 
     key: Path
     action: NestedKey
     target: Target
     is_list: bool
+    parent: NestedKey | None
+    latest: Mapping[NestedKey, Tensor]
 
 
 def share(target: Target, keys: list[Path], earlier: list[Stored]) -> None:

@@ -36,6 +36,7 @@ class Space:
         is_binary: it is a `MultiBinary`, whose mask may also be Gymnasium's 0, 1 and 2.
         start: the number that the environment gives to the first value of each head, unless all are 0.
         joint: the `nvec` of a `MultiDiscrete` that TorchRL made one head, with a value for each combination.
+        parent: the action whose value picks a row, if the mask is a table `[*rows, parent's values, ...]`.
     """
 
     key: NestedKey
@@ -47,6 +48,7 @@ class Space:
     is_binary: bool = False
     start: Tensor | None = None
     joint: Shape = ()
+    parent: Space | None = None
 
     @cached_property
     def ends(self) -> frozenset[int]:
@@ -55,11 +57,25 @@ class Space:
 
     def within(self, axes: int) -> Space:
         """The space of one row along the first `axes` of `rows`."""
-        return replace(self, rows=self.rows[axes:], mask_shape=self.mask_shape[axes:])
+        parent = self.parent and self.parent.within(axes)
+        return replace(self, rows=self.rows[axes:], mask_shape=self.mask_shape[axes:], parent=parent)
 
     def repeated(self, batch: Shape) -> Space:
         """The space of a batch of such steps."""
-        return replace(self, rows=batch + self.rows, mask_shape=batch + self.mask_shape)
+        parent = self.parent and self.parent.repeated(batch)
+        return replace(self, rows=batch + self.rows, mask_shape=batch + self.mask_shape, parent=parent)
+
+    def given(self, parent: Space | None) -> Space:
+        """This action, with a mask for each value of `parent`. With None, with a single mask."""
+        flags = self.mask_shape[len(self.rows) + (self.parent is not None) :]
+        return replace(self, mask_shape=self.rows + (parent.nvec if parent else ()) + flags, parent=parent)
+
+    def fits_table(self, shape: Shape, size: int) -> bool:
+        """Whether `shape` is `rows` followed by `size` masks."""
+        flags, first = self.after_rows(shape), squeezed((size,))
+        return (
+            flags is not None and flags[: len(first)] == first and self.fits(self.rows + flags[len(first) :])
+        )
 
     def fits(self, shape: Shape) -> bool:
         """Whether `shape` is `rows` followed by one flag for each value of each head, in their order."""

@@ -1,14 +1,15 @@
-"""Random actions in an environment that is not batch-locked.
+"""Random actions under masks that an action spec cannot hold.
 
-Such an environment steps whatever states it is given, in a batch of any size. Its action spec holds the mask
-of one state at most, so the masks are taken from the states themselves.
+An environment that is not batch-locked steps whatever states it is given, in a batch of any size, so the
+masks are taken from the states themselves. An action whose mask is a table is drawn after its parent.
 """
 
 from collections.abc import Callable
+from graphlib import TopologicalSorter
 
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
-from torchrl.data import Composite
+from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase, TransformedEnv
 
 from .._tensors import join, label
@@ -16,22 +17,42 @@ from ..errors import ShapeError
 from ..shapes import Shape
 from ..values import mask_of_indices
 from .environments import base_env, drawing_envs, draws_its_own_actions
+from .parents import refuse_cycle
 from .sharing import Stored
 from .spaces import SpecMasker, expanded
+from .tables import any_row, chosen_row
 
 
 class RandomActions:
     """Stands in for `rand_action` of one environment. `stored` lists the masks that its transforms write."""
 
+    has_tables = False
+    _known: tuple[Composite, list[Stored]] | None = None
+
     def __init__(self, env: TransformedEnv, stored: Callable[[EnvBase], list[Stored]]) -> None:
         self.env, self.stored = env, stored
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_known": None}
+
     def __call__(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        env = self.env
-        if tensordict is None or tensordict.is_empty():
-            return TransformedEnv.rand_action(env, tensordict)
-        stored = self.stored(env)
-        masks = _masks(stored, tensordict)
+        env, stored = self.env, self._stored()
+        if env.batch_locked or tensordict is None or tensordict.is_empty():
+            actions = TransformedEnv.rand_action(env, tensordict)
+            return _draw_from_tables(env, stored, actions, None) if self.has_tables else actions
+        actions = self._for_states(stored, tensordict)
+        return _draw_from_tables(env, stored, actions, tensordict) if self.has_tables else actions
+
+    def _stored(self) -> list[Stored]:
+        """Kept until the transforms change, which makes TorchRL build new specs."""
+        specs = self.env.input_spec
+        if self._known is None or self._known[0] is not specs:
+            self._known = specs, _parents_first(self.stored(self.env))
+            self.has_tables = any(x.parent is not None for x in self._known[1])
+        return self._known[1]
+
+    def _for_states(self, stored: list[Stored], tensordict: TensorDictBase) -> TensorDictBase:
+        env, masks = self.env, _masks(stored, tensordict)
         if tensordict.batch_size == env.batch_size:
             for inner in drawing_envs(env):
                 for key, mask in masks.items():
@@ -48,27 +69,79 @@ class RandomActions:
         return tensordict.update(_draw(env.full_action_spec, masks, tuple(tensordict.batch_size)))
 
 
+def _parents_first(stored: list[Stored]) -> list[Stored]:
+    parents = {x.action: [y.parent for y in stored if y.action == x.action and y.parent] for x in stored}
+    refuse_cycle(parents)
+    order = list(TopologicalSorter(parents).static_order())
+    return sorted(stored, key=lambda x: order.index(x.action))
+
+
 def _draw(specs: Composite, masks: dict[NestedKey, Tensor], batch: Shape) -> TensorDictBase:
     actions = specs.zero(batch)
     for key, spec in specs.items(True, True):
-        spec = expanded(spec, batch)
-        if key in masks:
-            SpecMasker(spec)(masks[key])
-        actions.set(key, spec.rand())
+        actions.set(key, _draw_one(spec, masks.get(key), batch))
     return actions
 
 
+def _draw_one(spec: TensorSpec, mask: Tensor | None, batch: Shape) -> Tensor:
+    spec = expanded(spec, batch)
+    if mask is not None:
+        SpecMasker(spec)(mask)
+    return spec.rand()
+
+
+def _draw_from_tables(
+    env: EnvBase, stored: list[Stored], actions: TensorDictBase, states: TensorDictBase | None
+) -> TensorDictBase:
+    """Draw again each action that has a table, now that its parent is known."""
+    specs, batch = env.full_action_spec, tuple(actions.batch_size[: actions.ndim - len(env.batch_size)])
+    allowed = {} if states is None else _masks(stored, states)
+    for entry in stored:
+        if entry.parent is None:
+            continue
+        key, space, spec = entry.action, entry.target.space, specs[entry.action]
+        table = None if states is None else _read(entry, states)
+        if table is None and (table := entry.latest.get(space.key)) is None:  # before the first reset
+            continue
+        space = space.repeated(batch)
+        row = chosen_row(table.expand(space.mask_shape), actions.get(entry.parent), space)
+        other = allowed.get(key, getattr(spec, "mask", None))  # the action may have further masks
+        if other is not None and other.numel() == row.numel():
+            row = row & other.reshape(row.shape).to(row.device)
+        allowed[key] = row
+        actions.set(key, _draw_one(spec, row, batch))
+    return actions
+
+
+def _read(entry: Stored, data: TensorDictBase) -> Tensor | None:
+    if (mask := data.get(entry.key, None)) is None:
+        return None
+    return mask_of_indices(mask, entry.target.space.mask_shape[-1])[0] if entry.is_list else mask.bool()
+
+
 def _masks(stored: list[Stored], data: TensorDictBase) -> dict[NestedKey, Tensor]:
-    """For each action, what all its masks in `data` allow."""
+    """For each action, what all its masks in `data` allow, for some value of its parent."""
     masks: dict[NestedKey, Tensor] = {}
-    for key, action, target, is_list in stored:
-        if (mask := data.get(key, None)) is not None:
-            mask = mask_of_indices(mask, target.space.mask_shape[-1])[0] if is_list else mask.bool()
-            masks[action] = masks[action] & mask if action in masks else mask
+    for entry in stored:
+        if (mask := _read(entry, data)) is not None:
+            mask = mask if entry.parent is None else any_row(mask, entry.target.space)
+            masks[entry.action] = masks[entry.action] & mask if entry.action in masks else mask
     return masks
 
 
-def draw_from_the_states(env: EnvBase, stored: Callable[[EnvBase], list[Stored]]) -> None:
-    """Give `env` a `RandomActions`, unless it is batch-locked or its class draws in a way of its own."""
-    if not env.batch_locked and type(env).rand_action is TransformedEnv.rand_action:
-        vars(env).setdefault("rand_action", RandomActions(env, stored))
+def draw_from_the_states(
+    env: EnvBase, stored: Callable[[EnvBase], list[Stored]], has_tables: bool | None
+) -> None:
+    """Give `env` a `RandomActions` while it may need one, unless its class draws in a way of its own.
+
+    `has_tables` is about one of its transforms, and is None until that knows.
+    """
+    if type(env).rand_action is not TransformedEnv.rand_action:
+        return
+    may_have_tables = has_tables is None and len(base_env(env).action_keys) > 1
+    if has_tables or may_have_tables or not env.batch_locked:
+        draw = vars(env).setdefault("rand_action", RandomActions(env, stored))
+        if has_tables and isinstance(draw, RandomActions):
+            draw.has_tables = True
+    elif isinstance(draw := vars(env).get("rand_action"), RandomActions) and not draw.has_tables:
+        del vars(env)["rand_action"]

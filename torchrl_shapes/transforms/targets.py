@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase, GymLikeEnv, GymWrapper
 
 from .._tensors import join, label, parts
 from ..errors import ShapeError
+from ..shapes import Shape
 from .environments import USE_DISABLED, base_env, holds_others, resets_itself
 from .forms import refuse_flags_for_ternary, two_readings
 from .spaces import Space, as_stored_inside, find_space
@@ -30,6 +31,7 @@ class Target:
         takes_method: a bare array from `action_masks()` can only be meant for this action.
         shared_with: another action, whose mask an earlier transform stores under the same key.
         narrows: an earlier transform has another mask for this action, and random actions obey both.
+        shape: the shape of the mask, if a spec of the environment says it.
         source: reads the mask. It is found at the first reset.
     """
 
@@ -45,6 +47,7 @@ class Target:
     shared_with: NestedKey | None = None
     narrows: bool = False
     source: Callable[..., tuple[str, Any]] | None = None
+    shape: Shape | None = None
 
     @property
     def mask_key(self) -> Path:
@@ -65,10 +68,14 @@ class Target:
         return (*self.beside(name), *self.nesting)
 
 
+def discrete_spaces(env: EnvBase) -> list[Space]:
+    return [x for key in env.action_keys if (x := find_space(env, key)) is not None]
+
+
 def find_targets(env: EnvBase, name: str, list_name: str, action_key: NestedKey | None) -> list[Target]:
     """For `action_key`, or else for every discrete action of `env`."""
     asked = env.action_keys if action_key is None else [join(action_key)]
-    discrete = [x for key in env.action_keys if (x := find_space(env, key)) is not None]
+    discrete = discrete_spaces(env)
     spaces = [space for space in discrete if space.key in asked]
     if not spaces:
         spec = env.full_action_spec.get(asked[0], None)
@@ -119,10 +126,14 @@ def _place(env: EnvBase, name: str, list_name: str, space: Space, others: list[N
             if (key := join(*target.group, *inner, name, *target.nesting)) in specs:
                 _refuse_lossy(base, space, key, specs[key])
                 target.entry, target.state = key, states.get(key)
+                target.shape = tuple(specs[key].shape)
                 target.space = as_stored_inside(space, env, specs[key])
                 return target
-    listed = (x for x in places if join(*x.group, parts(list_name)[-1], *x.nesting) in specs)
-    return next(listed, default) if holds_others(base) else default
+    for target in places if holds_others(base) else ():
+        if (key := join(*target.group, parts(list_name)[-1], *target.nesting)) in specs:
+            target.shape = (*specs[key].shape[:-1], space.mask_shape[-1])
+            return target
+    return default
 
 
 def _refuse_lossy(base: EnvBase, space: Space, key: NestedKey, spec: TensorSpec) -> None:

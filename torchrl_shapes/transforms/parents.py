@@ -1,0 +1,143 @@
+"""Which masks are tables, and which action picks the row of each."""
+
+from collections.abc import Iterable, Mapping
+from graphlib import CycleError, TopologicalSorter
+
+from tensordict import NestedKey
+from torchrl.envs import EnvBase
+
+from .._tensors import join, label, parts
+from ..errors import ShapeError
+from ..shapes import Shape
+from .environments import base_env, holds_others
+from .forms import shape_of
+from .preview import first_shapes
+from .spaces import Space
+from .targets import Target, discrete_spaces
+
+Parents = dict[NestedKey, NestedKey]
+
+
+def read_given(given: object) -> Parents | None:
+    """A copy of the argument `given`."""
+    if given is None:
+        return None
+    if not isinstance(given, Mapping) or not all(map(_is_key, (*given, *given.values()))):
+        fix = 'Map each action to the one that picks its row, as in given={"target": "kind"}.'
+        raise ShapeError(f"given is {given!r}.", fix=fix, entry="given")
+    return dict(given)
+
+
+def _is_key(key: object) -> bool:
+    return isinstance(key, str) or (isinstance(key, tuple) and bool(key) and all(map(_is_key, key)))
+
+
+def find_parents(env: EnvBase, targets: list[Target], given: Parents | None) -> None:
+    """Give a parent to the space of each target whose mask is a table."""
+    if given == {}:
+        return
+    base, spaces = base_env(env), {x.key: x for x in discrete_spaces(env)}
+    parents = _named(env, spaces, given or {})
+    refuse_cycle({key: [parent] for key, parent in parents.items()})
+    options = {
+        x.space.key: [
+            other
+            for other in spaces.values()
+            if _can_pick(other, x.space)
+            and parts(other.key)[:-1] == parts(x.space.key)[:-1]
+            and not _descends(other.key, x.space.key, parents)
+        ]
+        for x in targets
+        if x.space.key not in parents
+    }
+    unseen = [x for x in targets if x.shape is None and options.get(x.space.key) and not holds_others(base)]
+    for target, shape in zip(unseen, first_shapes(base, unseen), strict=True):
+        target.shape = shape
+    unclear: dict[NestedKey, list[Space]] = {}
+    for target in targets:
+        found = _fitting(target.space, target.shape, options.get(target.space.key, ()))
+        if len(found) > 1:
+            unclear[target.space.key] = found
+        elif found:
+            parents[target.space.key] = found[0].key
+    if unclear:
+        raise _unclear(unclear, parents, "Several actions have a value for each row.")
+    refuse_cycle({key: [parent] for key, parent in parents.items()})
+    for target in targets:
+        if target.space.key in parents:
+            target.space = target.space.given(spaces[parents[target.space.key]])
+
+
+def _named(env: EnvBase, spaces: Mapping[NestedKey, Space], given: Parents) -> Parents:
+    """`given`, in whole keys. A name that leaves out the group holds for every group that has it."""
+    parents = {}
+    for child, parent in given.items():
+        end = parts(join(child))
+        if not (keys := [key for key in env.action_keys if parts(key)[-len(end) :] == end]):
+            found = f"given names {child!r}, which is no action."
+            raise ShapeError(found, fix=f"Use the keys {env.action_keys}.", entry="given")
+        for key in [join(child)] if join(child) in keys else keys:
+            if key not in spaces:  # a continuous head, for which the policy's `given` may have rows
+                continue
+            able = [x.key for x in spaces.values() if _can_pick(x, spaces[key])]
+            meant = (join(*parts(key)[: -len(end)], parent), join(parent))
+            if (picker := next((x for x in meant if x in able), None)) is None:
+                raise ShapeError(
+                    f"given names {parent!r} as the parent of {label(key)}, but a parent is another discrete "
+                    "action of the same agents, with one head.",
+                    fix=f"Name one of {able}." if able else "Leave given out.",
+                    entry="given",
+                )
+            parents[key] = picker
+    return parents
+
+
+def _can_pick(parent: Space, child: Space) -> bool:
+    return parent.key != child.key and len(parent.nvec) == 1 and parent.rows == child.rows
+
+
+def _descends(key: NestedKey, ancestor: NestedKey, parents: Parents) -> bool:
+    return key in parents and (parents[key] == ancestor or _descends(parents[key], ancestor, parents))
+
+
+def _fitting(space: Space, shape: Shape | None, options: Iterable[Space]) -> list[Space]:
+    """The actions that could pick a row. A mask with one flag for each value is a board, and no table."""
+    if shape is None or space.fits(shape):
+        return []
+    return [x for x in options if space.fits_table(shape, x.nvec[0])]
+
+
+def refuse_cycle(parents: Mapping[NestedKey, Iterable[NestedKey]]) -> None:
+    try:
+        TopologicalSorter(parents).prepare()
+    except CycleError as error:
+        raise ShapeError(
+            f"Each of {' -> '.join(map(label, error.args[1]))} masks the next, so none comes first.",
+            fix="Give the first action a single mask, and name only the others' parents in given=.",
+            entry="given",
+        ) from None
+
+
+def refuse_unforeseen_table(
+    env: EnvBase, targets: list[Target], space: Space, mask: object, name: str
+) -> None:
+    """Raise if `mask`, which does not fit `space`, is a table that the specs have no room for."""
+    own = next(x.space for x in targets if x.space.key == space.key)
+    options = [x for x in discrete_spaces(env) if _can_pick(x, own)]
+    if space.parent is None and (found := _fitting(space, shape_of(mask), options)):
+        known = {x.space.key: x.space.parent.key for x in targets if x.space.parent is not None}
+        why = f"That could not be found out before {name} was read, when the specs were made."
+        raise _unclear({space.key: found}, known, why) from None
+
+
+def _unclear(options: Mapping[NestedKey, list[Space]], known: Parents, why: str) -> ShapeError:
+    """The advice leaves a choice open wherever there is one, since a guess would change the meaning."""
+    choices = {key: [repr(x.key) for x in found] for key, found in options.items()}
+    pairs = [f"{key!r}: {parent!r}" for key, parent in known.items()]
+    pairs += [f"{key!r}: {x[0] if len(x) == 1 else '<' + ' or '.join(x) + '>'}" for key, x in choices.items()]
+    return ShapeError(
+        f"The mask of {' and of '.join(map(label, options))} is a table, whose parent is not known. {why}",
+        fix=f"Name the action that picks the row: ReadActionMask(given={{{', '.join(pairs)}}}). With a "
+        "SerialEnv or ParallelEnv, pass it both inside and outside.",
+        entry="given",
+    )
