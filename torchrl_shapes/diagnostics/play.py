@@ -75,8 +75,9 @@ def _illegal_rows(
     """Bool `[*S]`, from the first draw that has an illegal move. None if no draw has."""
     for _ in range(_DRAWS):
         with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
-            action = actor(subject.batch.exclude("next", head.key).clone()).get(head.key)
-        played = subject.batch.copy().set(head.key, action)
+            out = actor(subject.batch.exclude("next", head.key).clone())
+        # All its heads, since one may pick the row of another's mask.
+        played = subject.batch.copy().update(out.select(*(x.key for x in subject.probe.heads), strict=False))
         choices = stored_choices(played, head.key, key, known.spaces.get(head.key))
         if (choices := choices or _by_shape(played, head, key)) is None:
             return None
