@@ -1,13 +1,20 @@
 """Action masks, time axes and losses for TorchRL that are right on any tensor layout."""
 
 from .diagnostics import Finding, Report, check
-from .distributions import MaskedCategorical, MaskedComposite, MaskedMultiCategorical, MaskedOneHotCategorical
+from .distributions import (
+    MaskedCategorical,
+    MaskedComposite,
+    MaskedMultiCategorical,
+    MaskedOneHotCategorical,
+    MaskedPlackettLuce,
+)
 from .errors import ShapeError, ShapeWarning
 from .functional import masked_cross_entropy, masked_entropy, masked_log_prob, masked_log_prob_and_entropy
 from .kernels import last_backend, use_backend
 from .layers import MaskedLinear
 from .modules import DistributionalQValueActor
 from .objectives import ClipPPOLoss, LossSpec, valid_mean, wrap
+from .ranking import top_mask
 from .time import from_sequences, from_time_major, initial_state, to_sequences, to_time_major
 from .transforms import ReadActionMask
 
@@ -21,6 +28,7 @@ __all__ = [
     "MaskedLinear",
     "MaskedMultiCategorical",
     "MaskedOneHotCategorical",
+    "MaskedPlackettLuce",
     "ReadActionMask",
     "Report",
     "ShapeError",
@@ -36,6 +44,7 @@ __all__ = [
     "masked_log_prob_and_entropy",
     "to_sequences",
     "to_time_major",
+    "top_mask",
     "use_backend",
     "valid_mean",
     "wrap",

@@ -5,5 +5,12 @@ from .categorical import MaskedCategorical
 from .composite import MaskedComposite
 from .multi import MaskedMultiCategorical
 from .one_hot import MaskedOneHotCategorical
+from .plackett_luce import MaskedPlackettLuce
 
-__all__ = ["MaskedCategorical", "MaskedComposite", "MaskedMultiCategorical", "MaskedOneHotCategorical"]
+__all__ = [
+    "MaskedCategorical",
+    "MaskedComposite",
+    "MaskedMultiCategorical",
+    "MaskedOneHotCategorical",
+    "MaskedPlackettLuce",
+]

@@ -43,6 +43,8 @@ class MaskedDistribution(Distribution):
 
     # A wrapped loss sets this to its action key. A forbidden action is then an error.
     _stored_as: str | None = None
+    # It sets this to the rows `[*batch]` that it excludes. Their zeros may be no action, as in a slate.
+    _excluded: Tensor | None = None
     # The action of each slot, `[*batch, slots]`, if only listed actions have one.
     _indices: Tensor | None = None
     # The last sample, as given out and as drawn, with its log-prob until that is asked for.
@@ -65,7 +67,7 @@ class MaskedDistribution(Distribution):
                 rows.poison(empty.unsqueeze(-1))
         self._rows = rows
         self.neg_inf = neg_inf
-        self._drawn = self._spare = None
+        self._drawn = self._spare = self._excluded = None
         # Not `Categorical.__init__`: it would normalise the logits, and so cancel the fusion.
         Distribution.__init__(self, torch.Size(rows.batch), torch.Size(event), validate_args=False)
 
