@@ -174,6 +174,7 @@ def _adapt_one(
     if (masked := masked_part(dist := _fused(batch, dist, key, size))) is not None:
         # A user's method may score other actions, and those of excluded rows.
         masked._stored_as = label(key) if batch.checks_actions and not batch.for_user else None
+        masked._excluded = _excluded_rows(batch, size, masked.batch_shape)
     if unknown.scores_itself(dist):
         expected = unknown.expected_of(batch, key, size)
         takes = unknown.action_shape(dist, expected) if takes is None else takes
@@ -197,6 +198,14 @@ def _adapt_one(
         return zero_invalid(plan, entry, value, kept)
 
     return _reading(dist, read)
+
+
+def _excluded_rows(batch: AlignedBatch, size: Shape, shape: Shape) -> Tensor | None:
+    """Bool `[*shape]`: the rows in which we put zeros in place of the stored action."""
+    kept = batch.intact_in(size) if batch.for_user else batch.filled_rows(size)
+    if kept is None or squeezed(shape)[: len(squeezed(kept.shape))] != squeezed(kept.shape):
+        return None
+    return ~kept.reshape(-1, 1).expand(-1, prod(shape) // max(kept.numel(), 1)).reshape(shape)
 
 
 def _fused(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Any:

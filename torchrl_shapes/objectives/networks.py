@@ -22,6 +22,7 @@ from .._tensors import join, parts, suffixed
 from ..distributions.categorical import MaskedCategorical
 from ..distributions.composite import MaskedComposite
 from ..distributions.multi import MaskedMultiCategorical
+from ..distributions.plackett_luce import MaskedPlackettLuce
 from ..layers import MaskedLinear
 from .plan import Head
 
@@ -32,6 +33,7 @@ _ONE_HOT = (
 )
 _JOINT = (
     MaskedMultiCategorical,
+    MaskedPlackettLuce,
     torchrl.modules.TanhNormal,
     distributions.Independent,
     distributions.MultivariateNormal,

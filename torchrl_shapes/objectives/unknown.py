@@ -28,6 +28,7 @@ from ..errors import ShapeError
 from ..shapes import Shape, squeezed
 from ..values import excusing
 from .align import AlignedBatch, zero_invalid
+from .masking import with_valid_row
 from .parameters import aligned_parameters, stored_parameters, without_stray_axes
 
 Arguments = dict[str, Any]
@@ -139,6 +140,9 @@ def expected_of(batch: AlignedBatch, key: NestedKey, size: Shape) -> Expected:
     action, rest = whole.entries[key], entry.agents + entry.event
     if whole.intact is not None:
         action = zero_invalid(whole.plan, entry, action, whole.intact)
+    if (kept := whole.intact if whole.on_turn is None else whole.on_turn) is not None:
+        # Zeros may be no action, as in a slate.
+        action = torch.where(kept.any(), with_valid_row(action, kept), action)
     if action.shape != size + rest:  # a user's method picked rows, and any action will do
         action = action.reshape(-1, *entry.event)[0].expand(size + rest)
     stored = entry.stored if prod(entry.stored) == prod(rest) else rest
