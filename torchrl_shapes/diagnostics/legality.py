@@ -14,6 +14,7 @@ from .._tensors import keep, label, parts
 from ..errors import ShapeError
 from ..shapes import squeezed
 from ..transforms import Space, chosen_row, to_mask
+from . import slates
 from .inspection import Choices, Head
 from .report import Finding, Unexamined
 from .sandbox import tensors
@@ -24,6 +25,12 @@ def findings(subject: Subject, known: Actions) -> Iterator[Finding | Unexamined]
     probe, batch = subject.probe, subject.batch
     for head in probe.heads:
         space, mask_key = known.spaces.get(head.key), known.mask_key(batch, head.key)
+        if (slate := slates.distribution(subject, head)) is not None:
+            mask = None if mask_key is None or is_index_list(batch, mask_key) else batch[mask_key]
+            yield from slates.findings(
+                subject, head, slate, scored_rows(subject, head, slate.batch_shape), mask
+            )
+            continue
         n = space.nvec[0] if space is not None and len(set(space.nvec)) == 1 else None
         # A policy knows its own mask best. Without one, or if it takes none, the batch's mask is used.
         own = probe.choices(head, n) if head.mask is not None or mask_key is None else None

@@ -12,6 +12,7 @@ from .._tensors import any_agent, keep, label
 from ..shapes import Shape, squeezed
 from ..transforms import Space, own_inverses
 from ..values import name_rows
+from . import slates
 from .inspection import Head
 from .legality import scored_rows
 from .report import Finding
@@ -34,7 +35,8 @@ def findings(subject: Subject, env: Any, known: Actions) -> Iterator[Finding]:
             continue
         spec, space = specs[head.key], known.spaces.get(head.key)
         yield from _action(subject, head, action, spec, space)
-        yield from _widths(subject, head, spec, space)
+        if space is not None or slates.distribution(subject, head) is None:  # else it is k wide, and not n
+            yield from _widths(subject, head, spec, space)
         is_counted_from_0 = head.key not in known.masks and not own_inverses(env, head.key)
         if space is not None and space.start is not None and is_counted_from_0:
             yield Finding(
