@@ -9,7 +9,7 @@ import torch
 
 from torchrl_shapes.kernels.bits import Bits, private_copy
 
-from . import board_games, contenders, environments, measure, ppo
+from . import board_games, contenders, environments, measure, ppo, slates
 from .contenders import FLOOR, NETWORKS, Calls, make_batch
 from .measure import Timing
 
@@ -22,6 +22,7 @@ PPO = "ClipPPO loss + backward"
 ESTIMATING = "GAE on 32 features"
 MULTI = "multi-discrete, forward and backward"
 LAYER = "last layer from 256 features + log_prob + entropy + backward"
+SLATE = "slate: constructor + log_prob + backward"
 # Speed-ups over TorchRL, in the order of SHAPES.
 SPEED_UPS = {TRAINING: [3.5, 20, 70, 70, 30], SAMPLING: [1.5, 8, 15, 15, 15]}
 # For each size, a peer and our speed as a multiple of its own.
@@ -74,6 +75,7 @@ class Suite:
             self.wrapping,
             self.estimating,
             self.multi_discrete,
+            self.slates,
             self.last_layer,
             self.whole_rows,
             self.scaling,
@@ -218,6 +220,14 @@ class Suite:
         self.targets.append(
             Target(f"{MULTI}, over sb3-contrib", str([rows, sum(nvec)]), found, 10, True, is_alone=False)
         )
+
+    def slates(self) -> None:
+        shape, k = (256, 1000), 10
+        calls = slates.log_prob(self.batch(*shape), k)
+        contenders.require_agreement(calls)
+        found = self.record(SLATE, shape, f"k = {k}, {LEGAL:.0%} legal", calls, 3)[slates.PASSES]
+        what = f"{SLATE}, over {slates.PASSES}"
+        self.targets.append(Target(what, f"{list(shape)}, k = {k}", found, 5, True, is_alone=False))
 
     def last_layer(self) -> None:
         # Rows, actions, legal ones, and the speed-ups wanted over TorchRL and the dense layer.
