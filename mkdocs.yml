@@ -53,6 +53,7 @@ nav:
       - check.md
       - environments.md
       - recipes.md
+      - decoding.md
       - own-losses.md
       - board-games.md
       - sequences.md
