@@ -16,7 +16,13 @@ from torch.nn.functional import one_hot
 from torch.testing import assert_close
 from torchrl.modules import IndependentNormal, TanhNormal
 
-from torchrl_shapes import MaskedCategorical, MaskedComposite, MaskedOneHotCategorical, ShapeError
+from torchrl_shapes import (
+    MaskedCategorical,
+    MaskedComposite,
+    MaskedOneHotCategorical,
+    MaskedPlackettLuce,
+    ShapeError,
+)
 
 from ..strategies import seeds
 
@@ -373,3 +379,15 @@ def test_params_with_no_batch_size(rows):
     bare = MaskedComposite(TensorDict(params.to_dict()), **options)
     assert_close(bare.mode.to_dict(), build((rows,)).mode.to_dict())
     assert_close(bare.log_prob(bare.mode).to_dict(), build((rows,)).log_prob(bare.mode).to_dict())
+
+
+def test_a_slate_as_an_argument():
+    params, options = game((50,), extra_kwargs={"target": {"k": 2}})
+    options["distribution_map"]["target"] = MaskedPlackettLuce
+    dist = MaskedComposite(params, **options)
+    action = dist.sample()
+    mask = params["target", "mask"][range(50), action["kind"]]
+    expected = MaskedPlackettLuce(params["target", "logits"], mask=mask, k=2).log_prob(action["target"])
+    action["target"][action["kind"] == 0] = 0
+    assert_close(dist.log_prob(action)["target_log_prob"], expected)
+    assert dist.entropy().isfinite().all()

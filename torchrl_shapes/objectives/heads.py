@@ -21,6 +21,7 @@ from ..distributions.base import MaskedDistribution
 from ..distributions.categorical import MaskedCategorical
 from ..distributions.composite import MaskedComposite
 from ..distributions.part import OURS, without_sums
+from ..distributions.plackett_luce import MaskedPlackettLuce
 from ..errors import ShapeError
 from ..shapes import Shape, squeezed
 from . import structured, unknown
@@ -174,6 +175,7 @@ def _adapt_one(
     if (masked := masked_part(dist := _fused(batch, dist, key, size))) is not None:
         # A user's method may score other actions, and those of excluded rows.
         masked._stored_as = label(key) if batch.checks_actions and not batch.for_user else None
+    if isinstance(masked, MaskedPlackettLuce):  # for which zeros are no action
         masked._excluded = _excluded_rows(batch, size, masked.batch_shape)
     if unknown.scores_itself(dist):
         expected = unknown.expected_of(batch, key, size)
