@@ -1,5 +1,7 @@
 """Slates and `top_mask` on another device: the CPU's results, NaN for bad values, and no host sync."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -31,9 +33,10 @@ def test_the_distribution_and_top_mask(device, k):
 def test_a_wrapped_loss_with_padding(device):
     batch = collect(actor := make_actor(2), least=2).set(("collector", "mask"), torch.arange(N) < 3)
     batch["action"][-1] = 0
-    loss = wrap(ClipPPOLoss(actor, make_critic(), entropy_bonus=False))
-    wanted, there = results(loss, batch), batch.to(device)
-    assert_same({name: x.cpu() for name, x in results(loss.to(device), there).items()}, wanted)
+    networks, there = (actor, make_critic()), batch.to(device)
+    wanted = results(wrap(ClipPPOLoss(*deepcopy(networks), entropy_bonus=False)), batch)
+    loss = wrap(ClipPPOLoss(*networks, entropy_bonus=False).to(device))
+    assert_same({name: x.cpu() for name, x in results(loss, there).items()}, wanted)
     loss.entropy_bonus = True
     assert host_syncs(device, lambda: results(loss, there)) == []
     for slate in [0, 0], [0, 3], [0, -1], [0, N]:

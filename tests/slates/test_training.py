@@ -18,10 +18,11 @@ from torchrl.objectives.value import GAE
 from torchrl_shapes import LossSpec, MaskedPlackettLuce, ShapeError, check, valid_mean, wrap
 
 from ..objectives.cases import assert_same, results
+from ..versions import since
 from . import by_hand
 
 N = 4
-LOSSES = [ClipPPOLoss, A2CLoss, KLPENPPOLoss]
+LOSSES = [ClipPPOLoss, pytest.param(A2CLoss, marks=since(0, 14, why="A2C")), KLPENPPOLoss]
 
 
 class Subclass(MaskedPlackettLuce):
