@@ -35,7 +35,7 @@ def test_a_wrapped_loss_with_padding(device):
     batch["action"][-1] = 0
     networks, there = (actor, make_critic()), batch.to(device)
     wanted = results(wrap(ClipPPOLoss(*deepcopy(networks), entropy_bonus=False)), batch)
-    loss = wrap(ClipPPOLoss(*networks, entropy_bonus=False).to(device))
+    loss = wrap(ClipPPOLoss(*(x.to(device) for x in networks), entropy_bonus=False).to(device))
     assert_same({name: x.cpu() for name, x in results(loss, there).items()}, wanted)
     loss.entropy_bonus = True
     assert host_syncs(device, lambda: results(loss, there)) == []
