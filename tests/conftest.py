@@ -31,7 +31,9 @@ def pytest_runtest_call():
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state():
+def _fresh_state(request):
     torch.manual_seed(0)
+    if any(word in request.node.name for word in ("compile", "graph")):  # every loss shares one `forward`
+        torch.compiler.reset()
     with set_recurrent_mode(None):  # an older TorchRL shares the mode among threads, which can leave it on
         yield
