@@ -391,3 +391,15 @@ def test_a_slate_as_an_argument():
     action["target"][action["kind"] == 0] = 0
     assert_close(dist.log_prob(action)["target_log_prob"], expected)
     assert dist.entropy().isfinite().all()
+
+
+@pytest.mark.parametrize("junk", [0.0, torch.nan])
+def test_the_unused_rows_of_a_table_may_hold_anything(junk):
+    params, options = game((4,), given={"target": "kind", "power": "kind"})
+    found = []
+    for scale in torch.ones(4, 3, 1), torch.tensor([junk, junk, 1]).expand(4, 3).unsqueeze(-1).clone():
+        dist = MaskedComposite(params.set(("power", "scale"), scale.requires_grad_()), **options)
+        action = dist.mode.set("kind", torch.tensor([0, 1, 2, 2])).set("target", torch.ones(4).long())
+        total = (sum(dist.log_prob(action).values()) + dist.entropy()).sum()
+        found.append([total, torch.autograd.grad(total, scale)])
+    assert_close(*found)

@@ -242,3 +242,27 @@ def test_the_step_compiles_as_one_graph(padded):
     game = Game()
     loss, batch = wrap(game.loss()), game.batch.update({MASK: torch.arange(6) < 4} if padded else {})
     assert_close(torch.compile(loss, fullgraph=True, backend="eager")(batch).to_dict(), loss(batch).to_dict())
+
+
+def test_heads_inside_a_groups_action_with_log_probs_beside_it():
+    game = Game((5,), (2,), ("agents",))
+    on_turn = torch.rand(5, 2) < 0.6
+    expected = results(wrap(game.loss(), turn_key="on"), game.batch.set(("agents", "on"), on_turn))
+    usual = game.loss()
+    actions = {head: ("agents", "action", head) for head in HEADS}
+    actor = ProbabilisticActor(
+        usual.actor_network[0],
+        [("agents", "params")],
+        list(actions.values()),
+        distribution_class=MaskedComposite,
+        distribution_kwargs=OPTIONS | {"name_map": actions},
+        return_log_prob=True,
+        log_prob_keys=[("agents", f"{head}_log_prob") for head in HEADS],
+    )
+    loss = wrap(ClipPPOLoss(actor, usual.critic_network), turn_key="on")
+    loss.set_keys(**{name: game.key(name) for name in ("advantage", "value_target", "value")})
+    for head, key in actions.items():
+        game.batch[key] = game.batch.pop(("agents", head))
+    assert_same(results(loss, game.batch), expected)
+    assert ("agents", "on") in loss.in_keys
+    assert set(actor(game.batch.copy())["agents", "action"].keys()) == set(HEADS)

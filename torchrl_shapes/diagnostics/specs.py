@@ -144,7 +144,10 @@ def _fits(rest: Shape, spec: Any, space: Space | None) -> bool:
         return squeezed(rest)[-1:] == squeezed(spec.shape)[-1:]
     if len(set(space.nvec)) == 1 and squeezed(rest) == space.nvec[:1]:  # shared by agents or heads
         return True
-    if squeezed(rest)[-1:] == space.nvec:  # after any further axis, such as a distributional network's atoms
+    if space.nvec in (
+        rest[-1:],
+        squeezed(rest)[-1:],
+    ):  # after any further axis, such as a distributional network's atoms
         return True
     # Agents may share it, and a Bernoulli head has one logit for each binary action.
     readings = (space, space.within(len(space.rows)))

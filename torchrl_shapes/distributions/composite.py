@@ -111,7 +111,7 @@ class MaskedComposite(Distribution):
             for parent, allowed in parents.items():
                 self._check_parent(head, parent, allowed or ())
             if (source := structure.given.get(name)) is not None:
-                head = head.given(source, self._counts[source])
+                head = head.given(source, self._counts[source], parents[source])
             else:
                 head.require_no_table()
                 self._fixed[name] = head.build()

@@ -1,6 +1,6 @@
 """One head of a `MaskedComposite`: its arguments, and the distribution that they give."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from ..shapes import Shape, squeezed
 from .base import MaskedDistribution
 from .categorical import MaskedCategorical
 from .one_hot import MaskedOneHotCategorical
+from .structure import is_among
 
 # They take the same arguments, and ours follow the shape contract.
 OURS = {
@@ -72,8 +73,11 @@ class Part(NamedTuple):
             tensors["mask"] = tensors["mask"].clone()
         return self._replace(arguments=self.arguments | tensors)
 
-    def given(self, parent: NestedKey, count: int) -> "Part":
-        """With the arguments found that have a row for each of the parent's `count` values."""
+    def given(self, parent: NestedKey, count: int, allowed: Sequence[int] | None) -> "Part":
+        """With the arguments found that have a row for each of the parent's `count` values.
+
+        A row that is not `allowed` may hold anything, so an allowed one takes its place.
+        """
         axis, shapes = (
             len(self.rows),
             {name: x.shape for name, x in self.arguments.items() if isinstance(x, Tensor)},
@@ -90,7 +94,13 @@ class Part(NamedTuple):
                 "and the others no such axis.",
                 entry=label(self.name),
             )
-        return self._replace(tables=tuple(tables))
+        filled = {}
+        for name in tables if allowed and len(set(allowed)) < count else ():
+            if (table := self.arguments[name]).is_floating_point() and name != "mask" and allowed:
+                is_used = is_among(torch.arange(count, device=table.device), allowed)
+                is_used = is_used.reshape(count, *[1] * (table.ndim - axis - 1))
+                filled[name] = torch.where(is_used, table, table.detach().narrow(axis, allowed[0], 1))
+        return self._replace(arguments=self.arguments | filled, tables=tuple(tables))
 
     def require_no_table(self) -> None:
         """A table of masks would otherwise pass for several cells that share their logits."""

@@ -72,7 +72,7 @@ class ActorCritic(Adapter):
         wanted, key = super().wanted(loss, data, heads), vars(loss).get("_shapes_turn_key")
         if key is None:
             return wanted
-        places = [join(key), _beside(heads[0].key, key)]
+        places = [join(*parts(heads[0].key)[:depth], key) for depth in range(len(parts(heads[0].key)))]
         if not (found := [place for place in places if data.get(place, None) is not None]):
             raise missing("turn_key", key, data, "ReadActionMask(turn_key=...) writes it.")
         return [*wanted, Entry(found[0], "turn")]
@@ -93,7 +93,9 @@ class ActorCritic(Adapter):
 
 
 def _beside(action: NestedKey, key: NestedKey) -> NestedKey:
-    return join(*parts(join(action))[:-1], key)
+    """Where `ReadActionMask` writes it: in the group that holds the action, or its dict of heads."""
+    path = parts(join(action))
+    return join(*path[: path.index("action") if "action" in path else -1], key)
 
 
 class Reinforce(ActorCritic):

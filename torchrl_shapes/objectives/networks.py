@@ -193,12 +193,19 @@ def policy_heads(actor: TensorDictModuleBase, action: Any, log_prob: Any) -> tup
         return (usual,), False
     modules = [step for step in steps(actor) if isinstance(step, ProbabilisticTensorDictModule)]
     actions = action if isinstance(action, list) else [action]
+    listed = [join(key) for key in log_prob] if isinstance(log_prob, list) else []
+    named = dict(zip(map(join, actions), listed, strict=True)) if len(listed) == len(actions) else {}
+
+    def stored_at(key: NestedKey) -> NestedKey:
+        usual = suffixed(key, "_log_prob")
+        return usual if usual in listed else named.get(key, usual)
+
     if not modules:
         if len(actions) == 1:
             return (
                 Head(join(actions[0]), log_prob[0] if isinstance(log_prob, list) else log_prob, "other"),
             ), False
-        return tuple([Head(join(key), suffixed(join(key), "_log_prob"), "other") for key in actions]), True
+        return tuple([Head(join(key), stored_at(join(key)), "other") for key in actions]), True
     several = len(actions) > 1 or getattr(actor, "return_composite", False)
     composite = several or is_composite(modules[-1]) or _hides_heads(modules[-1], actions)
     heads = []
@@ -206,17 +213,13 @@ def policy_heads(actor: TensorDictModuleBase, action: Any, log_prob: Any) -> tup
         if is_composite(module):
             for key, params, cls, _ in components(module):
                 mask, is_known = join(module.in_keys[0], params, "mask"), _has_known_arguments(cls)
-                heads.append(
-                    Head(key, suffixed(key, "_log_prob"), kind_of(cls), mask, is_mask_known=is_known)
-                )
+                heads.append(Head(key, stored_at(key), kind_of(cls), mask, is_mask_known=is_known))
             continue
         if composite and len(module.dist_sample_keys) > 1:
-            heads += [
-                Head(join(key), suffixed(join(key), "_log_prob"), "other") for key in module.dist_sample_keys
-            ]
+            heads += [Head(join(key), stored_at(join(key)), "other") for key in module.dist_sample_keys]
             continue
         key = join(module.dist_sample_keys[0] if composite else actions[0])
-        stored = suffixed(key, "_log_prob") if composite else log_prob
+        stored = stored_at(key) if composite else log_prob
         mask = dict(zip(module.dist_keys, module.in_keys, strict=True)).get("mask")
         stored, (cls, kwargs) = stored[0] if isinstance(stored, list) else stored, constructor(module)
         is_known = _has_known_arguments(cls) and builds_as_usual(module)
