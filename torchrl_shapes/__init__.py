@@ -13,10 +13,11 @@ from .functional import masked_cross_entropy, masked_entropy, masked_log_prob, m
 from .kernels import last_backend, use_backend
 from .layers import MaskedLinear
 from .modules import DistributionalQValueActor
-from .objectives import ClipPPOLoss, LossSpec, valid_mean, wrap
+from .objectives import ClipPPOLoss, LossSpec, valid_mean
 from .ranking import top_mask
 from .time import from_sequences, from_time_major, initial_state, to_sequences, to_time_major
 from .transforms import ReadActionMask
+from .wrapping import wrap
 
 __all__ = [
     "ClipPPOLoss",

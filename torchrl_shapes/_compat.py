@@ -170,6 +170,12 @@ def inner_env(wrapper: Any) -> Any:
     return wrapper._env
 
 
+def batch_hooks(trainer: Any) -> list[Any]:
+    """The hooks of a `Trainer` that a batch passes through on its way to the loss."""
+    stages = trainer._batch_process_ops, trainer._pre_epoch_ops, trainer._process_optim_batch_ops
+    return [hook for stage in stages for hook, _ in stage]
+
+
 def uncompiled(module: object) -> object:
     """The module inside what `torch.compile` returned, or `module` itself."""
     return getattr(module, "_orig_mod", module)

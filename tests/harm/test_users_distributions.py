@@ -308,6 +308,7 @@ def test_what_fits_in_no_way_is_named():
     assert caught.value.entry == "action_mask"
 
 
+@since(0, 14, why="an entropy bonus that does not branch on values")
 def test_a_users_distribution_compiles_as_one_graph():
     policy = actor(normal_head(2), ["loc", "scale"], Summing, validate_args=False)
     loss, batch = wrap(ppo(policy)), collect(policy, (5,))

@@ -244,6 +244,7 @@ def test_the_step_compiles_as_one_graph(padded):
     assert_close(torch.compile(loss, fullgraph=True, backend="eager")(batch).to_dict(), loss(batch).to_dict())
 
 
+@since(0, 15, why="log-probs that are stored only under log_prob_keys")
 def test_heads_inside_a_groups_action_with_log_probs_beside_it():
     game = Game((5,), (2,), ("agents",))
     on_turn = torch.rand(5, 2) < 0.6

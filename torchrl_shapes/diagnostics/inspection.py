@@ -30,6 +30,7 @@ from ..objectives.heads import masked_part
 from ..objectives.masking import Cleaning
 from ..objectives.networks import picks_action, plain, run_step, steps
 from ..objectives.plan import Entry, Head, Plan, Role, make_plan
+from ..objectives.processes import alone as alone
 from ..objectives.spec import resolve
 from ..objectives.wrapping import adapter_of
 from ..rows import quietly
@@ -170,6 +171,11 @@ class Inspection:
         return None if name is None else getattr(self._loss, name)
 
     @property
+    def needs_samples(self) -> bool:
+        """Whether the loss takes the stored actions for samples from its policy."""
+        return self._adapter is not None and bool(self._adapter.keys(self._loss, "log_probs"))
+
+    @property
     def is_recurrent(self) -> bool:
         """Whether the policy stores a recurrent state."""
         return bool(networks.state_keys(networks.memories(self.policy)))
@@ -289,7 +295,7 @@ class Inspection:
 
     def log_ratio(self, recurrent: bool = True) -> Tensor | None:
         """`[*S]`: the policy's log-prob less the stored one, or 0 where excluded or not finite."""
-        if self._aligned is None or self._dist is None or not self._adapter.keys(self._loss, "log_probs"):
+        if self._aligned is None or self._dist is None or not self.needs_samples:
             return None
         with suppress(ShapeError), _as_in_a_loss(recurrent):  # no log-prob is stored
             dist, key = (

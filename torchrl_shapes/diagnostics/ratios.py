@@ -58,7 +58,10 @@ def _cause(subject: Subject, gap: Tensor, bad: Tensor, tolerance: float) -> tupl
     stale = "Store a copy of the mask that the policy saw, beside the observation that it belongs to."
     if is_masked and old is not None and new is not None and old.numel() == new.numel():
         if old.flatten().allclose(new.flatten(), 0, tolerance):
-            return "a stale mask, since the stored logits are reproduced", stale
+            return (
+                f"a stale mask, since the stored logits are reproduced. Or {_REPLACED}",
+                f"{stale} {_AS_DRAWN}",
+            )
         is_masked = False
     if any(isinstance(module, _BATCH_NORMS) and module.training for module in probe.policy.modules()):
         return (
@@ -66,11 +69,12 @@ def _cause(subject: Subject, gap: Tensor, bad: Tensor, tolerance: float) -> tupl
             "Use layer norm, or call actor.eval() for collection and training.",
         )
     cause = "the policy or its inputs changed after collection" + ", or a stale mask" * is_masked
-    return (
-        cause,
-        "Check a fresh batch, or pass on_policy=False if it is off-policy on purpose. " + stale * is_masked,
-    )
+    fresh = "Check a fresh batch, or pass on_policy=False if it is off-policy on purpose."
+    return f"{cause}. Or {_REPLACED}", " ".join([fresh, *[stale] * is_masked, _AS_DRAWN])
 
+
+_REPLACED = "a later module, such as EGreedyModule, replaced the action that was drawn"
+_AS_DRAWN = "Collect with the actor alone, which explores by sampling."
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 

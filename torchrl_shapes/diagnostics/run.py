@@ -15,6 +15,7 @@ from . import (
     axes,
     broadcast,
     contents,
+    greedy,
     inspection,
     legality,
     n_step,
@@ -39,7 +40,8 @@ def check(
         batch: a TensorDict, or nested dicts of tensors or arrays.
         loss: wrapped or not. Any other module or function of the batch is searched for broadcasts.
         env: its specs are compared with the actions, the masks and the policy's head.
-        on_policy: the loss's policy collected the batch, and must reproduce the stored log-probs.
+        on_policy: the loss's policy collected the batch, and must reproduce the stored log-probs. Its
+            actions must look sampled.
 
     Returns:
         The faults, with their effects and fixes, and what could not be examined.
@@ -58,7 +60,7 @@ def check(
         raise TypeError(f"loss must be a module or a function of the batch, but is a {type(loss).__name__}.")
     loss = uncompiled(loss)
     is_supported = inspection.is_supported(loss)
-    with isolated(), always_checking(), torch.compiler.set_stance("force_eager"):
+    with isolated(), inspection.alone(), always_checking(), torch.compiler.set_stance("force_eager"):
         table: Any = batch
         if not isinstance(batch, TensorDictBase) or not batch.ndim:
             uneven = tuple(contents.leading_dims(batch))
@@ -126,6 +128,7 @@ def _about(
     yield from contents.dead_ends(subject)
     yield from turns.findings(subject)
     yield from ratios.findings(subject, on_policy)
+    yield from greedy.findings(subject) if on_policy else ()
     if env is not None:
         yield from specs.findings(subject, env, known)
 

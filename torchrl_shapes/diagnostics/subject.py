@@ -10,7 +10,7 @@ from torchrl.data import OneHot
 
 from .._tensors import join, parts
 from ..errors import ShapeError
-from ..objectives import wrap
+from ..objectives import wrap_module
 from ..shapes import squeezed
 from ..transforms import Space, find_space, stored_masks, stored_parents
 from .inspection import Head, Inspection, is_wrapped, unwrap
@@ -78,7 +78,7 @@ class Subject(NamedTuple):
 
 
 def of_loss(batch: TensorDictBase, loss: Any) -> Subject:
-    wrapped = wrap(copied(loss))
+    wrapped = wrap_module(copied(loss))
     with isolated():
         probe = Inspection(batch, wrapped, restart=is_wrapped(loss))
     return Subject(batch, probe, wrapped, unwrap(copied(loss)), is_wrapped(loss))

@@ -1,7 +1,8 @@
-"""`wrap`, for losses and value estimators."""
+"""Wrapped losses and value estimators."""
 
+from .estimators import SUPPORTED as ESTIMATORS
 from .generic.context import valid_mean
 from .spec import LossSpec
-from .wrapping import ClipPPOLoss, wrap
+from .wrapping import ClipPPOLoss, wrap_module
 
-__all__ = ["ClipPPOLoss", "LossSpec", "valid_mean", "wrap"]
+__all__ = ["ESTIMATORS", "ClipPPOLoss", "LossSpec", "valid_mean", "wrap_module"]

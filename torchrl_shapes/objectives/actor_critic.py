@@ -25,7 +25,7 @@ from .._compat import (
 )
 from .._tensors import join, keep, parts
 from ..rows import quietly
-from . import failures, maths, policy
+from . import failures, maths, policy, processes
 from .adapter import Adapter
 from .align import AlignedBatch
 from .plan import Entry, Head
@@ -165,9 +165,10 @@ class KLPenaltyPPO(PPO):
         ratio, dist = terms.ratio(terms.advantage())
         # As in TorchRL, the actor runs again, which dropout and running statistics show.
         kl = policy.divergence(terms.batch, previous, terms.distribution(), loss.samples_mc_kl).unsqueeze(-1)
+        seen = terms.mean_divergence(kl.detach())
         objective = terms.reduced(loss.beta * kl - maths.surrogate(ratio))
         # Through `data`, as in TorchRL: the gradient then has the new `beta`.
-        factor = maths.penalty_factor(rows, kl.detach(), loss.dtarg, loss.increment, loss.decrement)
+        factor = maths.penalty_factor(*seen, loss.dtarg, loss.increment, loss.decrement)
         loss.beta.data.mul_(factor)
         out = {"loss_objective": objective, "kl": keep(rows, kl.detach())}
         return out | {"kl_approx": maths.kl_approx(rows, ratio)} | terms.entropy_outputs(dist)
@@ -178,6 +179,8 @@ class ActorCriticSteps:
 
     They sit below a user's subclass, so `super()` reaches them.
     """
+
+    _reduce_loss = processes.reduce_loss
 
     def _shapes_enter(
         self: LossModule,

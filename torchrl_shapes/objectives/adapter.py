@@ -16,6 +16,7 @@ from .align import AlignedBatch, align
 from .masking import Cleaning
 from .networks import has_batch_norm, is_row_wise, plain, policy_heads, q_head
 from .plan import Entry, Head, LoneAgent, Plan, Role, make_plan, remembered
+from .processes import group_of
 from .spec import LossSpec, check_against_batch, missing, networks_of, resolve
 from .subclass import Hook, has_users_code
 
@@ -73,7 +74,9 @@ class Adapter:
     ) -> AlignedBatch:
         """`data` in the shapes that `loss` needs. With `reads_any`, a user's code may read any entry."""
         plan = self.plan(loss, data)
-        return align(data, plan, self.cleaning(loss, data, plan, for_user, reads_any))
+        batch = align(data, plan, self.cleaning(loss, data, plan, for_user, reads_any))
+        batch.group = group_of(loss)
+        return batch
 
     def plan(self, loss: LossModule, data: TensorDictBase) -> Plan:
         heads, composite = self.heads(loss, data)

@@ -27,8 +27,10 @@ from .masking import (
 )
 from .networks import run_step
 from .plan import Entry, Plan
+from .processes import Group
 
 _Result = TypeVar("_Result")
+POLICY_ROWS, VALID_ROWS, TEAM_ROWS = range(3)
 
 
 class Change(NamedTuple):
@@ -60,6 +62,7 @@ class AlignedBatch:
         is_checkpointed: a user's code ran a network under `checkpoint`, and will again during backward.
         handed_over: the `tensordict()` that a method which is not ours got.
         whole: the whole batch, if a user's method picked these rows from it.
+        group: the processes that `valid_mean` covers.
     """
 
     plan: Plan
@@ -80,6 +83,7 @@ class AlignedBatch:
     is_checkpointed: bool = False
     handed_over: TensorDictBase | None = None
     whole: "AlignedBatch | None" = None
+    group: Group | None = None
 
     @property
     def for_user(self) -> bool:
@@ -90,6 +94,14 @@ class AlignedBatch:
     def policy_mask(self) -> Tensor | None:
         """Bool `[*S]`: the rows of the policy's terms. None for all."""
         return self.valid if self.on_turn is None else self.on_turn
+
+    def counts(self) -> Tensor:
+        """`[3]`: the rows of the policy's terms, the valid rows, and the steps with any valid agent."""
+        valid, plan = self.valid, self.plan
+        if valid is None:
+            valid = next(iter(self.entries.values())).new_ones(plan.batch + plan.agents, dtype=torch.bool)
+        policy = valid if self.on_turn is None else self.on_turn
+        return torch.stack([policy.sum(), valid.sum(), any_agent(valid, plan.batch).sum()])
 
     def tensordict(self) -> TensorDictBase:
         """A shallow copy of `inputs`, with the aligned entries."""

@@ -61,8 +61,7 @@ def standardize_groups(valid: Tensor | None, tensor: Tensor, groups: Tensor, flo
     return (centred / variance.clamp_min(floor**2).sqrt()).to(tensor.dtype)
 
 
-def standardize_advantage(valid: Tensor | None, advantage: Tensor, exclude_dims: Sequence[int]) -> Tensor:
-    """Standard scores over all dims but `exclude_dims`. An advantage that is alone in them stays as it is."""
+def other_dims(advantage: Tensor, exclude_dims: Sequence[int]) -> list[int]:
     if not all([-advantage.ndim <= dim < advantage.ndim for dim in exclude_dims]):  # noqa: C419
         raise ShapeError(
             f"normalize_advantage_exclude_dims={tuple(exclude_dims)} is out of bounds for the advantage "
@@ -71,7 +70,11 @@ def standardize_advantage(valid: Tensor | None, advantage: Tensor, exclude_dims:
             entry="normalize_advantage_exclude_dims",
         )
     excluded = [dim % advantage.ndim for dim in exclude_dims]
-    dims = [dim for dim in range(advantage.ndim) if dim not in excluded]
+    return [dim for dim in range(advantage.ndim) if dim not in excluded]
+
+
+def standardize_advantage(valid: Tensor | None, advantage: Tensor, dims: list[int]) -> Tensor:
+    """Standard scores over `dims`. An advantage that is alone in them stays as it is."""
     if prod([advantage.shape[dim] for dim in dims]) <= 1:
         return advantage
     scores = standardize(valid, advantage, dims, 1e-6)

@@ -11,6 +11,7 @@ from .._compat import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 from .._tensors import keep, spread
 from ..values import is_free_to_read
 from .maths import mean
+from .processes import Group
 
 
 def frozen(norm: Any) -> Any:
@@ -21,8 +22,13 @@ def frozen(norm: Any) -> Any:
 
 
 @torch.no_grad()
-def update(norm: Any, target: Tensor, rows: Tensor | None) -> None:
+def update(norm: Any, target: Tensor, rows: Tensor | None, group: Group | None) -> None:
     """`norm.update(target[rows])`. Picking rows is a host sync, which TorchRL's own classes are spared."""
+    if group is not None:
+        picked = group.joined((target if rows is None else target[rows]).reshape(-1, *norm.shape))
+        if len(picked):
+            norm.update(picked)
+        return
     if rows is None:
         return norm.update(target)
     masked = _MASKED_UPDATES.get(type(norm))

@@ -11,7 +11,7 @@ from .._tensors import PADDING, any_agent, dense, join, keep, label, spread
 from ..errors import ShapeError
 from ..shapes import Shape, squeezed
 from ..time import DONE, Fragments, find_fragments
-from . import critic, maths, networks
+from . import critic, maths, networks, processes
 from .align import conform
 from .critic import Params
 from .plan import declared_agents
@@ -147,6 +147,8 @@ class Steps:
         """Standard scores over the valid steps: within any groups, and in `MultiAgentGAE` for each agent."""
         dims, groups = list(range(tensor.ndim)), _compat.group_ids(self.estimator, self.batch)
         own = dims.pop(self.estimator.agent_dim) if isinstance(self.estimator, MultiAgentGAE) else None
+        if groups is None and (others := processes.group_of(self.estimator)) is not None:
+            return processes.standardize(others, self.valid, tensor, dims, floor)[0]
         if groups is None:
             return maths.standardize(self.valid, tensor, dims, floor)
         groups = spread(groups, tensor)

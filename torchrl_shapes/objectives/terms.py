@@ -4,6 +4,7 @@ Where a subclass overrides one of TorchRL's steps, that step runs in place of ou
 """
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any, TypeVar
@@ -47,8 +48,8 @@ from .._tensors import any_agent, dense, join, keep, label, parts, regular, suff
 from ..distributions.base import MaskedDistribution
 from ..distributions.composite import MaskedComposite
 from ..errors import ShapeError
-from . import maths, normalisers, policy
-from .align import AlignedBatch, conform
+from . import maths, normalisers, policy, processes
+from .align import POLICY_ROWS, TEAM_ROWS, VALID_ROWS, AlignedBatch, conform
 from .masking import rows_of
 from .networks import plain, steps
 from .plan import comes_once
@@ -68,6 +69,7 @@ class Terms:
     Attributes:
         data: the batch in the caller's shapes, which the networks read and write to.
         overridden: the names of TorchRL's steps that a user replaced.
+        tally: sums over the loss's process group, or None if it has none.
     """
 
     def __init__(self, loss: LossModule, data: TensorDictBase, outer: AlignedBatch | None) -> None:
@@ -87,6 +89,8 @@ class Terms:
         self.batch: AlignedBatch = adapter.align(self.loss, data, reads_any=bool(self.overridden))
         is_ours = self.batch.inputs is not data and not self.overridden
         self.data = self.batch.inputs if is_ours else self.batch.inputs.copy()
+        group = self.batch.group
+        self.tally = None if group is None else processes.Tally(group, self.batch.counts())
 
     def aligned(self) -> TensorDictBase:
         """The batch for a user's step. What that step writes to it, later steps can read."""
@@ -115,13 +119,19 @@ class Terms:
         batch, reduction = self.batch, self.loss.reduction
         rows = rows_of(batch.valid, terms, batch.plan.batch) if is_critics else batch.policy_mask
         if REDUCE not in self.overridden:
-            return maths.reduce(rows, terms, reduction)
+            is_by_team = terms.shape[: len(size := batch.plan.batch + batch.plan.agents)] != size
+            which = POLICY_ROWS if not is_critics else TEAM_ROWS if is_by_team else VALID_ROWS
+            return self._in_group(maths.reduce(rows, terms, reduction), which)
         # TorchRL's finds the loss masks in the batch. With no reduction, a `mask` would make it drop rows.
         is_told = rows is not None and (rows is batch.on_turn or not HAS_LOSS_MASKS)
         options = {"mask": rows} if is_told and reduction != "none" else {}
         terms = self.for_each_agent(terms) if is_critics and rows is not None else terms
         terms = keep(rows, terms) if is_told else terms
         return self.run(REDUCE, terms, self.aligned(), **options).squeeze(-1)
+
+    def _in_group(self, own: Tensor, which: int) -> Tensor:
+        """A loss that was reduced over this process's rows, as its part of the group's."""
+        return own if self.tally is None else self.tally.weighted(own, self.loss.reduction, which)
 
     # The advantage
 
@@ -149,7 +159,8 @@ class Terms:
             if SCALE in self.overridden:
                 return self.run(SCALE, advantage, self.aligned(), update=self.is_estimated)
             return self.scaled(advantage, self.is_estimated)
-        if not isinstance(loss, PPOLoss) or not loss.normalize_advantage or advantage.numel() <= 1:
+        is_alone = advantage.numel() <= 1 and self.tally is None
+        if not isinstance(loss, PPOLoss) or not loss.normalize_advantage or is_alone:
             return advantage
         plan = self.batch.plan
         is_across = prod(plan.agents) > 1 and self.keys.advantage not in plan.team_wide
@@ -163,19 +174,30 @@ class Terms:
         loss, batch, plan = self.loss, self.batch, self.batch.plan
         rows, exclude = batch.policy_mask, loss.normalize_advantage_exclude_dims
         if batch.on_turn is None and not exclude and plan.is_team_wide(self.keys.advantage):
-            team = maths.standardize_advantage(self._once(rows), self._once(advantage), ())
-            return self.for_each_agent(team)
+            return self.for_each_agent(self._scores(self._once(rows), self._once(advantage), ()))
         # Under this mask alone, TorchRL divides by the number of rows and not by one less. That is as right.
-        is_theirs = batch.on_turn is None and (rows is None or plan.masks == (SHIFTED_VALID,))
-        if is_theirs and STANDARDIZE in loss._shapes_steps and SHIFTED_VALID in self.data:
+        is_theirs = batch.on_turn is None and STANDARDIZE in loss._shapes_steps and SHIFTED_VALID in self.data
+        is_theirs = is_theirs and (plan.masks == (SHIFTED_VALID,) or (rows is None and self.tally is None))
+        if is_theirs and self.tally is None:
             return getattr(loss._shapes_base, STANDARDIZE)(loss, advantage, batch.tensordict())
-        return maths.standardize_advantage(rows, advantage, exclude)
+        return self._scores(rows, advantage, exclude, is_theirs)
+
+    def _scores(
+        self, rows: Tensor | None, advantage: Tensor, exclude: Sequence[int], is_theirs: bool = False
+    ) -> Tensor:
+        dims = maths.other_dims(advantage, exclude)
+        if self.tally is None or 0 not in dims:  # the processes share out the first dim
+            return maths.standardize_advantage(rows, advantage, dims)
+        if is_theirs:
+            return processes.standardize(self.tally, rows, advantage, dims, 1e-4, less=0)[0]
+        scores, count = processes.standardize(self.tally, rows, advantage, dims, 1e-6)
+        return torch.where(count > 1, scores, advantage)
 
     def scaled(self, advantage: Tensor, update: bool) -> Tensor:
         norm = self.loss.advantage_norm
         if update and self.loss.training:
             target = self._stored(self.keys.value_target, "advantage_norm takes its statistics from it.")
-            normalisers.update(norm, target, self.batch.policy_mask)
+            normalisers.update(norm, target, self.batch.policy_mask, self.batch.group)
         return advantage / norm.scale()
 
     # The policy
@@ -251,8 +273,18 @@ class Terms:
             coeff = loss.entropy_coeff if loss.entropy_bonus else None
             given = batch.policy_mask, *found, stored, advantage, bounds, coeff
             if out := kernels.clipped_objective(*given, loss.reduction):
+                for name in ("loss_objective", "loss_entropy")[: 1 + bool(loss.entropy_bonus)]:
+                    out[name] = self._in_group(out[name], POLICY_ROWS)
                 return out, None
         return None, build()
+
+    def mean_divergence(self, kl: Tensor) -> tuple[Tensor | None, Tensor]:
+        """The rows and the `kl [*S, 1]` whose mean steers KLPEN's penalty. A process group is one row."""
+        rows = self.batch.policy_mask
+        if self.tally is None:
+            return rows, kl
+        count, mean, _ = processes.moments(self.tally, rows, kl, range(kl.ndim))
+        return count.flatten() > 0, mean.flatten().to(kl.dtype)
 
     def entropy_outputs(self, dist: Distribution) -> Outputs:
         loss, rows = self.loss, self.batch.policy_mask
@@ -312,7 +344,7 @@ class Terms:
         coeff, is_logged = loss.critic_coeff if has_coeff else None, is_ppo and loss.log_explained_variance
         given = valid, target, value, loss.loss_critic_type, old, None if old is None else loss.clip_value
         if is_reduced and (found := kernels.value_loss(*given, coeff, loss.reduction)) is not None:
-            return found[0], found[1], found[2] if is_logged else None
+            return self._in_group(found[0], VALID_ROWS), found[1], found[2] if is_logged else None
         terms, clip_fraction = maths.value_loss(*given)
         terms = terms if coeff is None else coeff * terms
         explained = maths.explained_variance(valid, target, value) if is_logged else None
@@ -341,9 +373,11 @@ class Terms:
             target, value = self._once(target), self._once(value)
         if CRITIC_INPUTS not in loss._shapes_steps:
             return valid, target, value, old
-        if valid is not None and (norm := getattr(loss, "value_norm", None)) is not None:
+        norm, group = getattr(loss, "value_norm", None), batch.group
+        if norm is not None and (valid is not None or group is not None):
             is_by_team = all([key in plan.team_wide for key in plan.masks])  # noqa: C419
-            normalisers.update(norm, target, any_agent(valid, plan.batch) if is_by_team else valid)
+            rows = any_agent(valid, plan.batch) if valid is not None and is_by_team else valid
+            normalisers.update(norm, target, rows, group)
             loss = shallow_copy(loss, value_norm=normalisers.frozen(norm))
         target, value, old = getattr(loss, CRITIC_INPUTS)(target, value, old)
         return valid, target, value, old

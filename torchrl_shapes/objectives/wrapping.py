@@ -1,17 +1,28 @@
-"""`wrap`, and the making of a wrapped loss's class."""
+"""The wrapping of a loss or an estimator, and the making of a wrapped loss's class."""
 
 import warnings
+from functools import partial
 from typing import TypeVar
 
+import torch
 import torchrl.objectives
 from tensordict import NestedKey
 from torch import nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.multiagent import QMixerLoss
 
-from .._compat import BCLoss, IPPOLoss, MAPPOLoss, drop_repeated_wrappers, exists, require_wrappable
+from .._compat import (
+    REDUCE,
+    BCLoss,
+    IPPOLoss,
+    MAPPOLoss,
+    drop_repeated_wrappers,
+    exists,
+    require,
+    require_wrappable,
+)
 from ..errors import ShapeWarning
-from . import actor_critic, estimators
+from . import actor_critic, estimators, processes
 from .adapter import Adapter
 from .generic import q_learning
 from .generic.cloning import Cloning
@@ -41,38 +52,16 @@ _ADAPTERS: dict[type, Adapter] = {
 }
 
 
-def wrap(module: _Module, spec: LossSpec | None = None, *, turn_key: NestedKey | None = None) -> _Module:
-    """Make a loss or value estimator right on any layout, in place, and return it.
-
-    It stays the same object, with the same attributes and `state_dict`. Its networks are not changed.
-
-    Args:
-        module: one of TorchRL's losses or value estimators, or any module that takes a TensorDict.
-        spec: describes a loss of your own. For a subclass of a supported loss, it adds to what is known.
-        turn_key: for PPO, A2C and REINFORCE in a turn-based game, the entry that is True where a player
-            decides. Other rows train only the critic. A plain name is also looked for beside the action.
-
-    Returns:
-        `module`. It now takes each entry as `[*batch, *agents]` and the entry's own axes, with or without
-        size-1 axes after the batch dims.
-
-    Raises:
-        TypeError: `module` is not supported and has no `spec`. The message shows how to write one.
-        ShapeError: `spec` does not fit the loss. The message names the field.
-
-    Example:
-        >>> import torch
-        >>> from tensordict import TensorDict
-        >>> from torchrl.objectives.value import GAE
-        >>> from torchrl_shapes import wrap
-        >>> gae = wrap(GAE(gamma=0.99, lmbda=0.95, value_network=None))
-        >>> step = {"reward": torch.ones(2), "done": torch.ones(2, 1), "state_value": torch.zeros(2, 1, 1)}
-        >>> gae(TensorDict({"state_value": torch.zeros(2, 1), "next": step}, [2]))["advantage"]
-        tensor([[1.],
-                [1.]])
-    """
+def wrap_module(
+    module: _Module,
+    spec: LossSpec | None = None,
+    turn_key: NestedKey | None = None,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
+) -> _Module:
+    """`wrap`, for a loss or a value estimator."""
     if not isinstance(spec, LossSpec | None):
         raise TypeError(f"spec must be a LossSpec, but is a {type(spec).__name__}.")
+    group = None if process_group is None else processes.Group(process_group)
     if isinstance(module, estimators.SUPPORTED):
         if spec is not None or turn_key is not None:
             raise TypeError(
@@ -82,9 +71,13 @@ def wrap(module: _Module, spec: LossSpec | None = None, *, turn_key: NestedKey |
         if not isinstance(module, Wrapped):
             module.__class__ = wrapped_class(module.__class__)
     elif isinstance(module, Wrapped) or adapter_of(type(module)) or (spec and isinstance(module, nn.Module)):
+        if group is not None and (adapter := adapter_of(type(module))):
+            require(adapter.masks_since, f"process_group in {type(module).__name__}", "use PPO")
         _attach(module, spec, turn_key)
     else:
         raise TypeError(_unknown(module))
+    if group is not None:
+        vars(module)["_shapes_group"] = group
     return module
 
 
@@ -116,7 +109,7 @@ def _attach(loss: LossModule, spec: LossSpec | None, turn_key: NestedKey | None)
 @builder.register(nn.Module)
 def _wrapped_loss(cls: type[LossModule]) -> type:
     adapter, base = adapter_of(cls) or Adapter(), cls
-    if isinstance(adapter, actor_critic.ActorCritic):
+    if has_our_forward := isinstance(adapter, actor_critic.ActorCritic):
         base = actor_critic.with_our_methods(cls, next(x for x in cls.__mro__ if x in _ADAPTERS))
     elif type(adapter) is not Adapter and not is_torchrls(
         cls.forward
@@ -124,6 +117,8 @@ def _wrapped_loss(cls: type[LossModule]) -> type:
         bases: list[LossModule] = [x for x in cls.__mro__ if issubclass(x, LossModule)]
         theirs = next(x for x in bases if is_torchrls(x.forward))
         base = beneath(cls, theirs, forward=around(theirs.forward, FORWARD))
+    if hasattr(LossModule, REDUCE) and issubclass(cls, LossModule) and not has_our_forward:
+        base = beneath(base, LossModule, **{REDUCE: processes.reduce_loss})
     mixin = AlignedLossModule if issubclass(cls, LossModule) else AlignedLoss
     attributes: dict[str, object] = {"_plain_class": cls, "_shapes_adapter": adapter}
     if isinstance(listed := getattr(cls, "in_keys", None), property) and (getter := listed.fget):
@@ -135,6 +130,11 @@ def _wrapped_loss(cls: type[LossModule]) -> type:
 
 
 def _unknown(module: object) -> str:
+    if isinstance(module, partial | type):
+        return (
+            f"wrap got a {'class' if isinstance(module, type) else 'functools.partial'}. Build the loss "
+            "first, and wrap the result. With Hydra's _partial_, build the trainer and call wrap(trainer)."
+        )
     known = [
         ", ".join(sorted(cls.__name__ for cls in some if exists(cls)))
         for some in (_ADAPTERS, estimators.SUPPORTED)

@@ -199,6 +199,7 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
 
     Whatever an excluded row holds, NaN too, adds nothing to the value and gets a gradient of 0. In a wrapped
     loss the loss's own masks decide. Elsewhere `("collector", "mask")` and `"shifted_valid"` do.
+    In a loss with a `process_group`, it is this process's part of the mean over the group's rows.
 
     Args:
         terms: one number for each row, `[*batch]` or `[*batch, *agents]`, with any size-1 axes.
@@ -233,7 +234,8 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
     for key, mask in masks.items():
         valid = valid & conform(key, read_mask(mask, label(key))[0], size, agents, ())
     valid = valid if fitting[0] else any_agent(valid, size)
-    return mean(valid, terms.reshape(valid.shape))
+    own, whole = mean(valid, terms.reshape(valid.shape)), running.current()
+    return own if whole is None or whole.group is None else whole.group.weighted(own, valid.sum())
 
 
 def _has_rows(terms: Tensor, size: Shape, agents: Shape) -> bool:

@@ -15,6 +15,7 @@ from ...errors import ShapeWarning
 from ...values import may_check, read_mask
 from ..adapter import Network, Output
 from ..plan import Entry
+from ..processes import group_of
 from .q_learning import QLearning
 
 _TEAM_MASK = "_team_mask"
@@ -39,6 +40,8 @@ def _without_placeholder(loss: LossModule, batch: TensorDictBase) -> TensorDictB
     """TorchRL's QMIX reads no mask, so an unfilled one does no harm there. Real padding has no reward."""
     mask, reward = batch.get(PADDING, None), batch.get(("next", loss.tensor_keys.reward), None)
     if getattr(loss, "loss_mask_key", "auto") != "auto" or mask is None or reward is None:
+        return batch
+    if group_of(loss) is not None:  # the rows that count may all be in other processes
         return batch
     is_unfilled = ~mask.bool().any() & reward.bool().any() & reward.isfinite().all()
     if not may_check(mask):
