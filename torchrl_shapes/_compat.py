@@ -409,6 +409,12 @@ def normalized(estimator: Any, advantage: Tensor, valid: Tensor | None, data: Te
     return getattr(estimator, NORMALIZE)(advantage, valid, **options)
 
 
+def bessel(estimator: Any) -> int:
+    """What GAE takes from the count to standardise. Two versions take nothing after a shifted pass."""
+    is_shifted = estimator.shifted and estimator.value_network is not None
+    return 0 if is_shifted and (0, 13) <= VERSION < (0, 15) else 1
+
+
 def value_results(value: Tensor, next_value: Tensor) -> tuple[Tensor | None, ...]:
     """What an estimator expects of the method that evaluates its critic."""
     return (value, next_value, None) if HAS_SHIFTED_BUDGET else (value, next_value)

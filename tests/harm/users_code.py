@@ -267,7 +267,7 @@ def draw(seed):
     entries += ["state_value", "action_value"] * (name != "own IQL")  # its spec names no critic
     chance = rng.choice([0, 0.3, 0.6])
     strays = [entry for entry in entries if rng.random() < chance]
-    can_exclude = name in POLICY_LOSSES or VERSION >= ((0, 15) if name == "own IQL" else (0, 14))
+    can_exclude = name in POLICY_LOSSES or ((0, 15) if name == "own IQL" else (0, 14)) <= VERSION
     padding = rng.choice(PADDINGS) if can_exclude and rng.random() < 0.5 else None
     network = rng.choice(["plain", "reads another entry", "reads another entry", "normalises"])
     excludes_agents = bool(agents) and rng.random() < 0.5

@@ -113,7 +113,7 @@ def _results(steps: Steps, params: Params, target_params: Params) -> dict[Nested
         if estimator.average_gae and overrides(estimator, _compat.NORMALIZE):
             advantage = keep(steps.valid, _compat.normalized(estimator, advantage, steps.valid, steps.batch))
         elif estimator.average_gae:
-            advantage = steps.standardized(advantage, 1e-4)
+            advantage = steps.standardized(advantage, 1e-4, _compat.bessel(estimator))
     else:
         steps.align(values)
         if overrides(estimator, "value_estimate"):

@@ -39,11 +39,13 @@ def mean(valid: Tensor | None, tensor: Tensor, dims: Sequence[int] | None = None
     return result.to(tensor.dtype) if tensor.is_floating_point() else result
 
 
-def standardize(valid: Tensor | None, tensor: Tensor, dims: Sequence[int], floor: float) -> Tensor:
-    """Standard scores over `dims`, with Bessel's correction, and a deviation of at least `floor`."""
+def standardize(
+    valid: Tensor | None, tensor: Tensor, dims: Sequence[int], floor: float, less: int = 1
+) -> Tensor:
+    """Standard scores over `dims`, with a deviation of at least `floor`. `less` is Bessel's correction."""
     wide = widened(tensor)
     centred = keep(valid, wide - mean(valid, wide, dims))
-    deviation = mean(valid, centred.square(), dims, less=1).clamp_min(floor**2).sqrt()
+    deviation = mean(valid, centred.square(), dims, less).clamp_min(floor**2).sqrt()
     return (centred / deviation).to(tensor.dtype)
 
 

@@ -143,14 +143,14 @@ class Steps:
         is_looped = isinstance(self.estimator, GAE | TDLambdaEstimator) and not self.estimator.vectorized
         return result.to(self.signals[self.next_value_key].dtype) if is_looped else result
 
-    def standardized(self, tensor: Tensor, floor: float) -> Tensor:
+    def standardized(self, tensor: Tensor, floor: float, less: int = 1) -> Tensor:
         """Standard scores over the valid steps: within any groups, and in `MultiAgentGAE` for each agent."""
         dims, groups = list(range(tensor.ndim)), _compat.group_ids(self.estimator, self.batch)
         own = dims.pop(self.estimator.agent_dim) if isinstance(self.estimator, MultiAgentGAE) else None
         if groups is None and (others := processes.group_of(self.estimator)) is not None:
-            return processes.standardize(others, self.valid, tensor, dims, floor)[0]
+            return processes.standardize(others, self.valid, tensor, dims, floor, less)[0]
         if groups is None:
-            return maths.standardize(self.valid, tensor, dims, floor)
+            return maths.standardize(self.valid, tensor, dims, floor, less)
         groups = spread(groups, tensor)
         if own is not None:
             agent = torch.arange(tensor.shape[own], device=tensor.device)
