@@ -1,4 +1,4 @@
-"""Time us against the peers, and rewrite the tables and the plot of docs/performance.md."""
+"""Time us against the peers, and rewrite benchmarks/results/ and the results in the manual."""
 
 import argparse
 import os
@@ -13,14 +13,12 @@ from .suite import Suite
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument(
-        "--quick", action="store_true", help="a smoke run on tiny inputs; it leaves docs/ alone"
-    )
-    parser.add_argument("--page", type=Path, help="rewrite this copy of the page instead")
+    parser.add_argument("--quick", action="store_true", help="a smoke run on tiny inputs; it writes nothing")
+    parser.add_argument("--root", type=Path, help="write to this copy of the checkout instead")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
-    page = args.page or (None if args.quick else Path(__file__).parents[1] / "docs" / "performance.md")
+    root = args.root or (None if args.quick else Path(__file__).parents[1])
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler logs each start and stop
     torch.manual_seed(0)
@@ -33,9 +31,9 @@ def main() -> None:
     suite.run()
     if args.device == "cpu":
         print(report.targets(suite), end="\n\n")
-    print(report.markdown(suite))
-    if page:
-        report.write(suite, page)
+    print(report.full(suite))
+    if root:
+        report.write(suite, root)
 
 
 if __name__ == "__main__":

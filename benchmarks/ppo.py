@@ -69,6 +69,10 @@ def _loss(
     return _with_backward(terms, policy, value)
 
 
+def our_step(networks: list[Any], data: TensorDict, wrap: Callable[[Any], Any]) -> Callable[[], Any]:
+    return _loss(networks, data, torchrl_shapes, wrap)
+
+
 def _by_hand(networks: list[Any], entries: dict[str, Tensor], way: Callable[..., Any]) -> Callable[[], Any]:
     policy, value = copy.deepcopy(networks)
     seen, mask, action, stored = (
@@ -95,36 +99,33 @@ def _networks_alone(networks: list[Any], seen: Tensor) -> Callable[[], Any]:
     return _with_backward(lambda: (policy(seen).mean(), value(seen).mean()), policy, value)
 
 
-def _set_up(batch: Batch) -> tuple[list[Any], TensorDict]:
+def set_up(batch: Batch) -> tuple[list[Any], TensorDict]:
     networks = [network(width).to(batch.mask.device) for width in (batch.mask.shape[1], 1)]
     return networks, TensorDict(_entries(batch, networks[0]), [len(batch.mask)])
 
 
 def against_peers(batch: Batch, compiled: bool = False) -> Calls:
-    networks, data = _set_up(batch)
+    networks, data = set_up(batch)
     calls = {
-        "ours": _loss(networks, data, torchrl_shapes, torchrl_shapes.wrap),
+        "ours": our_step(networks, data, torchrl_shapes.wrap),
         "TorchRL": _loss(networks, data, torchrl.modules, lambda loss: loss),
         **{
             f"PPO by hand: {way.__name__}": _by_hand(networks, dict(data), way)
             for way in (by_selects, by_products)
         },
         NETWORKS: _networks_alone(networks, data["observation"]),
-        "ours, unwrapped": _loss(networks, data, torchrl_shapes, lambda loss: loss),
+        "ours, unwrapped": our_step(networks, data, lambda loss: loss),
     }
     if compiled:
-        calls["ours, compiled"] = _loss(
-            networks,
-            data,
-            torchrl_shapes,
-            lambda loss: torch.compile(torchrl_shapes.wrap(loss), dynamic=False),
+        calls["ours, compiled"] = our_step(
+            networks, data, lambda loss: torch.compile(torchrl_shapes.wrap(loss), dynamic=False)
         )
     return calls
 
 
 def layouts(batch: Batch) -> tuple[Calls, Calls, Calls]:
     """Ours and TorchRL's on the same rows: as they are, with a tenth padding, and as teams of agents."""
-    networks, data = _set_up(batch)
+    networks, data = set_up(batch)
     rows = torch.arange(len(data), device=batch.mask.device)
     padded = data.copy().set(("collector", "mask"), rows < 0.9 * len(data))
     teams = TensorDict(agents=data.reshape(-1, AGENTS), batch_size=[len(data) // AGENTS])

@@ -1,4 +1,4 @@
-"""The results as Markdown tables and a plot."""
+"""The results as Markdown tables."""
 
 import os
 import platform
@@ -7,20 +7,15 @@ from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import torch
-from matplotlib.figure import Figure
 
+from . import plots
+from .board_games import DENSE
 from .contenders import FLOOR, NETWORKS
 from .measure import Timing
-from .suite import LEGAL, SAMPLING, TRAINING, Suite, Target
-
-_COLOURS = {
-    "ours": "#d55e00",
-    "torch.compile": "#0072b2",
-    "PyTorch eager": "#56b4e9",
-    "sb3-contrib": "#009e73",
-    "TorchRL": "#444444",
-}
+from .suite import ESTIMATING, LAYER, LEGAL, PPO, SAMPLING, TRAINING, WHOLE, Suite, Target
+from .whole import BARE, PARTS, SB3
 
 
 def _number(value: float) -> str:
@@ -75,88 +70,145 @@ def _cell(name: str, times: dict[str, Timing]) -> str:
     return median if name == FLOOR else f"{median} ({_number(ratio)}x)"
 
 
-def _losses(suite: Suite) -> str:
-    lost = [
-        f"- {work}, {shape}, {detail}: {name} is {times['ours'].median / timing.median:.2f}x as fast."
-        for work, cases in suite.times.items()
-        for (shape, detail), times in cases.items()
-        for name, timing in times.items()
-        if name not in (FLOOR, NETWORKS)
-        and not name.startswith("ours")
-        and timing.median < times["ours"].median
+def losses(suite: Suite) -> str:
+    """For each kind of work and each peer that ever wins it: how often, and the worst case."""
+    lost: dict[tuple[str, str], list[tuple[float, str]]] = {}
+    for work, cases in suite.times.items():
+        for (shape, detail), times in cases.items():
+            for name, timing in times.items():
+                is_peer = name not in (FLOOR, NETWORKS, BARE) and not name.startswith("ours")
+                if is_peer and (ratio := times["ours"].median / timing.median) > 1:
+                    lost.setdefault((work, name), []).append((ratio, f"{shape}, {detail}"))
+    rows = [
+        [
+            work,
+            name,
+            f"{len(cases)} of {len(suite.times[work])}",
+            max(cases)[1],
+            f"{max(cases)[0]:.2f}x as fast",
+        ]
+        for (work, name), cases in lost.items()
     ]
-    lost += [
-        f"- Peak memory, {shape}: {name} needs {peak:.2f} times the logits, and we need {peaks['ours']:.2f}."
+    rows += [
+        ["peak memory", name, "", shape, f"{peaks['ours'] / peak:.2f}x as small"]
         for shape, peaks in suite.memory.items()
         for name, peak in peaks.items()
         if peak < peaks["ours"]
     ]
-    return "\n".join(lost) or "No peer was faster or used less memory in any case measured."
+    if not rows:
+        return "No peer was faster or used less memory in any case measured."
+    return _table(["work", "peer", "cases that it wins", "the worst for us", "there it is"], rows)
 
 
-def markdown(suite: Suite) -> str:
+def _speed_ups(suite: Suite, work: str, peers: Sequence[str], case: str = f"{LEGAL:.0%} legal") -> str:
+    """The cases of `work` that match `case`, with our time and our speed-up over each peer."""
+    rows = [
+        [shape, _number(1e3 * times["ours"].median), *(_ratio(name, times) for name in peers)]
+        for (shape, detail), times in suite.times[work].items()
+        if re.fullmatch(case, detail)
+    ]
+    return _table(["size", "ours, ms", *(f"over {name}" for name in peers)], rows)
+
+
+def _ratio(name: str, times: dict[str, Timing]) -> str:
+    return f"{_number(times[name].median / times['ours'].median)}x" if name in times else ""
+
+
+def _whole_training(suite: Suite) -> str:
+    rows = [
+        [
+            shape,
+            _number(1e3 * times["ours"].median),
+            _ratio(SB3, times),
+            _ratio("TorchRL", times),
+            *(f"{suite.shares[shape][part]:.0%}" for part in PARTS[:2]),
+            f"{times[BARE].median / times['ours'].median:.0%}",
+        ]
+        for (shape, _), times in suite.times[WHOLE].items()
+    ]
+    header = ["actions, environments, minibatch", "ours, ms a batch", f"over {SB3}", "over TorchRL"]
+    return _table([*header, *PARTS[:2], BARE], rows)
+
+
+def _learning(suite: Suite) -> str:
+    rows = [
+        [name, _number(np.median(runs[:, -1, 0])), ", ".join(f"{x:.1f}" for x in runs[:, -5:, 1].mean(1))]
+        for name, runs in suite.curves.items()
+    ]
+    table = _table(
+        ["on Taxi", "median seconds", "each seed's greedy return, over the last five batches"], rows
+    )
+    return f"![Greedy return on Taxi against time, for us and {SB3}](learning.png)\n\n{table}"
+
+
+def _memory(suite: Suite) -> str:
+    names = list(next(iter(suite.memory.values())))
+    rows = [[shape, *(f"{peaks[name]:.2f}" for name in names)] for shape, peaks in suite.memory.items()]
+    return _table(["logits", *names], rows)
+
+
+def _others(suite: Suite, wanted: str = "") -> str:
+    found = [x for x in _by_measure(suite) if x.is_alone and re.search(wanted, x.what)]
+    return _table(
+        ["measure", "case", "result"], [[x.what, x.case, f"{_number(x.found)}{x.unit}"] for x in found]
+    )
+
+
+def _sections(level: str, head: str, sections: dict[str, str]) -> str:
+    return "\n\n".join([head, *(f"{level} {title}\n\n{body}" for title, body in sections.items())])
+
+
+def full(suite: Suite) -> str:
     """Every table of measurements."""
-    sections = {"Where we lose": _losses(suite)}
+    sections = {}
     for work, cases in suite.times.items():
         names = list(next(iter(cases.values())))
         rows = [[*case, *(_cell(name, times) for name in names)] for case, times in cases.items()]
         sections[f"Milliseconds: {work}"] = _table(["size", "case", *names], rows)
-    names = list(next(iter(suite.memory.values())))
-    rows = [[shape, *(f"{peaks[name]:.2f}" for name in names)] for shape, peaks in suite.memory.items()]
-    sections["Peak extra memory of forward and backward, in multiples of the logits"] = _table(
-        ["logits", *names], rows
+    sections["Peak extra memory of forward and backward, in multiples of the logits"] = _memory(suite)
+    sections["Other measurements"] = _others(suite)
+    head = (
+        "# Full results\n\n`python -m benchmarks` writes this file, and "
+        "[Performance](../../docs/performance.md) has its method.\nOur median time has its 10th and 90th "
+        f"percentiles beside it, and each peer's has its ratio to ours.\n\n{_machine(suite.device)}"
     )
-    rows = [[x.what, x.case, f"{_number(x.found)}{x.unit}"] for x in _by_measure(suite) if x.is_alone]
-    sections["Other measurements"] = _table(["measure", "case", "result"], rows)
-    head = f"{_machine(suite.device)}\n\n![Time a call, for us and each peer](performance-{suite.device}.png)"
-    return "\n\n".join([head, *(f"### {title}\n\n{body}" for title, body in sections.items())])
+    return _sections("##", head, sections)
 
 
-def plot(suite: Suite, path: Path) -> None:
-    """Dots, as bars would have no meaningful length on a log axis."""
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    for axes, work in zip(figure.subplots(1, 2, sharey=True), (TRAINING, SAMPLING), strict=True):
-        cases = {
-            shape: times
-            for (shape, detail), times in suite.times[work].items()
-            if detail == f"{LEGAL:.0%} legal"
-        }
-        for index, (name, colour) in enumerate(_COLOURS.items()):
-            points = [
-                (1e3 * t[name].median, y + 0.1 * (index - 2))
-                for y, t in enumerate(cases.values())
-                if name in t
-            ]
-            if points:
-                axes.scatter(
-                    *zip(*points, strict=True), color=colour, label=name, s=70 if name == "ours" else 36
-                )
-        floors = [1e3 * times[FLOOR].median for times in cases.values()]
-        axes.scatter(
-            floors, range(len(cases)), marker="|", s=300, color="#999999", label="copying the logits"
-        )
-        axes.set(title=work, xscale="log", xlabel="milliseconds a call (less is better)")
-        axes.set_yticks(range(len(cases)), list(cases))
-        axes.set_yticks([y + 0.5 for y in range(len(cases) - 1)], minor=True)
-        axes.set_ylim(len(cases) - 0.5, -0.5)
-        axes.tick_params(axis="y", which="both", length=0)
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.grid(axis="x", color="#eeeeee")
-        axes.grid(axis="y", which="minor", color="#cccccc")
-        axes.set_axisbelow(True)
-    figure.axes[0].set_ylabel("logits [rows, actions]")
-    figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False
-    )
-    figure.suptitle(
-        f"{'One CPU thread' if suite.device == 'cpu' else 'CUDA'}, float32, {LEGAL:.0%} of actions legal"
-    )
-    figure.savefig(path, dpi=110)
+def summary(suite: Suite) -> str:
+    """One table for each question that a user asks."""
+    peers, sections = ["TorchRL", "sb3-contrib", "PyTorch eager", "torch.compile"], {}
+    if suite.device == "cpu":
+        sections["How fast is a whole training?"] = _whole_training(suite)
+        sections["Does it learn as well?"] = _learning(suite)
+    plot = f"![Time a call, for us and each peer](performance-{suite.device}.png)"
+    sections |= {
+        "How fast are the log-prob, the entropy and their gradient?": _speed_ups(suite, TRAINING, peers),
+        "How fast is sampling?": f"{_speed_ups(suite, SAMPLING, peers)}\n\n{plot}",
+        "How fast are ClipPPO's loss and backward?": _speed_ups(
+            suite, PPO, ["TorchRL", "PPO by hand", NETWORKS]
+        ),
+        "How fast is GAE with a critic?": _speed_ups(
+            suite, ESTIMATING, ["TorchRL"], "a critic, short episodes"
+        ),
+        "How fast is `MaskedLinear`, with 20 to 35 legal actions?": _speed_ups(
+            suite, LAYER, ["TorchRL", DENSE], "(20|35) legal"
+        ),
+        "How much memory do forward and backward take, in multiples of the logits?": _memory(suite),
+    }
+    if suite.device == "cpu":
+        sections["What does the rest cost?"] = _others(suite, "DQN|ReadActionMask|process_group|import|first")
+    sections["Where do we lose?"] = losses(suite)
+    return _sections("###", _machine(suite.device), sections)
 
 
-def write(suite: Suite, page: Path) -> None:
-    """Replace what lies between this device's markers in `page`, and put the plot beside it."""
-    start, end = f"<!-- {suite.device}:start -->", f"<!-- {suite.device}:end -->"
-    text = page.read_text()
-    page.write_text(f"{text[: text.index(start)]}{start}\n{markdown(suite)}\n{text[text.index(end) :]}")
-    plot(suite, page.with_name(f"performance-{suite.device}.png"))
+def write(suite: Suite, root: Path) -> None:
+    """Rewrite this device's full results, its part of the manual and its plots, in the checkout `root`."""
+    device, docs = suite.device, root / "docs"
+    (root / "benchmarks" / "results" / f"{device}.md").write_text(f"{full(suite)}\n")
+    page = docs / ("performance.md" if device == "cpu" else "cuda.md")
+    start, end, text = f"<!-- {device}:start -->", f"<!-- {device}:end -->", page.read_text()
+    page.write_text(f"{text[: text.index(start)]}{start}\n{summary(suite)}\n{text[text.index(end) :]}")
+    plots.calls(suite, docs / f"performance-{device}.png")
+    if suite.curves:
+        plots.learning(suite.curves, docs / "learning.png")

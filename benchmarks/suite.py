@@ -9,7 +9,7 @@ import torch
 
 from torchrl_shapes.kernels.bits import Bits, private_copy
 
-from . import board_games, contenders, environments, measure, ppo, slates
+from . import board_games, contenders, environments, learning, measure, ppo, processes, slates, whole
 from .contenders import FLOOR, NETWORKS, Calls, make_batch
 from .measure import Timing
 
@@ -23,6 +23,9 @@ ESTIMATING = "GAE on 32 features"
 MULTI = "multi-discrete, forward and backward"
 LAYER = "last layer from 256 features + log_prob + entropy + backward"
 SLATE = "slate: constructor + log_prob + backward"
+WHOLE = "a batch of a whole training"
+# Actions, environments and minibatch, and the speed-up over MaskablePPO.
+TRAININGS = {(6, 8, 64): 1, (362, 32, 512): 2, (4672, 32, 512): 7}
 # Speed-ups over TorchRL, in the order of SHAPES.
 SPEED_UPS = {TRAINING: [3.5, 20, 70, 70, 30], SAMPLING: [1.5, 8, 15, 15, 15]}
 # For each size, a peer and our speed as a multiple of its own.
@@ -64,6 +67,9 @@ class Suite:
     times: dict[str, dict[tuple[str, str], dict[str, Timing]]] = field(default_factory=dict)
     # By shape, then by contender, in multiples of the logits.
     memory: dict[str, dict[str, float]] = field(default_factory=dict)
+    # By size, the share of our whole training that each part takes.
+    shares: dict[str, dict[str, float]] = field(default_factory=dict)
+    curves: learning.Curves = field(default_factory=dict)
 
     def run(self) -> None:
         steps = [
@@ -80,9 +86,10 @@ class Suite:
             self.whole_rows,
             self.scaling,
         ]
-        for step in steps + (
-            [self.stepping, self.threads, self.sequences, self.start_up] if self.device == "cpu" else []
-        ):
+        if self.device == "cpu":
+            steps += [self.whole_training, self.taxi, self.process_group]
+            steps += [self.stepping, self.threads, self.sequences, self.start_up]
+        for step in steps:
             print(f"Measuring {step.__name__}", flush=True)
             step()
 
@@ -282,6 +289,34 @@ class Suite:
                 self.targets.append(
                     Target(f"{what} at ten times the rows", str([rows, n]), growth, LINEAR, False)
                 )
+
+    def whole_training(self) -> None:
+        for size, bound in [*TRAININGS.items()][: 1 if self.quick else None]:
+            game = functools.partial(whole.NearlyFree, size[0], LEGAL)
+            settings = whole.Settings(game, *size[1:], steps=8 if self.quick else whole.STEPS)
+            calls = {
+                "ours": (ours := whole.WithTorchRL(settings)),
+                whole.SB3: whole.WithSB3(settings),
+                "TorchRL": whole.WithTorchRL(settings, is_ours=False),
+                whole.BARE: whole.bare_collector(settings, size[0]),
+            }
+            for call in calls.values():
+                call()
+            ours.spent.clear()
+            found, case = self.record(WHOLE, size, f"{LEGAL:.0%} legal", calls, 20), str(list(size))
+            self.shares[case] = {part: x / sum(ours.spent.values()) for part, x in ours.spent.items()}
+            what = f"{WHOLE}, over {whole.SB3}"
+            self.targets.append(Target(what, case, found[whole.SB3], bound, True, is_alone=False))
+
+    def taxi(self) -> None:
+        self.curves = learning.curves(1, 1) if self.quick else learning.curves(5, 50)
+
+    def process_group(self) -> None:
+        alone, together = processes.step_times(SHAPES[0], LEGAL, 3 if self.quick else 1000)
+        case = f"{list(SHAPES[0])}, 2 gloo processes, {1e3 * (together - alone):.2f} ms more"
+        self.targets.append(
+            Target("a ClipPPO step with `process_group`, over without", case, together / alone, 1.5, False)
+        )
 
     def threads(self) -> None:
         def with_threads(count: int, call: Callable[[], Any]) -> None:

@@ -44,6 +44,9 @@ def standardize(
 ) -> Tensor:
     """Standard scores over `dims`, with a deviation of at least `floor`. `less` is Bessel's correction."""
     wide = widened(tensor)
+    if valid is None and prod([tensor.shape[dim] for dim in dims]) > less:  # a third as many ops
+        deviation, centre = torch.std_mean(wide, [*dims], correction=less, keepdim=True)
+        return ((wide - centre) / deviation.clamp_min(floor)).to(tensor.dtype)
     centred = keep(valid, wide - mean(valid, wide, dims))
     deviation = mean(valid, centred.square(), dims, less).clamp_min(floor**2).sqrt()
     return (centred / deviation).to(tensor.dtype)
