@@ -57,7 +57,9 @@ nav:
       - own-losses.md
       - board-games.md
       - sequences.md
+      - trainers.md
       - gpu.md
+      - processes.md
       - deploy.md
       - from-sb3-contrib.md
   - Reference:

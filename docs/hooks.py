@@ -21,6 +21,9 @@ PAGES = {
     "CHANGELOG.md": "changelog.md",
     "notebooks/README.md": "notebooks/index.md",
     "notebooks/common.py": "source/common.md",
+    "benchmarks/results/cpu.md": "source/results-cpu.md",
+    "examples/hydra/masked_ppo.yaml": "source/hydra-config.md",
+    "examples/hydra/train.py": "source/hydra-train.md",
     "torchrl_shapes/demo.py": "source/demo.md",
 } | {f"notebooks/{path.name}": f"notebooks/{path.stem}.md" for path in ROOT.glob("notebooks/*.ipynb")}
 ORIGINS = {page: origin for origin, page in PAGES.items()}
@@ -71,8 +74,8 @@ class Docstrings(griffe.Extension):
 
 def as_markdown(path):
     text = path.read_text("utf-8")
-    if path.suffix == ".py":
-        return f"# {path.name}\n\n```python\n{text}```"
+    if path.suffix in (".py", ".yaml"):
+        return f"# {path.name}\n\n```{path.suffix[1:]}\n{text}```"
     if path.suffix == ".ipynb":
         return "\n\n".join(part for cell in json.loads(text)["cells"] for part in cell_parts(cell))
     return text

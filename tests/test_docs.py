@@ -66,7 +66,7 @@ def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower()
+        assert not anchor or re.search(rf"# {anchor.replace('-', ' ')}\??\n", target.read_text().lower())
 
 
 def test_every_page_and_public_name_is_listed():

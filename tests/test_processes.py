@@ -44,7 +44,7 @@ class WithOwnTerms(ClipPPOLoss):
     def forward(self, batch):
         value = self.critic_network(batch.copy())["state_value"]
         own = {
-            "loss_mean": valid_mean(value.square(), batch),
+            "loss_mean": valid_mean((value - valid_mean(value, batch)).pow(3), batch),
             "loss_reduced": self._reduce_loss(value, batch),
         }
         return super().forward(batch).update(own)

@@ -51,6 +51,16 @@ class Group:
         dist.all_gather_object(parts, rows.cpu().clone(), self.processes)
         return torch.cat(parts).to(rows.device)
 
+    def mean(self, own: Tensor, count: Tensor) -> Tensor:
+        """The group's mean, from this process's `own` over `count` rows. Its gradient takes a collective too.
+
+        A user may go on to compute with it, so a weighted part would not do.
+        """
+        terms, rows = self.total(
+            torch.stack([keep(count > 0, own).double() * count, count.double()])
+        ).unbind()
+        return (terms / rows.detach().clamp_min(1)).to(own.dtype)
+
     def weighted(self, mean: Tensor, count: Tensor, total: Tensor | None = None) -> Tensor:
         """This process's loss, from its `mean` over `count` of the group's `total` rows."""
         total = self.total(count) if total is None else total

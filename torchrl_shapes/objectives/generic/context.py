@@ -199,7 +199,7 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
 
     Whatever an excluded row holds, NaN too, adds nothing to the value and gets a gradient of 0. In a wrapped
     loss the loss's own masks decide. Elsewhere `("collector", "mask")` and `"shifted_valid"` do.
-    In a loss with a `process_group`, it is this process's part of the mean over the group's rows.
+    In a loss with a `process_group`, it is the mean over the rows of all its processes.
 
     Args:
         terms: one number for each row, `[*batch]` or `[*batch, *agents]`, with any size-1 axes.
@@ -235,7 +235,7 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
         valid = valid & conform(key, read_mask(mask, label(key))[0], size, agents, ())
     valid = valid if fitting[0] else any_agent(valid, size)
     own, whole = mean(valid, terms.reshape(valid.shape)), running.current()
-    return own if whole is None or whole.group is None else whole.group.weighted(own, valid.sum())
+    return own if whole is None or whole.group is None else whole.group.mean(own, valid.sum())
 
 
 def _has_rows(terms: Tensor, size: Shape, agents: Shape) -> bool:
