@@ -133,6 +133,8 @@ def built(name, split):
     if counted is not None:
         mask = torch.isin(torch.arange(ROWS), torch.tensor(counted))
         batch[MASK] = mask.reshape(-1, *[1] * (batch.ndim - 1)).expand(batch.shape).clone()
+    if counted == [] and ("next", "reward") in batch:  # or QMIX takes the mask for a placeholder
+        batch["next", "reward"].zero_()
     return loss, batch, options
 
 
