@@ -1,6 +1,6 @@
 """The one `forward` of PPO, ClipPPO, KLPEN, MAPPO, IPPO, A2C and REINFORCE.
 
-`terms.py` gets each row's numbers from the batch and the networks, and `maths.py` computes with them.
+`terms.py` and `advantages.py` get each row's numbers, and `maths.py` computes with them.
 """
 
 from collections.abc import Callable, Hashable
@@ -25,7 +25,7 @@ from .._compat import (
 )
 from .._tensors import join, keep, parts
 from ..rows import quietly
-from . import failures, maths, policy, processes
+from . import advantages, failures, maths, policy, processes
 from .adapter import Adapter
 from .align import AlignedBatch
 from .plan import Entry, Head
@@ -100,14 +100,14 @@ def _beside(action: NestedKey, key: NestedKey) -> NestedKey:
 
 class Reinforce(ActorCritic):
     def outputs(self, terms: Terms) -> Outputs:
-        advantage = terms.advantage().detach()
+        advantage = advantages.normalized(terms).detach()
         log_prob = terms.log_prob(terms.distribution()).unsqueeze(-1)
         return {"loss_actor": terms.reduced(-log_prob * advantage)} | terms.critic_outputs("loss_value")
 
 
 class A2C(ActorCritic):
     def outputs(self, terms: Terms) -> Outputs:
-        loss, advantage = terms.loss, terms.advantage()
+        loss, advantage = terms.loss, advantages.normalized(terms)
         if LOG_PROBS in terms.overridden:
             log_prob, dist = terms.run(LOG_PROBS, terms.aligned())
         else:
@@ -130,7 +130,7 @@ class PPO(ActorCritic):
         return out | terms.critic_outputs("loss_critic") if getattr(terms.loss, HAS_CRITIC) else out
 
     def policy_outputs(self, terms: Terms) -> Outputs:
-        ratio, dist = terms.ratio(terms.advantage())
+        ratio, dist = terms.ratio(advantages.normalized(terms))
         out = {"loss_objective": terms.reduced(-maths.surrogate(ratio))}
         out["kl_approx"] = maths.kl_approx(terms.batch.policy_mask, ratio)
         return out | terms.entropy_outputs(dist)
@@ -138,7 +138,7 @@ class PPO(ActorCritic):
 
 class ClipPPO(PPO):
     def policy_outputs(self, terms: Terms) -> Outputs:
-        loss, advantage = terms.loss, terms.advantage()
+        loss, advantage = terms.loss, advantages.normalized(terms)
         out, dist = terms.fused_objective(advantage)
         if out is None:
             (ratio, dist), bounds = terms.ratio(advantage, dist), getattr(loss, CLIP_BOUNDS)
@@ -162,7 +162,7 @@ class KLPenaltyPPO(PPO):
 
     def policy_outputs(self, terms: Terms) -> Outputs:
         loss, rows, previous = terms.loss, terms.batch.policy_mask, terms.previous_distribution()
-        ratio, dist = terms.ratio(terms.advantage())
+        ratio, dist = terms.ratio(advantages.normalized(terms))
         # As in TorchRL, the actor runs again, which dropout and running statistics show.
         kl = policy.divergence(terms.batch, previous, terms.distribution(), loss.samples_mc_kl).unsqueeze(-1)
         seen = terms.mean_divergence(kl.detach())
@@ -204,12 +204,14 @@ class ActorCriticSteps:
         return self._shapes_enter(critic, tensordict)
 
     def _standardize_advantage(self: LossModule, advantage: Tensor, tensordict: TensorDictBase) -> Tensor:
-        return self._shapes_enter(lambda *call: Terms(*call).standardized(advantage), tensordict)
+        return self._shapes_enter(lambda *call: advantages.standardized(Terms(*call), advantage), tensordict)
 
     def _scale_advantage(
         self: LossModule, advantage: Tensor, tensordict: TensorDictBase, *, update: bool
     ) -> Tensor:
-        return self._shapes_enter(lambda *call: Terms(*call).scaled(advantage, update), tensordict)
+        return self._shapes_enter(
+            lambda *call: advantages.scaled(Terms(*call), advantage, update), tensordict
+        )
 
 
 @ours

@@ -1,10 +1,8 @@
-"""Gets what an actor-critic loss computes with: advantages, log-probs, entropies and values.
+"""Gets what an actor-critic loss computes with: log-probs, entropies and values.
 
 Where a subclass overrides one of TorchRL's steps, that step runs in place of ours.
 """
 
-import warnings
-from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any, TypeVar
@@ -33,11 +31,7 @@ from .._compat import (
     HAS_DELAYED_ACTOR,
     HAS_LOSS_MASKS,
     LOG_WEIGHT,
-    NORMALIZE_ADVANTAGE,
     REDUCE,
-    SCALE,
-    SHIFTED_VALID,
-    STANDARDIZE,
     WEIGH_ENTROPY,
     clip_bounds,
     composite_entropy,
@@ -57,10 +51,6 @@ from .subclass import shallow_copy
 
 Outputs = dict[str, Tensor]
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
-_ACROSS_AGENTS = (
-    "Advantages are normalised across agents. To normalise each agent's own, give the loss "
-    "normalize_advantage_exclude_dims=(-2,)."
-)
 
 
 class Terms:
@@ -103,7 +93,7 @@ class Terms:
         """Run a user's step."""
         return self.loss._shapes_run_step(self.batch, step, *args, **kwargs)
 
-    def _stored(self, key: NestedKey, fix: str) -> Tensor:
+    def stored(self, key: NestedKey, fix: str) -> Tensor:
         if (tensor := self.batch.entries.get(join(key))) is not None:
             return tensor
         if (found := self.data.get(key, None)) is None:
@@ -133,8 +123,6 @@ class Terms:
         """A loss that was reduced over this process's rows, as its part of the group's."""
         return own if self.tally is None else self.tally.weighted(own, self.loss.reduction, which)
 
-    # The advantage
-
     def estimate_missing_advantage(self) -> None:
         loss = self.loss
         if self.data.get(self.keys.advantage, None) is not None:
@@ -148,57 +136,6 @@ class Terms:
         loss.value_estimator(self.data, params=estimator_params(loss), target_params=target_params)
         self._align(self.data)
         self.is_estimated = True
-
-    def advantage(self) -> Tensor:
-        """`[*S, 1]`, normalised as the loss's settings say."""
-        loss = self.loss
-        advantage = self._stored(self.keys.advantage, "Name it with set_keys(advantage=...).")
-        if NORMALIZE_ADVANTAGE in self.overridden:
-            return self.run(NORMALIZE_ADVANTAGE, advantage, self.aligned(), update_norm=self.is_estimated)
-        if SCALE in loss._shapes_steps and loss.advantage_norm is not None:
-            if SCALE in self.overridden:
-                return self.run(SCALE, advantage, self.aligned(), update=self.is_estimated)
-            return self.scaled(advantage, self.is_estimated)
-        is_alone = advantage.numel() <= 1 and self.tally is None
-        if not isinstance(loss, PPOLoss) or not loss.normalize_advantage or is_alone:
-            return advantage
-        plan = self.batch.plan
-        is_across = prod(plan.agents) > 1 and self.keys.advantage not in plan.team_wide
-        if is_across and not len(loss.normalize_advantage_exclude_dims) and not is_compiling():
-            warnings.warn(_ACROSS_AGENTS, stacklevel=2)
-        if STANDARDIZE in self.overridden:
-            return self.run(STANDARDIZE, advantage, self.aligned())
-        return self.standardized(advantage)
-
-    def standardized(self, advantage: Tensor) -> Tensor:
-        loss, batch, plan = self.loss, self.batch, self.batch.plan
-        rows, exclude = batch.policy_mask, loss.normalize_advantage_exclude_dims
-        if batch.on_turn is None and not exclude and plan.is_team_wide(self.keys.advantage):
-            return self.for_each_agent(self._scores(self._once(rows), self._once(advantage), ()))
-        # Under this mask alone, TorchRL divides by the number of rows and not by one less. That is as right.
-        is_theirs = batch.on_turn is None and STANDARDIZE in loss._shapes_steps and SHIFTED_VALID in self.data
-        is_theirs = is_theirs and (plan.masks == (SHIFTED_VALID,) or (rows is None and self.tally is None))
-        if is_theirs and self.tally is None:
-            return getattr(loss._shapes_base, STANDARDIZE)(loss, advantage, batch.tensordict())
-        return self._scores(rows, advantage, exclude, is_theirs)
-
-    def _scores(
-        self, rows: Tensor | None, advantage: Tensor, exclude: Sequence[int], is_theirs: bool = False
-    ) -> Tensor:
-        dims = maths.other_dims(advantage, exclude)
-        if self.tally is None or 0 not in dims:  # the processes share out the first dim
-            return maths.standardize_advantage(rows, advantage, dims)
-        if is_theirs:
-            return processes.standardize(self.tally, rows, advantage, dims, 1e-4, less=0)[0]
-        scores, count = processes.standardize(self.tally, rows, advantage, dims, 1e-6)
-        return torch.where(count > 1, scores, advantage)
-
-    def scaled(self, advantage: Tensor, update: bool) -> Tensor:
-        norm = self.loss.advantage_norm
-        if update and self.loss.training:
-            target = self._stored(self.keys.value_target, "advantage_norm takes its statistics from it.")
-            normalisers.update(norm, target, self.batch.policy_mask, self.batch.group)
-        return advantage / norm.scale()
 
     # The policy
 
@@ -330,7 +267,7 @@ class Terms:
     def critic_outputs(self, name: str) -> Outputs:
         if self.overridden:  # any of them may have edited the batch
             terms, *metrics = self.run("loss_critic", self.aligned())
-            loss = self.reduced(self._once(terms) if self._is_for_team() else terms, is_critics=True)
+            loss = self.reduced(self.once(terms) if self._is_for_team() else terms, is_critics=True)
         else:
             loss, *metrics = self.critic(is_reduced=True)
         named = zip((name, "value_clip_fraction", "explained_variance"), (loss, *metrics), strict=False)
@@ -353,10 +290,10 @@ class Terms:
     def _critic_values(self) -> tuple[Tensor | None, Tensor, Tensor, Tensor | None]:
         """The valid rows, the target, the critic's value, and the stored value if that is clipped to."""
         loss, batch, plan, key = self.loss, self.batch, self.batch.plan, self.keys.value
-        target = self._stored(self.keys.value_target, "Run a value estimator, which writes it.")
+        target = self.stored(self.keys.value_target, "Run a value estimator, which writes it.")
         if loss.clip_value and key not in self.data:  # callers know this error by TorchRL's words
             loss._shapes_base.loss_critic(loss, self.data)
-        old = self._stored(key, "clip_value needs the collected values.") if loss.clip_value else None
+        old = self.stored(key, "clip_value needs the collected values.") if loss.clip_value else None
         if isinstance(loss, PPOLoss) and loss.separate_losses:
             self.data, target = self.data.detach(), target.detach()
             old = None if old is None else old.detach()
@@ -369,8 +306,8 @@ class Terms:
         valid, value = batch.valid, batch.conform(key, value, plan.batch, plan.agents, (1,))
         self.data.set(key, value)
         if self._is_for_team():
-            valid, old = self._once(valid), self._once(old)
-            target, value = self._once(target), self._once(value)
+            valid, old = self.once(valid), self.once(old)
+            target, value = self.once(target), self.once(value)
         if CRITIC_INPUTS not in loss._shapes_steps:
             return valid, target, value, old
         norm, group = getattr(loss, "value_norm", None), batch.group
@@ -389,7 +326,7 @@ class Terms:
         is_central = value is not None and comes_once(value.stored, plan.agents)
         return is_central and plan.is_team_wide(self.keys.value_target)
 
-    def _once(self, tensor: _Optional) -> _Optional:
+    def once(self, tensor: _Optional) -> _Optional:
         """From `[*S, ...]` to `[*batch, ...]`."""
         plan = self.batch.plan
         if tensor is None or tensor.shape[: len(plan.batch + plan.agents)] != plan.batch + plan.agents:
