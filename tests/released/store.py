@@ -6,6 +6,7 @@ Run it once for each release, with that release's package first on the path:
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -87,7 +88,21 @@ def make_things(batch):
     dqn(batch.copy())
     attached = ReadActionMask()
     taxi(attached).rollout(2)
+    heads = {"kind": MaskedCategorical, "target": MaskedCategorical}
+    params = {
+        "kind": {"logits": logits, "mask": mask},
+        "target": {"logits": torch.randn(2, 5, 4, 4), "mask": mask},
+    }
+    structure = {"when": {"target": {"kind": [1, 2]}}, "given": {"target": "kind"}}
     return {
+        "composite": torchrl_shapes.MaskedComposite(TensorDict(params, [2, 5]), heads, **structure),
+        "slate": torchrl_shapes.MaskedPlackettLuce(logits, mask=mask, k=2),
+        "function, top_mask": partial(torchrl_shapes.top_mask, k=2),
+        "function, layer": torchrl_shapes.MaskedLinear(4, 4),
+        "loss, with a spec": wrap(
+            Doubled(actor(), critic()), torchrl_shapes.LossSpec(scalars=[("next", "reward")])
+        ),
+        "distribution, tempered": MaskedCategorical(logits, mask=mask, temperature=0.5),
         "loss": ppo(),
         "loss, ready-made": torchrl_shapes.ClipPPOLoss(actor(), critic(), functional=False),
         "loss, with its estimator": with_estimator,
@@ -126,6 +141,13 @@ def numbers(name, thing, batch):
             return thing.get_dist(batch).log_prob(batch["action"])
     if kind == "distribution":
         return thing.entropy(), thing.log_prob(thing.mode), thing.probs, thing.mode
+    if kind == "composite":
+        return thing.entropy(), thing.mode.to_dict(), thing.log_prob(thing.mode).to_dict()
+    if kind == "slate":
+        return thing.mode, thing.log_prob(thing.mode)
+    if kind == "function":
+        with torch.no_grad():
+            return thing(torch.arange(40.0).sin().reshape(2, 5, 4), batch["action_mask"][:, :, 0])
     if kind == "transform":
         env = taxi(thing.clone())
         env.set_seed(0)
