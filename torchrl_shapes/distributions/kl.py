@@ -7,6 +7,7 @@ from torch.distributions import Categorical, register_kl
 from .. import kernels
 from .._compat import given_probs
 from ..errors import ShapeError
+from ..functional import promoted
 from ..rows import Rows
 from ..shapes import Shape, pair
 from .base import MaskedDistribution
@@ -39,7 +40,7 @@ def _kl(p: MaskedDistribution | Categorical, q: MaskedDistribution | Categorical
         )
     plan = pair((*left.batch, left.n), (*right.batch, right.n), "p", "q", True)
     sides = _over(left, plan.logits, plan.batch), _over(right, plan.mask, plan.batch)
-    return left.cast(kernels.kl_divergence(*sides).reshape(plan.batch))
+    return promoted(left, kernels.kl_divergence(*sides).reshape(plan.batch), right.source.dtype)
 
 
 def _over(rows: Rows, view: Shape, batch: Shape) -> kernels.Operands:
