@@ -71,7 +71,7 @@ def test_few_legal_actions_are_listed_and_many_are_not():
         layer, hidden, _, mask = board(share=share)
         layer(hidden, mask)
         assert last_backend() == "numba"
-        assert cpu.legal_slots(hidden, mask).count == (mask.sum() if is_listed else None)
+        assert cpu.legal_slots(mask).count == (mask.sum() if is_listed else None)
 
 
 def test_the_number_of_threads_changes_no_bit(monkeypatch):

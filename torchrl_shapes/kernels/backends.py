@@ -80,10 +80,12 @@ def load(name: str) -> ModuleType:
 
 
 def serving(given: Operands, action: Tensor | None = None, is_dense: bool = False) -> str:
-    """Check the operands, and name the back end for them. `is_dense` asks for the kernels of `dense_ops`."""
-    given.check(action)
+    """Name the back end for these operands. `is_dense` asks for the kernels of `dense_ops`."""
     logits, mask = given.logits, given.mask if isinstance(given.mask, Tensor) else None
-    return choose(state.forced, logits.device, logits.dtype, is_plain(logits, mask, action), is_dense)
+    name = choose(state.forced, logits.device, logits.dtype, is_plain(logits, mask, action), is_dense)
+    if name == "reference":  # the others check each tensor as they take its pointer
+        given.check(action)
+    return name
 
 
 def can_loop(*tensors: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import backends, reference
+from . import backends, pointers, reference
 from .operands import Operands, savable, unflat
 
 STATS = 6  # what `divergence` saves of a head: top and log total of q and of p, the weights' sum, the result
@@ -94,8 +94,7 @@ def divergence_backward_op(
 ) -> Tensor:
     """The gradient `[rows, n]` of `q`, or of `p`."""
     operands = unflat(q, q_mask, q_sizes), unflat(p, p_mask, p_sizes)
-    saved = stats.contiguous(), d_result.contiguous()
-    return backends.load(backend).divergence_backward(*operands, is_kl, *saved, of_p)
+    return backends.load(backend).divergence_backward(*operands, is_kl, stats, d_result, of_p)
 
 
 @softmax_op.register_fake
@@ -116,12 +115,12 @@ def _fake_divergence_backward(q: Tensor, q_mask: Tensor, q_sizes: Any, p: Tensor
 
 def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     logits, mask, *ctx.options = inputs
-    ctx.save_for_backward(logits, mask)  # not the output, which the caller may edit
+    pointers.save(ctx, logits, mask)  # not the output, which the caller may edit
 
 
 def _softmax_gradient(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
     """Weighing the log-probs by `d_result` is a cross-entropy, so that kernel gives the gradient."""
-    (logits, mask), (sizes, floor, name) = ctx.saved_tensors, ctx.options
+    (logits, mask), (sizes, floor, name) = pointers.saved(ctx, "logits", "mask"), ctx.options
     if torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable
         q = unflat(logits, mask, sizes)
         weights = d_result if floor is not None else reference.softmax(q, None) * d_result
@@ -138,13 +137,14 @@ def _softmax_gradient(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
 
 def _save_divergence(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, q_mask, q_sizes, p, p_mask, p_sizes, is_kl, name = inputs
-    ctx.save_for_backward(q, q_mask, p, p_mask, output[1])
+    pointers.save(ctx, q, q_mask, p, p_mask, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.options = q_sizes, p_sizes, is_kl, name
 
 
 def _divergence_gradient(ctx: Any, d_result: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    (q, q_mask, p, p_mask, stats), (q_sizes, p_sizes, is_kl, name) = ctx.saved_tensors, ctx.options
+    q, q_mask, p, p_mask, stats = pointers.saved(ctx, "logits", "mask", "target", "mask", "statistics")
+    q_sizes, p_sizes, is_kl, name = ctx.options
     d_q: Tensor | None
     d_p: Tensor | None
     if torch.is_grad_enabled():

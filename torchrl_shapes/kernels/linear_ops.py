@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._compat import are_plain
-from . import backends, reference
+from . import backends, pointers, reference
 from .operands import savable
 
 _WORTH_A_KERNEL = 1 << 18  # multiplications; fewer take less time than the call
@@ -27,7 +27,8 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) ->
     if is_compiling():
         return linear_op(hidden, weight, bias, mask)
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return _EagerLinear.apply(savable(hidden), weight, bias, savable(mask))
+        # As in nn.Linear, a view is saved. It keeps these weights if the layer is converted before backward.
+        return _EagerLinear.apply(savable(hidden), weight[...], bias, savable(mask))
     return _forward(hidden, weight, bias, mask)
 
 
@@ -47,8 +48,8 @@ class _EagerLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) -> Tensor:
         cpu = backends.load("numba")
-        ctx.save_for_backward(hidden, weight, mask)
-        ctx.slots = cpu.legal_slots(hidden, mask)
+        pointers.save(ctx, hidden, weight, mask)
+        ctx.slots = cpu.legal_slots(mask)
         return cpu.linear(hidden, weight, bias, mask, ctx.slots)
 
     @staticmethod
@@ -62,7 +63,7 @@ class _EagerLinear(torch.autograd.Function):
 
 
 def _gradients(ctx: Any, d_logits: Tensor, fused: Any) -> tuple[Tensor | None, ...]:
-    (hidden, weight, mask), needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
+    (hidden, weight, mask), needs = pointers.saved(ctx, "hidden", "weight", "mask"), ctx.needs_input_grad[:3]
     if fused is None or torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable
         kept, hidden = torch.where(mask, d_logits, 0), torch.where(mask.any(-1, keepdim=True), hidden, 0)
         grads = kept @ weight, kept.T @ hidden, kept.sum(0)
@@ -73,7 +74,7 @@ def _gradients(ctx: Any, d_logits: Tensor, fused: Any) -> tuple[Tensor | None, .
 
 def _forward(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) -> Tensor:
     cpu = backends.load("numba")
-    return cpu.linear(hidden, weight, bias, mask, cpu.legal_slots(hidden, mask))
+    return cpu.linear(hidden, weight, bias, mask, cpu.legal_slots(mask))
 
 
 linear_op = torch.library.custom_op("torchrl_shapes::linear", _forward, mutates_args=())
@@ -85,8 +86,7 @@ def linear_backward_op(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `hidden`, `weight` and the bias. One that is not asked for has no rows."""
     cpu = backends.load("numba")
-    slots = cpu.legal_slots(hidden, mask)
-    return cpu.linear_backward(hidden, weight, mask, slots, d_logits, of_hidden, of_layer)
+    return cpu.linear_backward(hidden, weight, mask, cpu.legal_slots(mask), d_logits, of_hidden, of_layer)
 
 
 @linear_op.register_fake
@@ -104,5 +104,5 @@ def _fake_linear_backward(
 
 linear_op.register_autograd(
     lambda ctx, d_logits: _gradients(ctx, d_logits, linear_backward_op),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0], inputs[1], inputs[3]),
+    setup_context=lambda ctx, inputs, output: pointers.save(ctx, inputs[0], inputs[1], inputs[3]),
 )

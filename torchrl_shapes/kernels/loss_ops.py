@@ -12,13 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import backends, reference
+from . import backends, pointers, reference
 from .operands import Operands, savable, unflat
 from .score_ops import fast_apply, score_gradient
 
 _DISTANCES = {"l1": 0, "l2": 1, "smooth_l1": 2}
 _METRICS = ("clip_fraction", "kl_approx", "max_ratio", "mean_ratio", "entropy")
-_ALL_ROWS, _NO_ROWS = np.ones(0, np.bool_), np.zeros(0, np.float32)
 
 
 def clipped_objective(
@@ -40,17 +39,16 @@ def clipped_objective(
     mask = given.mask if isinstance(given.mask, Tensor) else None
     if not backends.can_loop(logits, mask, action, valid, stored, advantage) or logits.dtype != torch.float32:
         return None
-    tables = _tables(valid, size, reduction, (stored, advantage), (entropy_coeff,))
-    if tables is None or logits.shape[0] != size.numel():
+    settings = _settings(valid, size, reduction, entropy_coeff)
+    is_served = _are_constant(size, stored) and _are_constant((*size, 1), advantage)
+    if settings is None or not is_served or logits.shape[0] != size.numel():
         return None
-    given.check(action)
     cpu = backends.load("numba")
     backends.state.last = "numba"
     log_prob, entropy, stats = cpu.forward(given, action)
     slopes, share, found = _results(size.numel(), size[1:], 7)
-    if not cpu.clipped_objective(
-        *tables, *bounds, log_prob.numpy(), entropy.numpy(), slopes, share.ravel(), found
-    ):
+    tables = valid, stored, advantage, log_prob, entropy
+    if not cpu.clipped_objective(*tables, *settings, *bounds, slopes, share.ravel(), found):
         return None
     out = {name: torch.from_numpy(found[at, ...]) for at, name in enumerate(_METRICS, 2)}
     out["ESS"] = torch.from_numpy(share)
@@ -76,37 +74,38 @@ def value_loss(
     size = value.shape
     if kind not in _DISTANCES or not backends.can_loop(valid, value, target, old):
         return None
-    tables = _tables(valid, size[:-1], reduction, (value.detach(), target, old), (clip, coeff))
-    if tables is None or size[-1] != 1:
+    settings = _settings(valid, size[:-1], reduction, clip, coeff)
+    if (
+        settings is None
+        or size[-1] != 1
+        or value.dtype != torch.float32
+        or not _are_constant(size, target, old)
+    ):
         return None
     slopes, share, found = _results(size.numel(), size[1:], 2)
-    if not backends.load("numba").value_loss(*tables, _DISTANCES[kind], slopes, share.ravel(), found):
+    arguments = valid, value, target, old, *settings, _DISTANCES[kind], slopes, share.ravel(), found
+    if not backends.load("numba").value_loss(*arguments):
         return None
     clip_fraction = None if old is None else torch.from_numpy(found[1, ...])
     return _apply_value(value, (slopes.reshape(2, *size), found)), clip_fraction, torch.from_numpy(share)
 
 
-def _tables(
-    valid: Tensor | None,
-    size: torch.Size,
-    reduction: str,
-    tables: tuple[Tensor | None, ...],
-    settings: tuple[Tensor | None, ...],
-) -> list[Any] | None:
-    """A loop's first arguments: each table flat, and each setting as a number."""
-    count = size.numel()
-    if (
-        reduction not in ("mean", "sum")
-        or not size
-        or not count
-        or (valid is not None and valid.shape != size)
-    ):
-        return None
-    found: list[Any] = [_ALL_ROWS if valid is None else valid.numpy().ravel()]
+def _are_constant(shape: tuple[int, ...], *tables: Tensor | None) -> bool:
+    """Whether these are float32 tables of `shape` that need no gradient."""
     for x in tables:
-        if x is not None and (x.requires_grad or x.dtype != torch.float32 or x.numel() != count):
-            return None
-        found.append(_NO_ROWS if x is None else x.numpy().ravel())
+        if x is not None and (x.requires_grad or x.dtype != torch.float32 or x.shape != shape):
+            return False
+    return True
+
+
+def _settings(
+    valid: Tensor | None, size: torch.Size, reduction: str, *settings: Tensor | None
+) -> list[float] | None:
+    """Each setting as a number, and then whether to average. None if a loop cannot serve these."""
+    has_rows = size and size.numel() and (valid is None or valid.shape == size)
+    if reduction not in ("mean", "sum") or not has_rows:
+        return None
+    found = []
     for x in settings:
         if x is not None and (not isinstance(x, Tensor) or x.requires_grad or x.ndim):
             return None
@@ -128,13 +127,14 @@ class _PolicyLosses(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
         given, action, stats, slopes, found = rest
         _, mask, sizes = given.flat()
-        ctx.save_for_backward(logits, mask, action, stats)
+        pointers.save(ctx, logits, mask, action, stats)
         ctx.options, ctx.slopes = (sizes, "numba"), slopes
         return torch.from_numpy(found[0, ...]), torch.from_numpy(found[1, ...])
 
     @staticmethod
     def backward(ctx: Any, d_objective: Tensor, d_bonus: Tensor) -> tuple[Tensor, None]:
-        d_log_prob, saved = _times(ctx.slopes[0], d_objective), ctx.saved_tensors
+        saved = pointers.saved(ctx, "logits", "mask", "action", "statistics")
+        d_log_prob = _times(ctx.slopes[0], d_objective)
         if torch.is_grad_enabled():  # create_graph=True. The slope is a multiple of the action's probability.
             log_prob = reference.score(unflat(saved[0], saved[1], ctx.options[0]), saved[2])[0]
             d_log_prob = d_log_prob * (log_prob - log_prob.detach()).nan_to_num(0).exp()

@@ -1,7 +1,5 @@
 """The reverse scan behind every value estimator."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -17,11 +15,8 @@ def reverse_scan(terms: Tensor, decay: Tensor, stops: Tensor, axis: int) -> Tens
     needs_gradient = torch.is_grad_enabled() and (terms.requires_grad or decay.requires_grad)
     if needs_gradient or not backends.can_loop(terms, decay, stops):
         return _by_doubling(terms, decay * ~stops, axis)
-    shape = math.prod(terms.shape[:axis]), terms.shape[axis], math.prod(terms.shape[axis + 1 :])
-    out = terms.clone(memory_format=torch.contiguous_format).detach()
-    tables = out, decay.detach().expand(terms.shape), stops.contiguous()
-    backends.load("numba").reverse_scan(*(x.numpy().reshape(shape) for x in tables))
-    return out
+    decay, stops = (x if x.shape == terms.shape else x.expand(terms.shape) for x in (decay, stops))
+    return backends.load("numba").reverse_scan(terms, decay, stops, axis)
 
 
 def _by_doubling(terms: Tensor, decay: Tensor, axis: int) -> Tensor:

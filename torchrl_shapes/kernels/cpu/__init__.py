@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ..operands import Operands
+from ..pointers import FLOAT32, FLOAT64, INT64, readable
 from ..threads import share
 from . import dense, score
 from .layer import legal_slots, linear, linear_backward
-from .memory import ELEMENT, Addresses, scratch, table
-from .objectives import clipped_objective, reverse_scan, value_loss
+from .losses import clipped_objective, reverse_scan, value_loss
+from .memory import CPU, ELEMENT, Addresses, scratch, table
 from .simd import LANES
 
 __all__ = [
@@ -32,7 +33,6 @@ __all__ = [
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set, and the loops cannot run uncompiled")
 
-_CPU = torch.device("cpu")
 _NARROW = 96  # the widest head for which transposing pays
 
 
@@ -42,18 +42,23 @@ def _with_scratch(first: int, last: int, loop: Any, n: int, nvec: tuple[int, ...
     loop(first, last, *arguments, scratch(score.HEADER + floats))
 
 
-def _actions(action: Tensor | None) -> Any:
-    return (0, 0, 0) if action is None else (action.data_ptr(), *action.stride())
+def _actions(action: Tensor | None, rows: int, heads: int) -> tuple[Tensor | None, tuple[int, ...]]:
+    """The tensor to hold, and its address and strides."""
+    if action is None:
+        return None, (0, 0, 0)
+    action = readable("action", action, INT64, (rows, heads), CPU, 2)
+    return action, (action.data_ptr(), *action.stride())
 
 
 def forward(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Return the log-prob `[rows]`, the entropy `[rows]`, and `[rows, heads, 3]` for `backward`."""
-    at, (rows, n) = Addresses(given), given.logits.shape
+    at, (rows, n), heads = Addresses(given), given.logits.shape, len(given.nvec)
+    action, actions = _actions(action, rows, heads)
     log_prob = given.logits.new_empty(rows, dtype=torch.float32)
-    entropy, stats = torch.empty_like(log_prob), log_prob.new_empty(rows, len(given.nvec), 3)
+    entropy, stats = torch.empty_like(log_prob), log_prob.new_empty(rows, heads, 3)
 
     outputs = log_prob.data_ptr(), entropy.data_ptr(), stats.data_ptr()
-    arguments = at.inputs, at.heads, _actions(action), outputs, max(given.nvec) <= _NARROW
+    arguments = at.inputs, at.heads, actions, outputs, max(given.nvec) <= _NARROW
     share(rows, n, _with_scratch, score.forward, n, given.nvec, *arguments)
     return log_prob, entropy, stats
 
@@ -62,25 +67,32 @@ def backward(
     given: Operands, action: Tensor | None, stats: Tensor, d_log_prob: Tensor, d_entropy: Tensor
 ) -> Tensor:
     """Return the gradient `[rows, n]`, given those of the results, `[rows]` each."""
-    at, (rows, n) = Addresses(given), given.logits.shape
+    at, (rows, n), heads = Addresses(given), given.logits.shape, len(given.nvec)
+    action, actions = _actions(action, rows, heads)
+    stats = readable("statistics", stats, FLOAT32, (rows, heads, 3), CPU)
+    d_log_prob = readable("gradient of the log-prob", d_log_prob, FLOAT32, (rows,), CPU, 1)
+    d_entropy = readable("gradient of the entropy", d_entropy, FLOAT32, (rows,), CPU, 1)
     grad = table(given.logits, rows, n, given.logits.dtype)
     saved = (
         stats.data_ptr(),
         d_log_prob.data_ptr(),
-        d_log_prob.stride(0),
+        *d_log_prob.stride(),
         d_entropy.data_ptr(),
-        d_entropy.stride(0),
+        *d_entropy.stride(),
     )
-    share(rows, n, score.backward, at.inputs, at.heads, _actions(action), saved, grad.data_ptr())
+    share(rows, n, score.backward, at.inputs, at.heads, actions, saved, grad.data_ptr())
     return grad
 
 
 def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Turn uniform `noise [*shape, heads]` into actions of that shape, and log-probs `[*shape]`."""
-    at, (rows, n) = Addresses(given), given.logits.shape
+    at, (rows, n), shape = Addresses(given), given.logits.shape, noise.shape[:-1]
+    draws = shape.numel() // max(rows, 1)
+    wanted = shape if shape.numel() == draws * rows else (draws, rows)
+    noise = readable("noise", noise, FLOAT64, (*wanted, len(given.nvec)), CPU)
     action = torch.empty_like(noise, dtype=torch.int64)
-    log_prob = torch.empty(noise.shape[:-1], dtype=torch.float32, device=_CPU)
-    uniforms = noise.data_ptr(), log_prob.numel() // max(rows, 1), rows
+    log_prob = torch.empty(shape, dtype=torch.float32, device=CPU)
+    uniforms = noise.data_ptr(), draws, rows
     loop = score.sample_narrow if max(given.nvec) <= _NARROW else score.sample_wide
     outputs = action.data_ptr(), log_prob.data_ptr()
     share(rows, n, _with_scratch, loop, n, given.nvec, at.inputs, at.heads, uniforms, outputs)
@@ -97,7 +109,7 @@ def softmax(given: Operands, floor: float | None) -> Tensor:
 
 def divergence(q: Operands, p: Operands, is_kl: bool) -> tuple[Tensor, Tensor]:
     """See `divergence_op`."""
-    at_q, at_p, (rows, n) = Addresses(q), Addresses(p), q.logits.shape
+    at_q, at_p, (rows, n) = Addresses(q), Addresses(p, q), q.logits.shape
     result = q.logits.new_empty(rows, dtype=torch.float32)
     stats = result.new_empty(rows, len(q.nvec), 6)
     outputs = result.data_ptr(), stats.data_ptr()
@@ -109,7 +121,9 @@ def divergence_backward(
     q: Operands, p: Operands, is_kl: bool, stats: Tensor, d_result: Tensor, of_p: bool
 ) -> Tensor:
     """See `divergence_backward_op`."""
-    at_q, at_p, (rows, n) = Addresses(q), Addresses(p), q.logits.shape
+    at_q, at_p, (rows, n) = Addresses(q), Addresses(p, q), q.logits.shape
+    stats = readable("statistics", stats, FLOAT32, (rows, len(q.nvec), 6), CPU)
+    d_result = readable("gradient of the result", d_result, FLOAT32, (rows,), CPU)
     grad = table(q.logits, rows, n, (p if of_p else q).logits.dtype)
     saved, output = (stats.data_ptr(), d_result.data_ptr()), (grad.data_ptr(), ELEMENT[grad.dtype])
     share(

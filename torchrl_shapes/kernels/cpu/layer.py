@@ -1,53 +1,57 @@
 """`linear` on the CPU: only the legal products, or a dense one where that is faster."""
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..operands import Operands
+from ..pointers import BOOL, FLOAT32, readable
 from ..threads import share
 from . import sparse
-from .memory import Addresses, table
+from .memory import CPU, row_inputs, table
 
 # A listed product costs about as much as this many in a dense one, which also pays once to read the weights.
 _LISTED_COST, _WEIGHTS_COST = 16, 4
 
 
 class Slots:
-    """A list of the legal slots; see `sparse.py`. `count` is None if there are too many for it to pay."""
+    """The legal slots of `[groups, n]`; see `sparse.py`. `count` is None if there are too many to list."""
 
-    def __init__(self, groups: int, room: int) -> None:
+    def __init__(self, groups: int, n: int, room: int) -> None:
         self._arrays = np.zeros(groups + 2, np.int64), np.empty(room, np.int32)
         self.addresses = tuple([array.ctypes.data for array in self._arrays])
+        self.shape = groups, n
         self.count: int | None = None
 
 
-def _zeros(rows: int, n: int) -> Tensor:
-    """Memory that is fresh from the system is zero already. NumPy knows that, and PyTorch would write it."""
-    return torch.from_numpy(np.zeros((rows, n), np.float32))
-
-
-def legal_slots(hidden: Tensor, mask: Tensor) -> Slots:
+def legal_slots(mask: Tensor) -> Slots:
     rows, n = mask.shape
-    given, room = Addresses(Operands(hidden, mask, 1, (n,))), (rows + _WEIGHTS_COST) * n // _LISTED_COST
-    by_row = Slots(rows, room + n)
-    count = sparse.list_by_row(given.inputs, rows, n, room, by_row.addresses)
+    mask, room = readable("mask", mask, BOOL, (rows, n), CPU, 1), (rows + _WEIGHTS_COST) * n // _LISTED_COST
+    by_row = Slots(rows, n, room + n)
+    count = sparse.list_by_row(row_inputs(None, mask), rows, n, room, by_row.addresses)
     by_row.count = None if count > room else count
     return by_row
 
 
+def _readable(hidden: Tensor, weight: Tensor, mask: Tensor, by_row: Slots) -> tuple[Tensor, Tensor, Tensor]:
+    """The three in the sizes that were listed. A dense product takes any strides."""
+    (rows, n), width, strided = by_row.shape, hidden.shape[-1], 2 if by_row.count is None else 0
+    return (
+        readable("hidden", hidden, FLOAT32, (rows, width), CPU, strided),
+        readable("weight", weight, FLOAT32, (n, width), CPU, strided),
+        readable("mask", mask, BOOL, (rows, n), CPU, 1),
+    )
+
+
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor, by_row: Slots) -> Tensor:
-    (rows, width), n = hidden.shape, weight.shape[0]
+    hidden, weight, mask = _readable(hidden, weight, mask, by_row)
+    (rows, n), width = by_row.shape, hidden.shape[1]
+    bias = None if bias is None else readable("bias", bias, FLOAT32, (n,), CPU)
+    logits, at_bias = table(hidden, rows, n), 0 if bias is None else bias.data_ptr()
     if by_row.count is None:
-        logits = torch.mm(hidden, weight.T, out=table(hidden, rows, n))
-        given, bias = Addresses(Operands(logits, mask, 1, (n,))), None if bias is None else bias.contiguous()
-        share(rows, n, sparse.finish, given.inputs, n, 0 if bias is None else bias.data_ptr())
+        torch.mm(hidden, weight.T, out=logits)
+        share(rows, n, sparse.finish, row_inputs(logits, mask), n, at_bias)
         return logits
-    logits = _zeros(rows, n)
-    tensors = [None if x is None else x.contiguous() for x in (hidden, weight, bias, logits)]
-    addresses = tuple([0 if x is None else x.data_ptr() for x in tensors])
+    addresses = hidden.data_ptr(), weight.data_ptr(), at_bias, logits.data_ptr()
     share(
         rows, n + by_row.count * width // max(rows, 1), sparse.products, by_row.addresses, n, width, addresses
     )
@@ -63,14 +67,14 @@ def linear_backward(
     of_hidden: bool,
     of_layer: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (rows, width), n = hidden.shape, weight.shape[0]
-    new = _zeros if by_row.count is not None else partial(table, hidden)
-    d_hidden, d_weight = new(rows * of_hidden, width), new(n * of_layer, width)
+    hidden, weight, mask = _readable(hidden, weight, mask, by_row)
+    (rows, n), width = by_row.shape, hidden.shape[1]
+    d_logits = readable("gradient of the logits", d_logits, FLOAT32, (rows, n), CPU, 1)
+    d_hidden, d_weight = table(hidden, rows * of_hidden, width), table(hidden, n * of_layer, width)
     d_bias = hidden.new_zeros(n * of_layer)
-    d_logits = d_logits if d_logits.stride(1) == 1 else d_logits.contiguous()
     if by_row.count is None:
-        given = Addresses(Operands(d_logits, mask, 1, (n,)))
-        has_stray, has_empty_row = sparse.survey(given.inputs, rows, n, d_bias.data_ptr() if of_layer else 0)
+        inputs = row_inputs(d_logits, mask)
+        has_stray, has_empty_row = sparse.survey(inputs, rows, n, d_bias.data_ptr() if of_layer else 0)
         d_logits = torch.where(mask, d_logits, 0) if has_stray else d_logits
         if of_hidden:
             torch.mm(d_logits, weight, out=d_hidden)
@@ -84,7 +88,7 @@ def linear_backward(
     if of_hidden:
         _weighted_sums(by_row, values, weight, d_hidden, None)
     if of_layer:
-        by_column, moved = Slots(n, by_row.count), torch.empty_like(values)
+        by_column, moved = Slots(n, rows, by_row.count), torch.empty_like(values)
         sparse.list_by_column(
             rows, n, by_row.addresses, values.data_ptr(), by_column.addresses, moved.data_ptr()
         )
@@ -93,7 +97,7 @@ def linear_backward(
 
 
 def _weighted_sums(listed: Slots, values: Tensor, source: Tensor, out: Tensor, totals: Tensor | None) -> None:
-    (groups, width), source = out.shape, source.contiguous()
+    groups, width = out.shape
     addresses = (
         values.data_ptr(),
         source.data_ptr(),

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import pointers
 from ..bits import Bits
 from ..operands import Operands
 
+CPU = torch.device("cpu")
 # Their types pick the loops: for the dtype of the logits, and for a packed or a plain mask.
 ELEMENT = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
 _BIT: Any = np.int64(0)
@@ -22,29 +24,26 @@ _HUGE_PAGE = 1 << 21
 
 
 class Addresses:
-    """The arguments that all loops share. It keeps alive the memory that they point to."""
+    """The arguments that all loops share, checked. It keeps alive the memory that they point to."""
 
-    def __init__(self, given: Operands) -> None:
-        logits, mask, repeat, nvec = given
-        logits = logits if logits.stride(1) == 1 else logits.contiguous()
-        if isinstance(mask, Bits):
-            flags, stride, slot = mask.data, mask.shape[1], _BIT
-        else:
-            flags = mask if mask.stride(1) == 1 else mask.contiguous()
-            stride, slot = flags.stride(0), _BYTE
-        bounds, like = _bounds(nvec), ELEMENT[logits.dtype]
-        self.owners = logits, flags, bounds
-        self.inputs = (
-            like,
-            logits.data_ptr(),
-            logits.stride(0),
-            flags.data_ptr(),
-            stride,
-            mask.shape[0],
-            repeat,
-            slot,
-        )
-        self.heads = ctypes.addressof(bounds), len(nvec)
+    def __init__(self, given: Operands, like: Operands | None = None) -> None:
+        logits, mask = pointers.operands(given, ELEMENT, CPU, like)
+        bounds = _bounds(given.nvec)
+        self.owners = logits, mask, bounds
+        self.inputs = row_inputs(logits, mask, given.repeat)
+        self.heads = ctypes.addressof(bounds), len(given.nvec)
+
+
+def row_inputs(logits: Tensor | None, mask: Tensor | Bits, repeat: int = 1) -> tuple[Any, ...]:
+    """What `load.row_of` takes, from readable tensors. A loop that reads only the mask needs no logits."""
+    if isinstance(mask, Bits):
+        flags, stride, slot = mask.data.data_ptr(), mask.shape[1], _BIT
+    else:
+        flags, stride, slot = mask.data_ptr(), mask.stride()[0], _BYTE
+    if logits is None:
+        return ELEMENT[torch.float32], 0, 0, flags, stride, mask.shape[0], repeat, slot
+    like = ELEMENT[logits.dtype]
+    return like, logits.data_ptr(), logits.stride()[0], flags, stride, mask.shape[0], repeat, slot
 
 
 @functools.lru_cache(256)

@@ -1,18 +1,34 @@
-"""The loops of value estimators and losses. They take NumPy arrays, and follow no raw pointer."""
+"""The loops of value estimators and losses.
+
+They take tensors by address, since `Tensor.numpy()` would leave the caller's storage unable to be resized.
+"""
 
 from math import exp, isfinite
 from typing import Any
 
 import numpy as np
+from numba import boolean, carray, float32
 
 from .compiling import helper, loop
+from .simd import pointer
 
 _EPSILON = float(np.finfo(np.float32).eps)
 
 
+@helper
+def _flat(address: int, like: Any, size: int) -> Any:
+    """The array at `address`, which is empty for a tensor that was not given."""
+    return carray(pointer(address, like, 0), size if address else 0)
+
+
 @loop
-def reverse_scan(out: Any, decay: Any, stops: Any) -> None:
+def reverse_scan(shape: Any, tensors: Any, like: Any, decay_like: Any) -> None:
     """In place, along the middle axis of `[outer, time, inner]`. Rows take turns, since each step waits."""
+    out, decay = (
+        carray(pointer(tensors[0], like, 0), shape),
+        carray(pointer(tensors[1], decay_like, 0), shape),
+    )
+    stops = carray(pointer(tensors[2], boolean, 0), shape)
     for first in range(0, out.shape[0], 8):
         for step in range(out.shape[1] - 2, -1, -1):
             for lane in range(out.shape[2]):
@@ -43,15 +59,12 @@ def _total(numbers: Any) -> Any:
 
 @loop
 def clipped_objective(
-    valid: Any,
-    stored: Any,
-    advantage: Any,
+    size: int,
+    tensors: Any,
     entropy_coeff: float,
     is_mean: bool,
     low: float,
     high: float,
-    log_prob: Any,
-    entropy: Any,
     slopes: Any,
     share: Any,
     found: Any,
@@ -63,7 +76,9 @@ def clipped_objective(
         share: gets the effective sample size of each column.
         found: gets those two losses, the clip fraction, the KL, the largest and mean ratio, and the entropy.
     """
-    size, columns = len(log_prob), len(share)
+    valid, stored = _flat(tensors[0], boolean, size), _flat(tensors[1], float32, size)
+    advantage, log_prob = _flat(tensors[2], float32, size), _flat(tensors[3], float32, size)
+    entropy, columns = _flat(tensors[4], float32, size), len(share)
     counts = _counts(valid, size, columns)
     count = max(_total(counts), 1.0)
     scale = 1 / count if is_mean else 1.0
@@ -105,10 +120,8 @@ def _distance(error: float, kind: int) -> tuple[float, float, float]:
 
 @loop
 def value_loss(
-    valid: Any,
-    value: Any,
-    target: Any,
-    old: Any,
+    size: int,
+    tensors: Any,
     clip: float,
     coeff: float,
     is_mean: bool,
@@ -124,7 +137,8 @@ def value_loss(
         share: gets the explained variance of each column.
         found: gets the loss and the clip fraction.
     """
-    size, columns = len(value), len(share)
+    valid, value = _flat(tensors[0], boolean, size), _flat(tensors[1], float32, size)
+    target, old, columns = _flat(tensors[2], float32, size), _flat(tensors[3], float32, size), len(share)
     counts = _counts(valid, size, columns)
     count = max(_total(counts), 1.0)
     scale = coeff / count if is_mean else coeff

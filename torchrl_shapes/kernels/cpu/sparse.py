@@ -42,6 +42,13 @@ def _dot(a: Any, b: Any, width: int) -> float:
 
 
 @helper
+def _clear(out: Any, width: int) -> None:
+    """Zero a row just before it is used, so that the table passes through the cache only once."""
+    for j in range(0, width, LANES):
+        simd.store(out, j, width, splat(0))
+
+
+@helper
 def _add_scaled(out: Any, scale: Any, row: Any, width: int) -> None:
     j = 0
     while j + LANES <= width:
@@ -91,10 +98,11 @@ def list_by_column(rows: int, n: int, by_row: Any, values: int, by_column: Any, 
 
 @loop
 def products(first: int, last: int, by_row: Any, n: int, width: int, tensors: Any) -> None:
-    """In each legal slot of zeroed logits, write the hidden row times that slot's weights."""
+    """Write the hidden row times a slot's weights in each legal slot, and 0 in the others."""
     (offsets, members), (hidden, weight, bias, logits) = _list(by_row), tensors
     for row in range(first, last):
         features, out = pointer(hidden, float32, row * width), pointer(logits, float32, row * n)
+        _clear(out, n)
         for k in range(offsets[row], offsets[row + 1]):
             product = _dot(features, _member(weight, members, k, offsets[last], width), width)
             out[members[k]] = product + (pointer(bias, float32, members[k])[0] if bias else float32(0))
@@ -111,10 +119,11 @@ def gather(rows: int, by_row: Any, table: int, stride: int, values: int) -> None
 
 @loop
 def weighted_sums(first: int, last: int, listed: Any, width: int, tensors: Any) -> None:
-    """To each zeroed row, add its members' rows of a table times their values. Also sum the values."""
+    """For each group, sum its members' rows of a table times their values. Also sum the values."""
     (offsets, members), (values, table, sums, totals) = _list(listed), tensors
     for group in range(first, last):
         out, total = pointer(sums, float32, group * width), 0.0
+        _clear(out, width)
         for k in range(offsets[group], offsets[group + 1]):
             value = pointer(values, float32, k)[0]
             _add_scaled(out, splat(value), _member(table, members, k, offsets[last], width), width)
