@@ -6,6 +6,7 @@ changed the tensor's dtype, shape, strides or storage, and autograd notices none
 """
 
 from collections.abc import Collection
+from operator import mul
 from typing import Any
 
 import torch
@@ -46,12 +47,10 @@ def readable(
         fits, span = True, tensor.nbytes
     else:  # so it is not empty
         steps = tensor.stride()
-        fits = strided >= len(steps) - 1 and (strided == len(steps) or steps[-1] == 1)
-        span = (
-            1 + sum([(size - 1) * step for size, step in zip(shape, steps, strict=True)])
-        ) * tensor.itemsize
-    if (offset := int(tensor.storage_offset())) and span:
-        span += offset * tensor.itemsize
+        fits = strided == len(steps) or (strided == len(steps) - 1 and steps[-1] == 1)
+        span = (1 + sum(map(mul, shape, steps)) - sum(steps)) * tensor.itemsize
+    if (offset := tensor.storage_offset()) and span:
+        span += int(offset) * tensor.itemsize
     # Before any copy: PyTorch's own ops crash on a storage that is too small.
     if (held := tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0) < span:
         raise ShapeError(
