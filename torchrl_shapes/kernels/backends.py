@@ -34,7 +34,9 @@ class _State(threading.local):
 
 
 state = _State()
-_faults: dict[tuple[str, torch.device, torch.dtype, bool], str | None] = {}
+# By back end, device and dtypes: why it is off, or None if it passed for any heads. A key that also names the
+# heads says that it passed for those.
+_faults: dict[tuple[object, ...], str | None] = {}
 
 
 @contextlib.contextmanager
@@ -79,10 +81,15 @@ def load(name: str) -> ModuleType:
     return importlib.import_module(_MODULES[name], __package__)
 
 
-def serving(given: Operands, action: Tensor | None = None, is_dense: bool = False) -> str:
-    """Name the back end for these operands. `is_dense` asks for the kernels of `dense_ops`."""
+def serving(given: Operands, action: Tensor | None = None, other: Operands | None = None) -> str:
+    """Name the back end for these operands. `other`, which may be `given`, asks for those of `dense_ops`."""
     logits, mask = given.logits, given.mask if isinstance(given.mask, Tensor) else None
-    name = choose(state.forced, logits.device, logits.dtype, is_plain(logits, mask, action), is_dense)
+    plain, other_dtype = is_plain(logits, mask, action), None
+    if other is not None:
+        plain = plain and is_plain(other.logits, other.mask if isinstance(other.mask, Tensor) else None)
+        other_dtype = other.logits.dtype
+    nvec = None if torch.compiler.is_compiling() else given.nvec  # compiled code may serve any widths
+    name = choose(state.forced, logits.device, logits.dtype, plain, other_dtype, nvec)
     if name == "reference":  # the others check each tensor as they take its pointer
         given.check(action)
     return name
@@ -95,7 +102,7 @@ def can_loop(*tensors: Tensor | None) -> bool:
     for x in tensors:
         if x is not None and not x.is_cpu:
             return False
-    return _obstacle("numba", _CPU, torch.float32, are_plain(*tensors), False) is None
+    return _obstacle("numba", _CPU, torch.float32, are_plain(*tensors)) is None
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -114,10 +121,20 @@ def _is_exporting() -> bool:
 
 
 @torch.compiler.assume_constant_result  # torch.compile runs this once, when it traces
-def choose(forced: str, device: torch.device, dtype: torch.dtype, plain: bool, is_dense: bool = False) -> str:
-    """Name the back end for logits of this kind. `plain` says that their memory may be read directly."""
+def choose(
+    forced: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    plain: bool,
+    other: torch.dtype | None = None,
+    nvec: tuple[int, ...] | None = None,
+) -> str:
+    """Name the back end for logits of this kind. `plain` says that their memory may be read directly.
+
+    `other` is the dtype of a dense op's second operand. With no `nvec`, the choice holds for any heads.
+    """
     name = _DEFAULTS.get(device.type, "reference") if forced == "auto" else forced
-    if name != "reference" and (obstacle := _obstacle(name, device, dtype, plain, is_dense)):
+    if name != "reference" and (obstacle := _obstacle(name, device, dtype, plain, other, nvec)):
         if forced != "auto":
             raise RuntimeError(f"use_backend({name!r}) cannot serve this call: {obstacle}.")
         name = "reference"
@@ -125,27 +142,72 @@ def choose(forced: str, device: torch.device, dtype: torch.dtype, plain: bool, i
     return name
 
 
-def _obstacle(name: str, device: torch.device, dtype: torch.dtype, plain: bool, is_dense: bool) -> str | None:
+def _obstacle(
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    plain: bool,
+    other: torch.dtype | None = None,
+    nvec: tuple[int, ...] | None = None,
+) -> str | None:
     if not plain:
         return "only the reference serves torch.func, forward mode, tracing, export and tensor subclasses"
-    key = name, device, dtype, is_dense  # each check compiles its kernels, so it waits until they are needed
+    key = name, device, dtype, other
     if key in _faults:
         return _faults[key]
+    if (key, nvec) in _faults:
+        return None
     interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if _DEFAULTS.get(device.type) != name and not interpreted:
         return f"the logits are on {device}"
-    if dtype not in _DTYPES[name]:
-        return f"the logits are {dtype}, and it takes {', '.join(map(str, _DTYPES[name]))}"
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return "its self-check cannot run inside a CUDA graph capture, so make one call before capturing"
+    for each in dtype, other or dtype:
+        if each not in _DTYPES[name]:
+            return f"the logits are {each}, and it takes {', '.join(map(str, _DTYPES[name]))}"
     try:
-        backend = load(name)
-        if name == "triton":
-            (self_check.of_dense if is_dense else self_check.of_score)(backend, device, dtype)
-        _faults[key] = None
+        obstacle = _first_use(*key, nvec)
     except Exception as error:  # a broken compiler or driver can raise anything
-        _faults[key] = f"it failed on first use with {type(error).__name__}: {error}"
-        if state.forced == "auto":
-            message = f"Using the PyTorch reference for {dtype} on {device} in place of the {name} kernel"
-            warnings.warn(f"{message}: {_faults[key]}", RuntimeWarning, stacklevel=2)
-    return _faults[key]
+        if _is_out_of_memory(error):
+            obstacle = "its self-check ran out of memory, and will be tried again at the next call"
+        else:
+            obstacle = _faults[key] = f"it failed on first use with {type(error).__name__}: {error}"
+    if obstacle and state.forced == "auto":
+        message = f"Using the PyTorch reference for {dtype} on {device} in place of the {name} kernel"
+        warnings.warn(f"{message}: {obstacle}", RuntimeWarning, stacklevel=2)
+    return obstacle
+
+
+def _first_use(
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    other: torch.dtype | None,
+    nvec: tuple[int, ...] | None,
+) -> str | None:
+    """Import a back end, and check the variants that `nvec` can run. Returns why that must wait, if it must.
+
+    Checking a variant compiles it, so the others wait until they are needed. Numba's loops are not checked.
+    """
+    backend, key = load(name), (name, device, dtype, other)
+    if name != "triton":
+        _faults[key] = None
+        return None
+    for heads in backend.variants(nvec):
+        if (key, heads) in _faults:
+            continue
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return "its self-check cannot run inside a CUDA graph capture, so make one call before capturing"
+        if other is None:
+            self_check.of_score(backend, device, dtype, heads)
+        else:
+            self_check.of_dense(backend, device, dtype, other, heads)
+        _faults[key, heads] = None
+    _faults[key, nvec] = None
+    return None
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """A driver or Triton says so only in words, and `assert_close` raises another error from it."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    is_said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return is_said or (error.__cause__ is not None and _is_out_of_memory(error.__cause__))

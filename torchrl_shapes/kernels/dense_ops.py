@@ -21,7 +21,7 @@ def softmax(given: Operands, floor: float | None = None) -> Tensor:
 
     They are float32, or float64 for float64 logits. No gradient comes from or goes to a dead slot.
     """
-    name = backends.serving(given, is_dense=True)
+    name = backends.serving(given, other=given)
     if name == "reference":
         return reference.softmax(given, floor)
     if torch.compiler.is_compiling() or (given.logits.requires_grad and torch.is_grad_enabled()):
@@ -47,8 +47,8 @@ def _divergence(q: Operands, p: Operands, is_kl: bool) -> Tensor:
     if p.logits.shape != q.logits.shape or p.nvec != q.nvec or p.logits.device != q.logits.device:
         found = [f"{list(x.logits.shape)} with nvec {list(x.nvec)} on {x.logits.device}" for x in (p, q)]
         raise ValueError(f"Expected two operands of one shape on one device. Got {' and '.join(found)}.")
-    name = backends.serving(q, is_dense=True)
-    if name == "reference" or backends.serving(p, is_dense=True) == "reference":
+    name = backends.serving(q, other=p)
+    if name == "reference":
         return reference.divergence(q, p, is_kl)
     logits, mask, sizes = p.flat()
     return divergence_op(savable(q.logits), *q.flat()[1:], savable(logits), mask, sizes, is_kl, name)[0]

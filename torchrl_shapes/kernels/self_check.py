@@ -1,6 +1,8 @@
-"""Compares a back end with the reference, before it first serves a device and dtype."""
+"""Compares a back end with the reference, before it first serves a device, a dtype and a kind of heads.
 
-from collections.abc import Iterator
+The back end's `variants` says which heads reach each variant of its kernels. Each check here takes one.
+"""
+
 from math import inf, nan
 from types import ModuleType
 
@@ -11,45 +13,81 @@ from torch.testing import assert_close
 from . import reference
 from .operands import Operands
 
+_ROWS, _DRAWS = 5, 48
 
-def _cases(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Operands, Tensor]]:
-    """For each tile size: operands with an empty row and first tile, and uniform `[3, rows, heads]`."""
-    generator = torch.Generator(device).manual_seed(0)  # the caller's random stream must not move
 
-    def uniform(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, device=device, dtype=torch.float32)
+def _generator() -> torch.Generator:
+    """On the CPU, so that each device gets the numbers that were tested. The global stream does not move."""
+    return torch.Generator("cpu").manual_seed(0)
 
-    for nvec in ((7,), (300,), (3, 2500)):
-        logits, mask = (4 * uniform(5, sum(nvec))).to(dtype), uniform(5, sum(nvec)) < 0.5
-        mask[0], mask[1, :-2], mask[1:, -1], logits[2, 0] = False, False, True, -inf
-        yield Operands(logits.masked_fill(~mask, nan), mask, 1, nvec), uniform(3, 5, len(nvec))
+
+def _uniform(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.rand(shape, generator=generator, device="cpu", dtype=torch.float32)
+
+
+def _case(device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]) -> tuple[Operands, Tensor]:
+    """Operands with an empty row and an empty first tile, and uniform `[3, rows, heads]`."""
+    generator = _generator()
+    logits, chance = _uniform(generator, 2, _ROWS, sum(nvec))
+    logits, mask = (4 * logits).to(dtype), chance < 0.5
+    mask[0], mask[1, :-2], mask[1:, -1], logits[2, 0] = False, False, True, -inf
+    given = Operands(logits.masked_fill(~mask, nan).to(device), mask.to(device), 1, nvec)
+    return given, _uniform(generator, 3, _ROWS, len(nvec)).to(device)
 
 
 def _close(found: object, wanted: object, dtype: torch.dtype = torch.float32) -> None:
     assert_close(found, wanted, rtol=max(1e-4, 2 * torch.finfo(dtype).eps), atol=2e-5)
 
 
-def of_score(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
-    for given, numbers in _cases(device, dtype):
-        (action,), (drawn,) = backend.sample(given, numbers[:1].double())
-        log_prob, entropy, stats = backend.forward(given, action)
-        expected, weights = reference.score(given, action), numbers[1:, :, 0]
-        _close((log_prob, entropy, drawn), (*expected, expected[0]))
-        _close(
-            backend.backward(given, action, stats, *weights),
-            reference.gradient(given, action, *weights),
-            dtype,
-        )
+def of_score(backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]) -> None:
+    given, numbers = _case(device, dtype, nvec)
+    (action,), (drawn,) = backend.sample(given, numbers[:1].double())
+    expected, weights = reference.score(given, action), numbers[1:, :, 0]
+    if not expected[0].isfinite().all():
+        raise AssertionError("It drew a forbidden action.")
+    log_prob, entropy, stats = backend.forward(given, action)
+    _close((drawn, log_prob, entropy), (expected[0], *expected))
+    _close(backend.forward(given, None)[1], expected[1])
+    for scored in action, None:
+        found = backend.backward(given, scored, stats, *weights)
+        _close(found, reference.gradient(given, scored, *weights), dtype)
+    _of_draws(backend, device, dtype, nvec)
 
 
-def of_dense(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
-    for q, numbers in _cases(device, dtype):
-        for floor in None, -inf:
-            _close(backend.softmax(q, floor), reference.softmax(q, floor))
-        d_result = numbers[0, :, 0].contiguous()
-        for other, is_kl in (q.logits * 2, True), (reference.softmax(q, None) ** 2, False):
-            inputs = q, q._replace(logits=other), is_kl
-            result, stats = backend.divergence(*inputs)
-            _close(result, reference.divergence(*inputs))
-            found = [backend.divergence_backward(*inputs, stats, d_result, of_p) for of_p in (False, True)]
-            _close(found, reference.divergence_gradients(*inputs, d_result), dtype)
+def _of_draws(backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]) -> None:
+    """Two rows share a mask that allows each head's first, middle and last slot. Count what is drawn."""
+    weights = torch.zeros(sum(nvec), dtype=torch.float32, device="cpu")
+    for head in weights.split(nvec):
+        head[0], head[-1], head[len(head) // 2] = 1, 2, 4
+    given = Operands(weights.log().repeat(2, 1).to(device, dtype), (weights > 0)[None].to(device), 1, nvec)
+    # Evenly spaced noise in a random order: a few draws then show the probabilities closely.
+    order = _uniform(_generator(), _DRAWS, 2, len(nvec)).argsort(0)
+    action = backend.sample(given, ((order.double() + 0.5) / _DRAWS).to(device))[0].cpu()
+    patterns = []
+    for drawn, head in zip(action.unbind(-1), weights.split(nvec), strict=True):
+        (slots,) = head.nonzero(as_tuple=True)
+        is_slot = drawn[..., None] == slots
+        shares, wanted = is_slot.sum(0) / _DRAWS, head[slots] / head.sum()
+        if not is_slot.any(-1).all() or (shares - wanted).abs().max() > 3 / _DRAWS:
+            raise AssertionError(f"It drew shares of {shares.tolist()} for probabilities {wanted.tolist()}.")
+        patterns += [tuple(row) for row in drawn.eq(len(head) // 2).T.tolist() if len(head) > 1]
+    if len(set(patterns)) < len(patterns):
+        raise AssertionError("It drew two rows or two heads from the same noise.")
+
+
+def of_dense(
+    backend: ModuleType, device: torch.device, dtype: torch.dtype, other: torch.dtype, nvec: tuple[int, ...]
+) -> None:
+    """`other` is the dtype of the other side of a KL. The weights of a cross-entropy are always float32."""
+    q, numbers = _case(device, dtype, nvec)
+    for floor in None, -inf:
+        _close(backend.softmax(q, floor), reference.softmax(q, floor))
+    d_result = numbers[0, :, 0]
+    for logits, is_kl in ((q.logits * 2).to(other), True), (reference.softmax(q, None) ** 2, False):
+        inputs = q, q._replace(logits=logits), is_kl
+        result, stats = backend.divergence(*inputs)
+        _close(result, reference.divergence(*inputs))
+        for of_p, wanted in zip(
+            (False, True), reference.divergence_gradients(*inputs, d_result), strict=True
+        ):
+            _close(backend.divergence_backward(*inputs, stats, d_result, of_p), wanted, wanted.dtype)
