@@ -61,7 +61,9 @@ def test_no_mask_allows_every_action():
     assert_close(masked_cross_entropy(logits, None, target), wanted)
     assert_close(
         masked_cross_entropy(logits, None, target[0].double().unsqueeze(0)),
-        -(target[0] * plain.logits).sum(-1),
+        -(target[0].double() * plain.logits).sum(-1),
+        rtol=1.3e-6,  # float32's, which the log-probs have
+        atol=1e-5,
     )
     with pytest.raises(ShapeError, match=r"one number for each row.*unsqueeze\(0\)"):
         masked_cross_entropy(logits, None, action)
