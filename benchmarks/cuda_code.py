@@ -124,7 +124,7 @@ def describe(launch: Launch, nvec: tuple[int, ...]) -> list[object]:
 
 def main() -> None:
     print(f"Triton {triton.__version__}, sm_90\n")
-    names = "logits, kernel, loops, all, used, load / store, registers, spills, grid".split(", ")
+    names = ["logits", "kernel", "loops", "all", "used", "load / store", "registers", "spills", "grid"]
     table: list[list[object]] = [[*names], ["---"] * len(names)]
     for rows, nvec, dtype in CASES:
         case = f"[{rows}, {sum(nvec)}]" + f", {len(nvec)} heads" * (len(nvec) > 1)

@@ -20,6 +20,7 @@ from .shapes import Shape, pair, read_action
 # True while a wrapped loss runs: it aligns whatever a repaired shape would meet.
 _quiet = ContextVar("quiet", default=False)
 _Result = TypeVar("_Result")
+_BYTES = (torch.int8, torch.uint8)
 
 
 def quietly(function: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
@@ -34,17 +35,26 @@ def quietly(function: Callable[..., _Result], /, *args: object, **kwargs: object
 
 
 class Rows:
-    """A batch of masked softmaxes. Building one makes no pass over the logits.
+    """A batch of masked softmaxes. Building one reads no logit, unless there is `_prepare` to do.
 
     Args:
         logits: `[*L, n]`.
         mask: `[*M, n]`, or None if every action is legal.
         nvec: the widths of the heads that the last axis is cut into. One head by default.
         validate: check values even where that costs a host sync.
+        temperature: divides the logits. A number, or a tensor with one number or one for each row.
     """
 
+    # What `source` was prepared from, with its version. A later write to it would change its graph.
+    _origin: tuple[kernels.Origin, int] | None = None
+
     def __init__(
-        self, logits: Tensor, mask: Tensor | None, nvec: Shape | None = None, validate: bool | None = None
+        self,
+        logits: Tensor,
+        mask: Tensor | None,
+        nvec: Shape | None = None,
+        validate: bool | None = None,
+        temperature: float | Tensor = 1.0,
     ) -> None:
         if mask is None and isinstance(logits, Tensor):
             mask = logits if logits.is_nested else logits.new_ones(logits.shape[-1:], dtype=torch.bool)
@@ -55,20 +65,46 @@ class Rows:
         self.n = logits.shape[-1]
         self.nvec = nvec or (self.n,)
         self.validate = validate
+        heat = odd = backend = None
+        if type(temperature) is not float or temperature != 1:
+            heat = values.read_temperature(temperature, self.batch, self.n, validate)
+        is_unread = mask.dtype in _BYTES and not values.may_check(mask, validate)
+        if heat is not None or is_unread:
+            backend = kernels.preparer(logits, mask, heat)
+        is_fused = backend == "triton"  # one launch then copies the logits and the mask, and checks its bytes
+        if not (is_fused and is_unread):
+            mask, odd = values.read_mask(mask, "mask", validate)
         # Torch does not count a fused optimiser's write to a parameter, nor NumPy's to a mask.
-        self.source = _snapshot(logits) if not is_compiling() and is_parameter(logits) else logits
-        mask, odd = values.read_mask(mask, "mask", validate)
-        self.source_mask = bits.private_copy(mask)
+        is_exposed = heat is None and not is_fused and not is_compiling() and is_parameter(logits)
+        self.source = _snapshot(logits) if is_exposed else logits
+        self.source_mask = mask if is_fused else bits.private_copy(mask)
         if odd is not None:
             self.poison(odd.reshape(*self.plan.mask, 1))
         self.version = self._version()
         self.warned = False
         if self.plan.repaired:
             self.warn(f"mask {list(mask.shape)}", f"logits {list(logits.shape)}")
+        if backend is not None and (is_fused or heat is not None):
+            self._prepare(heat, backend)
+        elif heat is not None:
+            self._replace_logits(self.cast(kernels.tempered(self.logits, self.mask, self.nvec, heat)))
+
+    def _prepare(self, heat: float | Tensor | None, backend: str) -> None:
+        dtype = self.source.dtype
+        if heat is not None and self.source.dtype.itemsize < 4 and _is_autocast(self.source):
+            dtype = torch.float32
+        if isinstance(heat, Tensor) and heat.shape != (prod(self.batch), 1):
+            heat = heat.expand(*self.batch, 1).reshape(-1, 1)
+        logits, mask, origin = kernels.prepare(self.operands(), heat, dtype, backend)
+        self._replace_logits(logits if len(self.batch) == 1 else logits.reshape(*self.batch, self.n))
+        self._origin = origin and (origin, version(origin.logits))
+        if mask is not None:
+            self.plan = self.plan if self.plan.repeat else self.plan._replace(mask=self.batch, repeat=1)
+            self.source_mask = mask.reshape(*self.plan.mask, self.n)
 
     def __getstate__(self) -> dict[str, Any]:
         self.require_unchanged()
-        return self.__dict__ | {"source_mask": bits.unpack(self.source_mask)}
+        return self.__dict__ | {"source_mask": bits.unpack(self.source_mask), "_origin": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -77,14 +113,14 @@ class Rows:
     def poison(self, bad: Tensor) -> None:
         """Make NaN of every result in the rows `bad [*batch, 1]`, which may be shared."""
         logits = self.source.reshape(*self.plan.logits, self.n)
-        self.source = torch.where(bad, nan, logits)
+        self.source, self._origin = torch.where(bad, nan, logits), None
         mask = bits.unpack(self.source_mask).reshape(*self.plan.mask, self.n)
         parts = [part | (bad & ~part.any(-1, keepdim=True)) for part in mask.split(self.nvec, -1)]
         self.source_mask = torch.cat(parts, -1)  # an empty head would hide the NaN
         self.plan = pair(self.source.shape, self.source_mask.shape, "logits", "mask", True)
         self.version = self._version()
 
-    def replace_logits(self, logits: Tensor) -> None:
+    def _replace_logits(self, logits: Tensor) -> None:
         """Take `logits [*batch, n]` in place of those given."""
         self.source, self.plan = logits, self.plan._replace(logits=self.batch)
         self.version = self._version()
@@ -143,14 +179,16 @@ class Rows:
     def cast(self, result: Tensor) -> Tensor:
         """Give a result the dtype that `log_softmax` would: the logits', or float32 under autocast."""
         dtype = self.source.dtype
-        if result.dtype == dtype:
-            return result
-        kind = result.device.type
-        return (
-            result
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-            else result.to(dtype)
-        )
+        return result if result.dtype == dtype or _is_autocast(result) else result.to(dtype)
+
+    def _is_cast(self) -> bool:
+        return self.source.dtype.itemsize < 4 and not _is_autocast(self.source)
+
+    def _score(self, given: kernels.Operands, index: Tensor | None) -> tuple[Tensor, Tensor]:
+        origin = None
+        if self._origin is not None and not is_compiling():
+            origin = self._origin[0] if version(self._origin[0].logits) == self._origin[1] else None
+        return kernels.score(given, index, self._is_cast(), origin)
 
     def operands(self) -> kernels.Operands:
         self.require_unchanged()
@@ -168,7 +206,7 @@ class Rows:
 
     def entropy(self) -> Tensor:
         """`[*batch]`."""
-        return self._unflat(kernels.score(self.operands(), None)[1], self.batch)
+        return self._unflat(self._score(self.operands(), None)[1], self.batch)
 
     def softmax(self, floor: float | None = None) -> Tensor:
         """`[*batch, n]`: probabilities, or with `floor` log-probs that hold it in dead slots."""
@@ -195,7 +233,7 @@ class Rows:
             index = index.reshape(samples, given.logits.shape[0], len(self.nvec))
             return self._unflat(kernels.score_samples(given, index), shape), None
         index = index if index.ndim == 2 else index.reshape(-1, len(self.nvec))
-        log_prob, entropy = kernels.score(given, index)
+        log_prob, entropy = self._score(given, index)
         return self._unflat(log_prob, shape), self._unflat(entropy, self.batch)
 
     def suspect(self, log_prob: Tensor) -> bool:
@@ -206,13 +244,20 @@ class Rows:
 
     def sample(self, sample_shape: Shape) -> tuple[Tensor, Tensor]:
         """Draw an index `[*sample, *batch, heads]`, with its log-prob `[*sample, *batch]`. No gradient."""
-        return kernels.sample(self.operands(), prod(sample_shape), (*sample_shape, *self.batch))
+        return kernels.sample(
+            self.operands(), prod(sample_shape), (*sample_shape, *self.batch), self._is_cast()
+        )
 
     def mode(self) -> Tensor:
         """The most likely index, `[*batch, heads]`."""
         logits = self.logits.detach()
         ranked = torch.where(self.mask, torch.where(logits.isnan(), inf, logits), -inf)  # ONNX skips NaN
         return torch.stack([part.argmax(-1) for part in ranked.split(self.nvec, -1)], -1)
+
+
+def _is_autocast(tensor: Tensor) -> bool:
+    kind = tensor.device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
 def _snapshot(logits: Tensor) -> Tensor:

@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 
 import torch
 from torch import Tensor
 
 from ._compat import has_values
 from .errors import ShapeError
+from .shapes import Shape, pair, squeezed
 
 SOFT_TARGETS = "For a probability or weight on each action, use masked_cross_entropy."
 
@@ -108,6 +110,39 @@ def read_mask(mask: Tensor, name: str = "mask", asked: bool | None = None) -> tu
             entry=name,
         )
     return legal, None
+
+
+def read_temperature(temperature: object, batch: Shape, n: int, asked: bool | None) -> Tensor | float:
+    """Return a number, or a tensor `[..., 1]` that broadcasts over logits `[*batch, n]`."""
+    if not isinstance(temperature, Tensor):
+        if not isinstance(temperature, Real) or not float(temperature) >= 0:
+            raise _negative(temperature)
+        return float(temperature)
+    if may_check(temperature, asked) and not (temperature >= 0).all():
+        raise _negative(temperature[~(temperature >= 0)][0].item())
+    return temperature.reshape(*_temperature_view(tuple(temperature.shape), batch, n), 1)
+
+
+def _negative(found: object) -> ShapeError:
+    return ShapeError(
+        f"temperature holds {found!r}.",
+        fix="Give a number or a tensor that is 0 or more. To learn it, learn its logarithm.",
+        entry="temperature",
+    )
+
+
+def _temperature_view(shape: Shape, batch: Shape, n: int) -> Shape:
+    """How a temperature lines up with the rows. It may be shared among them, but adds none."""
+    own = shape[:-1] if len(shape) > len(batch) and shape[-1] == 1 else shape
+    if squeezed(own) == squeezed(batch):
+        return batch
+    if len(squeezed(own)) >= len(squeezed(batch)):
+        raise ShapeError(
+            f"temperature {list(shape)} does not fit a distribution of batch shape {list(batch)}.",
+            fix="Give one number, or one for each row.",
+            entry="temperature",
+        )
+    return pair((*batch, n), (*own, 1), "logits", "temperature", False).mask
 
 
 def read_index(action: Tensor) -> Tensor:

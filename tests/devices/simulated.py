@@ -1,25 +1,39 @@
-"""A second device for machines that have none. It computes on the CPU, and counts host syncs.
+"""A second device for machines that have none. It computes on the CPU, and counts syncs and launches.
 
 Its tensors say that they are on "meta", so the library takes the path that it takes on a GPU. A sync is what
 `torch.cuda.set_sync_debug_mode` reports: reading a value, a shape that depends on values, or a blocking copy.
+A launch is any op that is more than a view or an allocation, or one of our kernels.
 """
 
+import importlib.util
+import os
+import sys
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    return_and_correct_aliasing,
+)
 from torch.utils._pytree import tree_leaves, tree_map
 
+from torchrl_shapes.kernels import backends
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 DEVICE = torch.device("meta")
 aten = torch.ops.aten
 READS = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero, aten.nonzero}
 READS |= {aten.masked_select, aten._unique2, aten.unique_consecutive, aten.unique_dim, aten.bincount}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 WITH_LENGTHS = {aten._pack_padded_sequence}  # these keep the lengths of sequences on the CPU
-syncs = []
+ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+syncs, launches = [], []
 
 
 def note_sync():
@@ -42,6 +56,9 @@ class Remote(torch.Tensor):
 
     def tolist(self):
         return self.cpu().tolist()
+
+    def data_ptr(self):
+        return self.held.data_ptr()
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
@@ -69,6 +86,8 @@ def run(func, args, kwargs):
         is_sync = op in READS
     if is_sync:
         note_sync()
+    if not func.is_view and op not in ALLOCATIONS and op is not aten._unsafe_view:
+        launches.append(op.__name__)
     options = kwargs | {"device": torch.device("cpu")} if target else kwargs
     held, options = tree_map(lambda x: x.held if isinstance(x, Remote) else x, (args, options))
     out = func(*held, **options)
@@ -108,13 +127,56 @@ class FromData(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class Recorded:
+    """Stands in for a Triton kernel. Without the interpreter, its results stay unwritten."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        def launch(*args, **options):
+            launches.append(f"triton {self.kernel.fn.__name__}")
+            if INTERPRETED:
+                with _disable_current_modes():
+                    self.kernel[grid](*(x.held if isinstance(x, Remote) else x for x in args), **options)
+
+        return launch
+
+
+@contextmanager
+def with_triton():
+    """Make `kernels/cuda` serve the simulated device, as it serves a GPU."""
+    from torchrl_shapes.kernels import cuda
+
+    def are_plain(*tensors, check=backends.are_plain):
+        with _disable_current_modes():
+            return check(*(x.held if isinstance(x, Remote) else x for x in tensors))
+
+    patches = [
+        mock.patch.dict(backends._DEFAULTS, {DEVICE.type: "triton"}),
+        mock.patch.dict(backends._faults),
+        mock.patch.object(backends, "self_check"),  # "meta" has no generator
+    ]
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torchrl_shapes.kernels."):
+            if hasattr(module, "are_plain"):
+                patches.append(mock.patch.object(module, "are_plain", are_plain))
+            for kernel in (x for x in vars(module).values() if isinstance(x, cuda.Kernel)):
+                patches += [mock.patch.object(kernel, key, Recorded(x)) for key, x in vars(kernel).items()]
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        stack.callback(cuda._kept_bounds.cache_clear)
+        yield
+
+
 @contextmanager
 def other_device(name):
-    """Gives the device, which is real for "cuda"."""
+    """Gives the device, which is real for "cuda". Under `TRITON_INTERPRET=1` either runs our kernels."""
     if name == "cuda":
         yield torch.device(name)
         return
-    with FromData(), Factories():
+    with FromData(), Factories(), with_triton() if INTERPRETED else nullcontext():
         yield DEVICE
 
 

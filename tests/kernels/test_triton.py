@@ -1,6 +1,7 @@
 """What can be shown of the Triton kernels without a GPU, and what only a GPU can show."""
 
 import importlib.util
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from torchrl_shapes import kernels
 
 from . import flat
-from .cases import run_python, simple
+from .cases import Case, run_python, simple
 from .conftest import INTERPRETED
 
 pytestmark = pytest.mark.skipif(
@@ -23,67 +24,79 @@ def test_the_shared_tests_pass_in_the_interpreter():
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", "triton", *tests, TRITON_INTERPRET="1")
 
 
+@pytest.mark.slow
+def test_the_variants_and_the_temperature_pass_in_the_interpreter():
+    tests = "tests/kernels/test_variants.py", "tests/kernels/test_prepare.py"
+    assert " passed" in run_python("-m", "pytest", "-qx", "-k", "triton", *tests, TRITON_INTERPRET="1")
+
+
+@pytest.mark.slow
+def test_the_simulated_device_passes_on_the_kernels():
+    chosen = "test_launches or test_slates or test_distributions or gives_nan or ClipPPO"
+    assert " passed" in run_python("-m", "pytest", "-qx", "-k", chosen, "tests/devices", TRITON_INTERPRET="1")
+
+
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-class Compiler:
-    """Stands in for a kernel, and compiles the variant that Triton itself would choose for a launch."""
+def launch_all(case, dense=True):
+    from torchrl_shapes.kernels import cuda
 
-    def __init__(self, kernel, capability):
-        self.kernel, self.capability, self.cubins = kernel, capability, []
-
-    def __getitem__(self, grid):
-        return self.compile
-
-    def compile(self, *args, **named):
-        import triton
-        from triton.backends.compiler import GPUTarget
-        from triton.runtime.jit import create_function_from_signature
-
-        kernel, target = self.kernel, GPUTarget("cuda", self.capability, 32)
-        backend = triton.compiler.make_backend(target)
-        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        options, *source = kernel._pack_args(backend, named, *bind(*args, **named))
-        compiled = triton.compile(triton.compiler.ASTSource(kernel, *source), target, vars(options))
-        self.cubins.append(compiled.asm["cubin"])
+    q = case.operands()
+    log_prob, entropy, stats = cuda.forward(q, case.action, q.logits.dtype)
+    cuda.backward(q, case.action, stats, log_prob, entropy)
+    cuda.sample(q, torch.rand(1, *case.action.shape, dtype=torch.float64), q.logits.dtype)
+    cuda.prepare(q, 0.5, q.logits.dtype)
+    if dense:
+        for floor, p, is_kl in (None, q, True), (-1.0, q._replace(logits=q.logits.float()), False):
+            cuda.softmax(q, floor)
+            result, stats = cuda.divergence(q, p, is_kl)
+            for of_p in False, True:
+                cuda.divergence_backward(q, p, is_kl, stats, result, of_p)
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:TRITON")
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_variant_compiles(monkeypatch, capability, dtype):
-    from torchrl_shapes.kernels import cuda
+def test_every_variant_compiles(capability, dtype):
+    """There are many, so the two architectures and three dtypes share out those of the dense kernels."""
+    from benchmarks.cuda_code import compile_launches
+    from torchrl_shapes.kernels.cuda.tiles import EVERY_VARIANT
 
-    compilers = []
-    for module, names in (
-        (cuda.score, "forward backward sample"),
-        (cuda.dense, "softmax divergence divergence_backward"),
-    ):
-        for name in names.split():
-            compilers.append(Compiler(getattr(module, name), capability))
-            monkeypatch.setattr(module, name, compilers[-1])
-    for _, cols in cuda.TILES:
-        case = simple(2, (4 * cols,), dtype=dtype)
-        q = case.operands()
-        log_prob, entropy, stats = cuda.forward(q, case.action)
-        sliced = simple(18, (4 * cols - 1,), dtype=dtype)  # no pointer of this one is aligned
-        cuda.forward(
-            q._replace(logits=sliced.logits[1:-1], mask=sliced.mask[1:-1], nvec=sliced.nvec),
-            sliced.action[1:-1],
-        )
-        cuda.backward(q, case.action, stats, log_prob, entropy)
-        cuda.sample(q, torch.rand(1, 2, 1, dtype=torch.float64))
-        if cols != cuda.TILES[DTYPES.index(dtype)][1]:  # the rest have many variants, so one tile a dtype
-            continue
-        for floor, p, is_kl in (None, q, True), (-1.0, q._replace(logits=q.logits.float()), False):
-            cuda.softmax(q, floor)
-            result, stats = cuda.divergence(q, p, is_kl)
-            for of_p in False, True:
-                cuda.divergence_backward(q, p, is_kl, stats, result, of_p)
-    cubins = {cubin for compiler in compilers for cubin in compiler.cubins}
-    assert len(cubins) == len(cuda.TILES) * 3 + 8
-    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+    turn = 2 * DTYPES.index(dtype) + (capability == 90)
+    for at, nvec in enumerate(EVERY_VARIANT):
+        is_dense = at % 6 == turn
+        launches = compile_launches(partial(launch_all, simple(2, nvec, dtype=dtype), is_dense), capability)
+        assert len(launches) == 4 + 8 * is_dense
+        assert all(launch.compiled.asm["cubin"].startswith(b"\x7fELF") for launch in launches)
+
+
+@pytest.mark.slow
+def test_sizes_and_slices_make_no_further_variants():
+    from benchmarks.cuda_code import compile_launches
+
+    def variants(*cases):
+        found = compile_launches(lambda: [launch_all(case, dense=False) for case in cases])
+        return {launch.compiled.hash for launch in found}
+
+    whole = simple(18, (301,))
+    sliced = Case(*(x[1:-1] for x in whole[:3]), *whole[3:])
+    shared = simple(32, (303,))._replace(mask=torch.ones(1, 303, dtype=torch.bool), repeat=16)
+    assert len(variants(whole, sliced, shared, simple(1, (301, 302)))) == 4
+    assert len(variants(simple(2, (304,)), simple(16, (512,)), simple(1, (300, 400)))) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "most", "load"), [(362, [35, 32, 70], 32), (4672, [27, 27, 70], 128)])
+def test_the_loops_stay_short_and_their_loads_wide(n, most, load):
+    from benchmarks.cuda_code import compile_launches, read, step
+
+    launches = compile_launches(partial(step, 1024, (n,), torch.float32))
+    for launch, limit in zip(launches, most, strict=True):
+        code, slots = read(launch), launch.options["COLS"] / (32 * launch.options["num_warps"])
+        assert 5 < code.in_loops / slots <= limit
+        assert code.loads >= load and not code.spills
 
 
 @needs_gpu

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from .. import values
-from .._compat import in_forward_mode, in_transform
+from .._compat import has_values, in_forward_mode, in_transform, version
 from ..errors import ShapeError
 from ..kernels import backends, backward_passes
 from ..rows import Rows
@@ -27,6 +27,19 @@ def _mode(rows: Rows) -> tuple[Any, ...]:
     if is_compiling():
         return modes
     return *modes, torch.is_inference_mode_enabled(), in_transform(), in_forward_mode(), backends.state.forced
+
+
+def _mark(action: Tensor) -> Tensor | int | None:
+    """What will show a write to `action`: a copy, or its version where comparing would cost a sync."""
+    if action.is_cpu:
+        return action.clone()
+    return None if action.is_inference() else version(action)
+
+
+def _is_unedited(action: Tensor, mark: Tensor | int | None) -> bool:
+    if isinstance(mark, Tensor):
+        return values.is_free_to_read(action) and action.equal(mark)
+    return has_values(action) and version(action) == mark
 
 
 class _Spare(NamedTuple):
@@ -47,8 +60,8 @@ class MaskedDistribution(Distribution):
     _excluded: Tensor | None = None
     # The action of each slot, `[*batch, slots]`, if only listed actions have one.
     _indices: Tensor | None = None
-    # The last sample, as given out and as drawn, with its log-prob until that is asked for.
-    _drawn: tuple[Tensor, Tensor, Any] | None = None
+    # The last sample, with its `_mark`, and its log-prob until that is asked for.
+    _drawn: tuple[Tensor, Tensor | int | None, Any] | None = None
     _spare: _Spare | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,18 +110,16 @@ class MaskedDistribution(Distribution):
         index, log_prob = self._rows.sample(tuple(sample_shape or ()))
         action = self._encode(index)
         if not is_compiling() and not in_transform():
-            self._drawn = action, action.clone(), log_prob
+            self._drawn = action, _mark(action), log_prob
         return action
 
     def log_prob(self, value: Tensor) -> Tensor:
         """`[*sample, *batch]`: `neg_inf` for a forbidden action, 0 in a row with no legal action."""
         if self._drawn is not None and value is self._drawn[0] and not torch.is_grad_enabled():
-            _, as_drawn, known = self._drawn
-            # The comparison catches a sample that was edited in place. It would cost a sync on a GPU.
-            is_usable = known is not None and not in_forward_mode() and values.is_free_to_read(value)
-            if is_usable and value.equal(as_drawn):
+            _, mark, known = self._drawn
+            if known is not None and not in_forward_mode() and _is_unedited(value, mark):
                 self._rows.require_unchanged()
-                self._drawn = value, as_drawn, None  # the caller may now write to it
+                self._drawn = value, mark, None  # the caller may now write to it
                 return self._rows.cast(known)
 
         index = self._decode(value)

@@ -15,7 +15,6 @@ from ..functional import align_index
 from ..rows import Rows, require_tensors
 from ..shapes import pair
 from .base import MaskedDistribution, OnEmpty
-from .temperature import apply_temperature
 
 
 class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
@@ -67,13 +66,14 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
         if probs is not None or indices is not None:  # else `Rows` is the first to read them
             require_tensors(scores, legal)
         if indices is None:
-            rows = Rows(scores if probs is None else _log(scores), legal, None, validate_args)
+            rows = Rows(scores if probs is None else _log(scores), legal, None, validate_args, temperature)
         else:
-            rows, self._indices = _gather(scores, indices, padding_value, probs is not None, validate_args)
+            rows, self._indices = _gather(
+                scores, indices, padding_value, probs is not None, validate_args, temperature
+            )
         if probs is not None:  # legal probabilities that all underflowed cannot be renormalised
             possible = rows.mask & (rows.logits != -inf)
             rows.poison(rows.mask.any(-1, keepdim=True) & ~possible.any(-1, keepdim=True))
-        apply_temperature(rows, temperature)
         self.num_samples = scores.shape[-1]
         self.use_cross_entropy = use_cross_entropy
         # What TorchRL's and PyTorch's inherited members read.
@@ -159,7 +159,12 @@ def _log(probs: Tensor) -> Tensor:
 
 
 def _gather(
-    scores: Tensor, indices: Tensor, padding: int | None, are_probs: bool, validate: bool | None
+    scores: Tensor,
+    indices: Tensor,
+    padding: int | None,
+    are_probs: bool,
+    validate: bool | None,
+    temperature: float | Tensor,
 ) -> tuple[Rows, Tensor]:
     """Pick the listed slots of `scores [*L, n]`. Returns them and their actions, both `[*batch, k]`."""
     plan = pair(scores.shape, indices.shape, "logits", "indices", False)
@@ -192,7 +197,7 @@ def _gather(
     index = torch.where(listed & ~bad, index, 0).expand(*plan.batch, -1)
     picked = scores.reshape(*plan.logits, n).expand(*plan.batch, n).gather(-1, index)
     picked = _log(picked) if are_probs else picked
-    rows = Rows(picked if checked else torch.where(bad, nan, picked), listed, None, validate)
+    rows = Rows(picked if checked else torch.where(bad, nan, picked), listed, None, validate, temperature)
     if plan.repaired:
         rows.warn(found, f"logits {list(scores.shape)}")
     return rows, index

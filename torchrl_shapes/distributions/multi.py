@@ -12,7 +12,6 @@ from .. import values
 from ..errors import ShapeError
 from ..rows import Rows, require_tensors
 from .base import MaskedDistribution, OnEmpty
-from .temperature import apply_temperature
 
 
 class MaskedMultiCategorical(MaskedDistribution):
@@ -62,8 +61,7 @@ class MaskedMultiCategorical(MaskedDistribution):
                 fix=f"Put the heads side by side, so that the last axis has size {sum(self.nvec)}.",
                 entry="logits",
             )
-        rows = Rows(logits, mask, self.nvec, validate_args)
-        apply_temperature(rows, temperature)
+        rows = Rows(logits, mask, self.nvec, validate_args, temperature)
         self._setup(rows, (len(self.nvec),), neg_inf, on_empty)
 
     @property

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from .._compat import are_plain
 from . import backends, reference
-from .operands import Operands, savable, unflat
+from .operands import Operands, Origin, savable, scaled, unflat
 
 _Options = tuple[list[int], str]  # the sizes of `Operands.flat`, and the back end
 
 
-def score(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor]:
+def score(
+    given: Operands, action: Tensor | None, is_cast: bool = False, origin: Origin | None = None
+) -> tuple[Tensor, Tensor]:
     """Return the log-prob `[rows]` of int64 `action [rows, heads]` and the entropy `[rows]`.
 
     Each is summed over the heads. `action` is None when only the entropy is wanted. The results are float32
@@ -28,16 +30,26 @@ def score(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor]:
     - with no live slot, log-prob, entropy and gradient are 0;
     - a masked slot has no effect and gradient 0, whatever it holds;
     - NaN or `+inf` in a legal slot makes log-prob and entropy NaN.
+
+    The other two arguments only save work, and a back end may ignore them. `is_cast` says that the caller
+    will cast the results to the dtype of the logits. `origin` is what `prepare` made the logits from.
     """
     name = backends.serving(given, action)
     if name == "reference":
         return reference.score(given, action)
     if torch.compiler.is_compiling():
         return score_op(*given.flat(), action, name)[:2]
+    dtype = _result_dtype(given, name, is_cast)
     if given.logits.requires_grad and torch.is_grad_enabled():
-        logits, mask, sizes = given.flat()
-        return _apply_score(logits, (given, mask, sizes, None if action is None else savable(action), name))
-    return backends.load(name).forward(given, action)[:2]
+        logits, scale = origin or (given.logits, None)
+        action = None if action is None else savable(action)
+        return _apply_score(logits, (given, *given.flat()[1:], action, name, dtype, scale))
+    return backends.load(name).forward(given, action, *dtype)[:2]
+
+
+def _result_dtype(given: Operands, name: str, is_cast: bool) -> tuple[torch.dtype, ...]:
+    """The last argument of a kernel that rounds its own results. On a GPU each cast would be a launch."""
+    return (given.logits.dtype,) if name == "triton" and is_cast and given.logits.dtype.itemsize < 4 else ()
 
 
 def score_samples(given: Operands, actions: Tensor) -> Tensor:
@@ -51,10 +63,10 @@ def score_samples(given: Operands, actions: Tensor) -> Tensor:
     return torch.stack([score(given, action)[0] for action in actions])
 
 
-def sample(given: Operands, draws: int, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+def sample(given: Operands, draws: int, shape: Sequence[int], is_cast: bool = False) -> tuple[Tensor, Tensor]:
     """Draw int64 actions `[*shape, heads]` from torch's generator, with their log-probs `[*shape]`.
 
-    `shape` is any view of `[draws, rows]`.
+    `shape` is any view of `[draws, rows]`. `is_cast` is as in `score`.
 
     There is no gradient. An action is never illegal or of probability 0. An empty head gives action 0; a
     head with a legal NaN gives a legal action and NaN.
@@ -67,22 +79,24 @@ def sample(given: Operands, draws: int, shape: Sequence[int]) -> tuple[Tensor, T
     noise = torch.rand(*shape, len(given.nvec), dtype=torch.float64, device=logits.device)
     if torch.compiler.is_compiling():
         return sample_op(logits.detach(), *given.flat()[1:], noise, name)
-    return backends.load(name).sample(given, noise)
+    return backends.load(name).sample(given, noise, *_result_dtype(given, name, is_cast))
 
 
 class _EagerScore(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> Any:
-        given, mask, sizes, action, name = rest
-        log_prob, entropy, stats = backends.load(name).forward(given, action)
-        ctx.save_for_backward(logits, mask, action, stats)
-        ctx.options, ctx.passes = (sizes, name), []
+        given, mask, sizes, action, name, dtype, scale = rest
+        log_prob, entropy, stats = backends.load(name).forward(given, action, *dtype)
+        ctx.save_for_backward(given.logits, mask, action, stats)
+        ctx.options, ctx.passes, ctx.scale, ctx.dtype = (sizes, name), [], scale, logits.dtype
         return log_prob, entropy
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         ctx.passes.append(None)
-        return score_gradient(ctx.saved_tensors, ctx.options, *d_results), None
+        if ctx.scale is None:
+            return score_gradient(ctx.saved_tensors, ctx.options, *d_results), None
+        return _gradient_of_origin(ctx.saved_tensors, ctx.options, ctx.scale, ctx.dtype, *d_results), None
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -108,6 +122,21 @@ def score_gradient(saved: Sequence[Tensor], options: _Options, *d_results: Tenso
     if torch.compiler.is_compiling():
         return _gradient(saved, options, score_backward_op, *d_results)
     return _gradient(saved, options, _backward if are_plain(*d_results) else None, *d_results)
+
+
+def _gradient_of_origin(
+    saved: Sequence[Tensor], options: _Options, scale: Tensor | float, dtype: torch.dtype, *d_results: Tensor
+) -> Tensor:
+    """`score_gradient` times `scale`. It is linear in `d_results`, so that takes no pass over the logits."""
+    (logits, mask, action, stats), (sizes, name) = saved, options
+    if name != "triton":
+        factor = scale[:, 0] if isinstance(scale, Tensor) else scale
+        return score_gradient(saved, options, *(d_result * factor for d_result in d_results))
+    is_eager = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and are_plain(*d_results)
+    if not (is_eager and isinstance(scale, Tensor)):
+        return scaled(score_gradient(saved, options, *d_results), scale)
+    given = unflat(logits, mask, sizes)
+    return backends.load(name).backward(given, action, stats.contiguous(), *d_results, scale, dtype)
 
 
 def _gradient(saved: Sequence[Tensor], options: _Options, fused: Any, *d_results: Tensor) -> Tensor:

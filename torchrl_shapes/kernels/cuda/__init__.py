@@ -1,26 +1,46 @@
-"""The CUDA back end: sizes the tiles and launches the Triton kernels, with no host sync.
+"""The CUDA back end: allocates the results and launches the Triton kernels, with no host sync.
 
-The functions take and return what those of `cpu` do.
+The functions take and return what those of `cpu` do. Their further arguments save a launch each.
 """
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..bits import unpack
-from ..operands import Operands
-from . import dense, score
-
-# (ROWS, COLS): many rows a program for narrow heads, one row in several tiles for wide ones.
-TILES = ((32, 16), (4, 128), (1, 1024))
+from ..operands import LARGEST_SCALE, Operands
+from . import copying, dense, draw, score, tiles
+from .load import Kernel
 
 
 @functools.cache  # never evicted: a captured CUDA graph reads it again on each replay
-def _bounds(nvec: tuple[int, ...], pinned: bool) -> Tensor:
+def _host_bounds(nvec: tuple[int, ...], pinned: bool) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(nvec)], dtype=torch.int32, device="cpu", pin_memory=pinned)
+
+
+def _copied_bounds(nvec: tuple[int, ...], device: torch.device) -> Tensor:
+    return _host_bounds(nvec, device.type == "cuda").to(device, non_blocking=True)
+
+
+_kept_bounds = functools.lru_cache(256)(_copied_bounds)
+
+
+def _bounds(nvec: tuple[int, ...], logits: Tensor) -> Tensor:
+    """The offsets of the heads, on the device.
+
+    They are kept only for the default stream. Another may not wait for the copy, or may belong to a CUDA
+    graph, whose memory must not be held.
+    """
+    device = logits.device
+    if len(nvec) == 1:
+        return logits.new_empty(2, dtype=torch.int32)
+    if logits.is_cuda and torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
+        return _copied_bounds(nvec, device)
+    return _kept_bounds(nvec, device)
 
 
 def _addresses(given: Operands) -> tuple[Any, ...]:
@@ -31,70 +51,111 @@ def _addresses(given: Operands) -> tuple[Any, ...]:
     return logits, logits.stride(0), mask, mask.stride(0), mask.shape[0], given.repeat
 
 
-def _launch(kernel: Any, size: int, given: Operands, *rest: Any, **variant: bool) -> None:
-    """Run `kernel` over `size` rows."""
+def _launch(
+    kernel: Kernel,
+    size: int,
+    given: Operands,
+    *rest: Any,
+    tables: Sequence[Tensor] = (),
+    is_split: bool = False,
+    **variant: bool,
+) -> None:
+    """Run `kernel` over `size` rows. `tables` are those `[*, n]` among the `rest` of its arguments."""
     if size == 0:
         return
-    logits, heads = given.logits, len(given.nvec)
-    if heads == 1:
-        bounds = logits.new_empty(2, dtype=torch.int32)
-    else:
-        bounds = _bounds(given.nvec, logits.is_cuda).to(logits.device, non_blocking=True)
-    rows, cols = next((tile for tile in TILES if 4 * tile[1] * heads >= logits.shape[1]), TILES[-1])
-    shared = *_addresses(given), bounds, heads, *logits.shape
+    addresses, count, heads = _addresses(given), len(given.nvec), tiles.plan(given.nvec)
+    logits, tile = addresses[0], heads.tile
+    align = tiles.alignment(heads, [logits, addresses[2], *tables])
+    run = (kernel.aligned if align > 1 else kernel.unaligned)[tiles.grid(heads, count, size, is_split)]
+    shape = {"ROWS": tile.rows, "HEADS": tile.heads, "COLS": tile.cols, "ALIGN": align}
+    shared = *addresses, _bounds(given.nvec, logits), count, *logits.shape
     with torch.cuda.device_of(logits):
-        kernel[(-(-size // rows),)](*shared, *rest, **variant, ROWS=rows, COLS=cols, enable_fp_fusion=True)
+        run(*shared, *rest, **variant, **shape, num_warps=tile.warps, enable_fp_fusion=True)
 
 
-def _actions(action: Tensor | None, logits: Tensor) -> tuple[int, Tensor]:
-    """Return the kernels' `scored` and `actions`."""
-    if action is None:
-        return 0, logits.new_empty(1, dtype=torch.int64)
-    return action.shape[0], action.contiguous()
+def _optional(tensor: Tensor | None, dtype: torch.dtype, logits: Tensor) -> tuple[int, Tensor]:
+    """Return how many rows have an entry of `tensor`, and something to point at."""
+    if tensor is None:
+        return 0, logits.new_empty(1, dtype=dtype)
+    return tensor.shape[0], tensor.contiguous()
 
 
-def forward(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    rows = given.logits.shape[0]
-    log_prob = given.logits.new_empty(rows, dtype=torch.float32)
-    results = log_prob, torch.empty_like(log_prob), log_prob.new_empty((rows, len(given.nvec), 3))
-    _launch(score.forward, rows, given, *_actions(action, given.logits), *results)
-    return results
+def forward(
+    given: Operands, action: Tensor | None, dtype: torch.dtype = torch.float32
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`dtype` is that of the log-prob and the entropy."""
+    logits, rows = given.logits, given.logits.shape[0]
+    log_prob, entropy = logits.new_empty(rows, dtype=dtype), logits.new_empty(rows, dtype=dtype)
+    stats = logits.new_empty((rows, len(given.nvec), 3), dtype=torch.float32)
+    _launch(score.forward, rows, given, *_optional(action, torch.int64, logits), log_prob, entropy, stats)
+    return log_prob, entropy, stats
 
 
 def backward(
-    given: Operands, action: Tensor | None, stats: Tensor, d_log_prob: Tensor, d_entropy: Tensor
+    given: Operands,
+    action: Tensor | None,
+    stats: Tensor,
+    d_log_prob: Tensor,
+    d_entropy: Tensor,
+    scale: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    grad = given.logits.new_empty(given.logits.shape)
-    saved = *_actions(action, given.logits), stats, d_log_prob.contiguous(), d_entropy.contiguous()
-    _launch(score.backward, len(grad), given, *saved, grad)
+    """The gradient has `dtype`, and is multiplied by float32 `scale [rows, 1]`, as in `operands.Origin`."""
+    logits = given.logits
+    grad = logits.new_empty(logits.shape, dtype=dtype)
+    saved = *_optional(action, torch.int64, logits), stats
+    upstream = d_log_prob, d_log_prob.stride(0), d_entropy, d_entropy.stride(0)
+    rest = *saved, *upstream, *_optional(scale, torch.float32, logits), grad
+    _launch(score.backward, len(grad), given, *rest, tables=[grad], is_split=True)
     return grad
 
 
-def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
+def sample(given: Operands, noise: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """`dtype` is that of the log-prob."""
     action = torch.empty_like(noise, dtype=torch.int64)
-    log_prob = noise.new_empty(noise.shape[:-1], dtype=torch.float32)
-    draws = log_prob.numel()
-    _launch(score.sample, draws, given, draws, noise, action, log_prob)
+    log_prob = noise.new_empty(noise.shape[:-1], dtype=dtype)
+    draws, heads = log_prob.numel(), tiles.plan(given.nvec)
+    fits = heads.widest <= heads.tile.cols
+    _launch(draw.sample, draws, given, draws, noise, action, log_prob, ONE_TILE=fits)
     return action, log_prob
+
+
+def prepare(
+    given: Operands, temperature: Tensor | float | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the logits, the mask and the scale of `kernels.prepare`."""
+    logits, mask = given.logits, unpack(given.mask)
+    out, out_mask = logits.new_empty(logits.shape, dtype=dtype), mask.new_empty(mask.shape, dtype=torch.uint8)
+    scale = logits.new_empty((len(out), 1), dtype=torch.float32)
+    if isinstance(temperature, Tensor):
+        heat = len(out), temperature, temperature.stride(0), 1.0
+    else:
+        heat = 0, scale, 0, 1.0 if temperature is None else temperature
+    steps = int(mask.dtype != torch.bool), int(temperature is not None)
+    rest = *steps, *heat, LARGEST_SCALE, out, out_mask, scale
+    _launch(copying.prepare, len(out), given, *rest, tables=[out, out_mask])
+    return out, out_mask.view(torch.bool), scale
 
 
 def softmax(given: Operands, floor: float | None) -> Tensor:
     out = given.logits.new_empty(given.logits.shape, dtype=torch.float32)
-    _launch(dense.softmax, len(out), given, float(floor or 0), out, IS_LOG=floor is not None)
+    _launch(dense.softmax, len(out), given, float(floor or 0), out, tables=[out], IS_LOG=floor is not None)
     return out
 
 
 def divergence(q: Operands, p: Operands, is_kl: bool) -> tuple[Tensor, Tensor]:
     result = q.logits.new_empty(q.logits.shape[0], dtype=torch.float32)
-    stats = result.new_empty((len(result), len(q.nvec), 6))
-    _launch(dense.divergence, len(result), q, *_addresses(p), result, stats, IS_KL=is_kl)
+    stats, other = result.new_empty((len(result), len(q.nvec), 6)), _addresses(p)
+    _launch(dense.divergence, len(result), q, *other, result, stats, tables=[other[0], other[2]], IS_KL=is_kl)
     return result, stats
 
 
 def divergence_backward(
     q: Operands, p: Operands, is_kl: bool, stats: Tensor, d_result: Tensor, of_p: bool
 ) -> Tensor:
-    grad = (p if of_p else q).logits.new_empty(q.logits.shape)
-    saved = *_addresses(p), stats, d_result
-    _launch(dense.divergence_backward, len(grad), q, *saved, grad, IS_KL=is_kl, OF_P=of_p)
+    grad, other = (p if of_p else q).logits.new_empty(q.logits.shape), _addresses(p)
+    rest, tables = (*other, stats, d_result, grad), [other[0], other[2], grad]
+    _launch(
+        dense.divergence_backward, len(grad), q, *rest, tables=tables, is_split=True, IS_KL=is_kl, OF_P=of_p
+    )
     return grad

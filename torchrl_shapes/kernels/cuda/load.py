@@ -1,8 +1,12 @@
 """How the Triton kernels read their operands, and the reduction that they share.
 
-A program takes `ROWS` rows through every head, `COLS` slots at a time. It sums up a head by the three
-numbers of `cpu/load.py`, but the softmax is online: one pass over the logits. `bounds` holds the offsets of
-the heads, and is not read for a single head.
+A tile is `[ROWS * HEADS, COLS]`, where `ROWS` or `HEADS` is 1. So a number for each row and one for each head
+broadcast to one for each line of the tile. A head is summed up by the three numbers of `cpu/load.py`, but the
+softmax is online: one pass over the logits. `bounds` holds the offsets of the heads, and is not read for a
+single head.
+
+No kernel gives the compiler a hint, since a false one would be a memory fault that the interpreter cannot
+show. Triton checks the addresses itself, and `aligned` makes the offsets multiples by arithmetic.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -12,18 +16,30 @@ import inspect
 import triton
 import triton.language as tl
 
-_LOWEST = tl.constexpr(-3.4028234663852886e38)
-_EXP_FLOOR = tl.constexpr(-88.0)
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+LN_2 = tl.constexpr(0.6931471805599453)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_FLOOR = tl.constexpr(-200.0)  # 2 to this power is 0 in float32
+_TABLES = ("logits", "mask", "p", "p_mask", "out", "out_mask")
 
 
-def kernel(function):
-    """A kernel with one variant for each tile size and dtype.
+class Kernel:
+    """A kernel with one variant for each tile and dtype, and a second for aligned tables.
 
     Triton would compile another for each integer that is 1 or a multiple of 16, and for each pointer that is
     aligned, as only some minibatches of one buffer are.
     """
-    parameters = inspect.signature(function).parameters.values()
-    return triton.jit(do_not_specialize=[x.name for x in parameters if not x.name.isupper()])(function)
+
+    def __init__(self, function):
+        names = [name for name in inspect.signature(function).parameters if not name.isupper()]
+        self.unaligned = triton.jit(function, do_not_specialize=names)
+        self.aligned = triton.jit(function, do_not_specialize=[x for x in names if x not in _TABLES])
+
+
+@triton.jit
+def aligned(offset, ALIGN: tl.constexpr):
+    """`offset`, which is a multiple of `ALIGN`, in a form that shows the compiler so."""
+    return offset // ALIGN * ALIGN
 
 
 @triton.jit
@@ -34,49 +50,79 @@ def block(size, ROWS: tl.constexpr):
 
 
 @triton.jit
-def row_of(row, logits, logits_stride, mask, mask_stride, masks, repeat):
-    """Point at the logits and the mask of each row."""
-    return logits + row * logits_stride, mask + row // repeat % masks * mask_stride
+def mask_row(row, rows, masks, repeat):
+    if (masks != rows) | (repeat != 1):  # dividing is slow, above all in int64
+        row = (row.to(rows.dtype) // repeat % masks).to(tl.int64)
+    return row
 
 
 @triton.jit
-def head_at(bounds, head, heads, n):
-    """Return where a head starts, and its width."""
-    start = tl.load(bounds + head, mask=heads > 1, other=0)
-    return start, tl.load(bounds + head + 1, mask=heads > 1, other=n) - start
+def row_of(row, rows, logits, logits_stride, mask, mask_stride, masks, repeat, ALIGN: tl.constexpr):
+    """Point at the logits and the mask of each row."""
+    legal = mask + mask_row(row, rows, masks, repeat) * aligned(mask_stride, ALIGN)
+    return logits + row * aligned(logits_stride, ALIGN), legal
+
+
+@triton.jit
+def heads_at(first, bounds, heads, n, HEADS: tl.constexpr, ALIGN: tl.constexpr):
+    """Return the heads `[HEADS]` from `first` on, their starts, and their widths: 0 past the end."""
+    head = first + tl.arange(0, HEADS)
+    is_listed = head < tl.where(heads > 1, heads, 0)
+    start = tl.load(bounds + head, mask=is_listed, other=0)
+    width = tl.where(head < heads, tl.load(bounds + head + 1, mask=is_listed, other=n) - start, 0)
+    return head, aligned(start, ALIGN), aligned(width, ALIGN)
+
+
+@triton.jit
+def over_heads(value, HEADS: tl.constexpr):
+    """From one number for each line of a tile to their sum for each row."""
+    if HEADS > 1:
+        value = tl.sum(value, 0, keep_dims=True)
+    return value
+
+
+@triton.jit
+def columns(first, COLS: tl.constexpr):
+    return first + tl.arange(0, COLS)[None, :]
 
 
 @triton.jit
 def load_legal(x, legal, inside):
     """Read logits as float32, with `-inf` in masked slots and outside."""
-    value = tl.load(x, mask=inside, other=0.0).to(tl.float32)
+    value = tl.load(x, mask=inside).to(tl.float32)
     return tl.where(tl.load(legal, mask=inside, other=0) != 0, value, float("-inf"))
 
 
 @triton.jit
 def load_tile(x, legal, col, width):
-    return load_legal(x[:, None] + col[None, :], legal[:, None] + col[None, :], col[None, :] < width)
+    return load_legal(x[:, None] + col, legal[:, None] + col, col < width[:, None])
+
+
+@triton.jit
+def store_tile(out, col, width, exists, value):
+    inside = exists[:, None] & (col < width[:, None])
+    tl.store(out[:, None] + col, value.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
 def floored_exp(shifted):
-    """Return `exp(shifted)`, and `shifted` with a floor so that their product is 0 in a dead slot."""
-    small = shifted < _EXP_FLOOR
-    return tl.where(small, 0.0, tl.exp(shifted)), tl.where(small, _EXP_FLOOR, shifted)
+    """Return `exp(shifted)`, and `shifted / LN_2` with a floor so that their product is 0 in a dead slot."""
+    power = tl.maximum(shifted * _LOG2_E, _FLOOR, propagate_nan=tl.PropagateNan.ALL)
+    return tl.exp2(power), power
 
 
 @triton.jit
-def normalise(x, legal, width, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """Return a head's `top`, `total` and `total * mean`, `[ROWS]` each."""
-    top = tl.full([ROWS], _LOWEST, tl.float32)  # finite, or a fully masked first tile would give inf - inf
-    total = tl.zeros([ROWS], tl.float32)
-    moment = tl.zeros([ROWS], tl.float32)
-    for first in range(0, width, COLS):
-        tile = load_tile(x, legal, first + tl.arange(0, COLS), width)
-        new_top = tl.maximum(top, tl.max(tl.where(tile == tile, tile, _LOWEST), 1))
+def normalise(x, legal, width, COLS: tl.constexpr):
+    """Return each head's `top`, `total` and `total * mean`."""
+    top = tl.full(x.shape, LOWEST, tl.float32)  # finite, or a fully masked first tile would give inf - inf
+    total = tl.zeros(x.shape, tl.float32)
+    moment = tl.zeros(x.shape, tl.float32)
+    for first in range(0, tl.max(width, 0), COLS):
+        tile = load_tile(x, legal, columns(first, COLS), width)
+        new_top = tl.maximum(top, tl.max(tile, 1))
         scale, drop = floored_exp(top - new_top)
-        weight, shifted = floored_exp(tile - new_top[:, None])
-        moment = scale * (moment + drop * total) + tl.sum(weight * shifted, 1)
+        weight, power = floored_exp(tile - new_top[:, None])
+        moment = scale * (moment + drop * total) + tl.sum(weight * power, 1)
         total = scale * total + tl.sum(weight, 1)
         top = new_top
-    return top, total, moment
+    return top, total, moment * LN_2
