@@ -62,10 +62,10 @@ def launch_all(case, dense=True):
 def test_every_variant_compiles(capability, dtype):
     """There are many, so the two architectures and three dtypes share out those of the dense kernels."""
     from benchmarks.cuda_code import compile_launches
-    from torchrl_shapes.kernels.cuda.tiles import EVERY_VARIANT
+    from torchrl_shapes.kernels.cuda.tiles import variants
 
     turn = 2 * DTYPES.index(dtype) + (capability == 90)
-    for at, nvec in enumerate(EVERY_VARIANT):
+    for at, nvec in enumerate(variants(None)):
         is_dense = at % 6 == turn
         launches = compile_launches(partial(launch_all, simple(2, nvec, dtype=dtype), is_dense), capability)
         assert len(launches) == 4 + 8 * is_dense

@@ -28,7 +28,8 @@ def variant(nvec):
 def test_the_list_of_variants_is_complete():
     widths = [*range(1, 2100), 8192, 8193, 16384, 16385, 16388, 50257, 131072]
     shapes = [nvec for n in widths for nvec in ((n,), (3, n), (4, n), (n,) * 70, (*[2] * 70, n))]
-    assert set(map(variant, shapes)) == set(map(variant, tiles.EVERY_VARIANT))
+    assert set(map(variant, shapes)) == set(map(variant, tiles.variants(None)))
+    assert all(variant(nvec) in map(variant, tiles.variants(nvec)) for nvec in shapes[::7])
 
 
 def laid_out(x, offset, padding):
@@ -60,7 +61,7 @@ def test_slices_of_a_wide_table(device, offset, padding):
     assert_matches_oracle(case._replace(mask=laid_out(case.mask, offset, padding)))
 
 
-@pytest.mark.parametrize("nvec", tiles.EVERY_VARIANT, ids=lambda nvec: f"{len(nvec)}x{max(nvec)}")
+@pytest.mark.parametrize("nvec", tiles.variants(None), ids=lambda nvec: f"{len(nvec)}x{max(nvec)}")
 def test_each_variant_equals_the_oracle(fused, nvec):
     with kernels.use_backend(fused[0]):
         case = simple(3, nvec, fused[1])

@@ -15,6 +15,7 @@ from ..bits import unpack
 from ..operands import LARGEST_SCALE, Operands
 from . import copying, dense, draw, score, tiles
 from .load import Kernel
+from .tiles import variants as variants
 
 
 @functools.cache  # never evicted: a captured CUDA graph reads it again on each replay

@@ -30,7 +30,7 @@ _ENOUGH_WARPS = 8192  # about what the largest devices hold at once
 _WIDE_LOAD = 16  # bytes
 
 # An `nvec` for each variant of the kernels: every tile, aligned or not, and in one piece or several.
-EVERY_VARIANT = (
+_EXAMPLES = (
     *((n,) for n in (7, 50, 100, 301, 304, 600, 601, 2048, 16392, 16393)),
     (3, 20),
     (3, 3501),
@@ -55,6 +55,11 @@ def plan(nvec: tuple[int, ...]) -> Heads:
     if len(nvec) >= _MANY and tile.cols == _MANY_HEADS.cols:
         tile = _MANY_HEADS
     return Heads(tile, max(nvec), gcd(*nvec))
+
+
+def variants(nvec: tuple[int, ...] | None) -> list[tuple[int, ...]]:
+    """Small `nvec` that between them reach each variant that this one can run. With None, every variant."""
+    return [example for example in _EXAMPLES if nvec is None or plan(example).tile == plan(nvec).tile]
 
 
 def alignment(heads: Heads, tables: list[Tensor]) -> int:
