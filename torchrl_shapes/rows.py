@@ -70,7 +70,7 @@ class Rows:
             heat = values.read_temperature(temperature, self.batch, self.n, validate)
         is_unread = mask.dtype in _BYTES and not values.may_check(mask, validate)
         if heat is not None or is_unread:
-            backend = kernels.preparer(logits, mask, heat)
+            backend = kernels.preparer(logits, mask, self.nvec, heat)
         is_fused = backend == "triton"  # one launch then copies the logits and the mask, and checks its bytes
         if not (is_fused and is_unread):
             mask, odd = values.read_mask(mask, "mask", validate)

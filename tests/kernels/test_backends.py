@@ -93,6 +93,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(backends, "_DEFAULTS", {"cpu": "triton"})
     monkeypatch.setattr(backends, "_faults", {})
     monkeypatch.setattr(backends, "load", lambda name: backend)
+    monkeypatch.setattr(self_check, "of_fused_steps", lambda *_: None)  # only Triton has them
     return backend
 
 

@@ -188,7 +188,7 @@ def gradient_with(function, by, change, only=None):
     return torch.autograd.grad(loss, by)[0], next(count)
 
 
-SAVING = ["ClipPPO", "listed layer", "dense layer", "probs", "cross-entropy", "KL"]
+SAVING = ["log_prob", "ClipPPO", "listed layer", "dense layer", "probs", "cross-entropy", "KL"]
 # A kernel could read what these give.
 READABLE = {"bfloat16": Tensor.bfloat16, "one row": lambda x: x[:1]}
 
@@ -204,7 +204,7 @@ def test_a_hook_that_spoils_one_saved_tensor_is_refused(name, change):
             gradient_with(function, by, (READABLE | HARMFUL)[change], only)
 
 
-@pytest.mark.parametrize("name", ["log_prob", *SAVING])
+@pytest.mark.parametrize("name", SAVING)
 def test_hooks_on_all_saved_tensors(name):
     function, by = step(name)
     with kernels.use_backend("reference" if name != "ClipPPO" else "auto"):
@@ -291,7 +291,7 @@ def test_the_results_and_gradients_of_a_layer_can_be_freed(share):
     free(logits, hidden.grad, layer.weight.grad, layer.bias.grad)
 
 
-@pytest.mark.parametrize("name", ["log_prob", *SAVING])
+@pytest.mark.parametrize("name", SAVING)
 def test_any_other_gradient_can_be_freed(name):
     function, by = step(name)
     free(*torch.autograd.grad(function(), by))
@@ -305,3 +305,9 @@ def test_the_fused_losses_and_the_scan_leave_their_inputs_resizable():
     valid, value = torch.ones(4, dtype=torch.bool), torch.randn(4, 1, requires_grad=True)
     kernels.value_loss(valid, torch.randn(4, 1), value, "l2", None, None, None, "mean")[0].backward()
     free(*batch.values(True, True), kernels.reverse_scan(*scanned, 1), *scanned, valid, value, value.grad)
+
+
+def test_packing_a_mask_leaves_it_resizable():
+    mask = torch.rand(5, 19) < 0.5
+    assert bits.unpack(bits.pack(mask.T)).equal(mask.T)
+    free(mask)

@@ -26,7 +26,7 @@ def test_the_shared_tests_pass_in_the_interpreter():
 
 @pytest.mark.slow
 def test_the_variants_and_the_temperature_pass_in_the_interpreter():
-    tests = "tests/kernels/test_variants.py", "tests/kernels/test_prepare.py"
+    tests = [f"tests/kernels/test_{name}.py" for name in ("variants", "prepare", "pointers")]
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", "triton", *tests, TRITON_INTERPRET="1")
 
 

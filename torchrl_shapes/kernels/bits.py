@@ -23,7 +23,8 @@ class Bits:
 
 
 def pack(mask: Tensor) -> Bits:
-    packed = np.packbits(mask.numpy(), bitorder="little")
+    # Not `numpy()`, which would leave the caller's storage unable to be resized.
+    packed = np.packbits(np.from_dlpack(mask).view(np.bool_), bitorder="little")
     packed.resize(len(packed) + _SPARE_BYTES, refcheck=False)
     return Bits(torch.from_numpy(packed), mask.shape)
 

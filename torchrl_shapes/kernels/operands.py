@@ -40,7 +40,7 @@ class Operands(NamedTuple):
         return self.logits, mask, [self.mask.shape[0], self.repeat, *self.nvec]
 
     def check(self, action: Tensor | None = None) -> None:
-        """The kernels follow raw pointers, so this is what keeps them inside the tensors."""
+        """For the reference, which would broadcast. The other back ends use `pointers`."""
         logits, mask, repeat, nvec = self
         (rows, n), (masks, width), device = logits.shape, mask.shape, logits.device
         is_mask = (

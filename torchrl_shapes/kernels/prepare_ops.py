@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import backends
+from . import backends, pointers
 from .operands import LARGEST_SCALE, Operands, Origin, savable, scaled
 from .score_ops import fast_apply
 
@@ -17,12 +17,14 @@ Temperature = Tensor | float
 _SMALL = 1 << 17  # logits; below this, a node of our own costs more than the pass that it saves
 
 
-def preparer(logits: Tensor, mask: Tensor, temperature: Temperature | None) -> str | None:
+def preparer(
+    logits: Tensor, mask: Tensor, nvec: tuple[int, ...], temperature: Temperature | None
+) -> str | None:
     """Name the back end for `prepare`. None if it cannot serve these, and `tempered` must."""
     heat = temperature if isinstance(temperature, Tensor) else None
     if torch.compiler.is_compiling() or not backends.is_plain(logits, mask, heat):
         return None
-    name = backends.choose(backends.state.forced, logits.device, logits.dtype, True)
+    name = backends.choose(backends.state.forced, logits.device, logits.dtype, True, nvec=nvec)
     return name if name == "triton" or logits.is_cpu else None
 
 
@@ -77,10 +79,6 @@ def _run(
     if name != "triton":
         assert temperature is not None
         return _on_host(given, temperature, name).to(dtype), None, None
-    assert isinstance(given.mask, Tensor)
-    given._replace(mask=given.mask.view(torch.bool)).check()
-    if isinstance(temperature, Tensor) and temperature.shape != (len(given.logits), 1):
-        raise ValueError(f"Expected a temperature [{len(given.logits)}, 1]. Got {list(temperature.shape)}.")
     return backends.load(name).prepare(given, temperature, dtype)
 
 
@@ -107,7 +105,6 @@ def _on_host(given: Operands, divisor: Temperature, name: str) -> Tensor:
         return out
     if name == "reference":
         return tempered(logits, given.row_masks(), nvec, divisor)
-    given.check()
     top = backends.load(name).forward(given, None)[2][..., 0]
     if len(nvec) > 1:
         top = top.repeat_interleave(torch.tensor(nvec, device="cpu"), 1)
@@ -135,7 +132,7 @@ class _Prepare(torch.autograd.Function):
         out, mask, scale = _run(given, temperature, dtype, name)
         ctx.scale = _scale(temperature) if scale is None else scale
         if ctx.needs_input_grad[1]:
-            ctx.save_for_backward(out, savable(temperature))
+            pointers.save(ctx, out, savable(temperature))
         ctx.set_materialize_grads(False)
         # In a tuple, autograd does not take them for results that have a gradient.
         return out, (mask, ctx.scale)
@@ -146,7 +143,7 @@ class _Prepare(torch.autograd.Function):
             return None, None, None
         scale, d_temperature = ctx.scale, None
         if ctx.needs_input_grad[1]:
-            out, temperature = ctx.saved_tensors
+            out, temperature = pointers.saved(ctx, "logits", "temperature")
             scale = torch.where(scale == 0, 0, _scale(temperature))  # again, for second derivatives
             moment = (grad * out.nan_to_num(0, 0, 0)).sum(1, keepdim=True, dtype=scale.dtype)
             d_temperature = torch.where(scale == 0, 0, -moment * scale)

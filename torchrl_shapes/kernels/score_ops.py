@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from .._compat import are_plain
-from . import backends, reference
+from . import backends, pointers, reference
 from .operands import Operands, Origin, savable, scaled, unflat
 
+_SAVED = "logits", "mask", "action", "statistics"
 _Options = tuple[list[int], str]  # the sizes of `Operands.flat`, and the back end
 
 
@@ -87,7 +88,7 @@ class _EagerScore(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> Any:
         given, mask, sizes, action, name, dtype, scale = rest
         log_prob, entropy, stats = backends.load(name).forward(given, action, *dtype)
-        ctx.save_for_backward(given.logits, mask, action, stats)
+        pointers.save(ctx, given.logits, mask, action, stats)
         ctx.options, ctx.passes, ctx.scale, ctx.dtype = (sizes, name), [], scale, logits.dtype
         return log_prob, entropy
 
@@ -95,8 +96,10 @@ class _EagerScore(torch.autograd.Function):
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         ctx.passes.append(None)
         if ctx.scale is None:
-            return score_gradient(ctx.saved_tensors, ctx.options, *d_results), None
-        return _gradient_of_origin(ctx.saved_tensors, ctx.options, ctx.scale, ctx.dtype, *d_results), None
+            return score_gradient(pointers.saved(ctx, *_SAVED), ctx.options, *d_results), None
+        return _gradient_of_origin(
+            pointers.saved(ctx, *_SAVED), ctx.options, ctx.scale, ctx.dtype, *d_results
+        ), None
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -136,7 +139,7 @@ def _gradient_of_origin(
     if not (is_eager and isinstance(scale, Tensor)):
         return scaled(score_gradient(saved, options, *d_results), scale)
     given = unflat(logits, mask, sizes)
-    return backends.load(name).backward(given, action, stats.contiguous(), *d_results, scale, dtype)
+    return backends.load(name).backward(given, action, stats, *d_results, scale, dtype)
 
 
 def _gradient(saved: Sequence[Tensor], options: _Options, fused: Any, *d_results: Tensor) -> Tensor:
@@ -166,8 +169,7 @@ def _backward(
     backend: str,
 ) -> Tensor:
     """The gradient `[rows, n]` of `score_op`."""
-    # A hook on saved tensors may hand them back with other strides.
-    given, stats = unflat(logits, mask, sizes), stats.contiguous()
+    given = unflat(logits, mask, sizes)
     return backends.load(backend).backward(given, action, stats, d_log_prob, d_entropy)
 
 
@@ -180,7 +182,7 @@ def sample_op(
 ) -> tuple[Tensor, Tensor]:
     """`sample` on a fused back end, from float64 uniform `noise [*shape, heads]`."""
     backends.state.last = backend
-    return backends.load(backend).sample(unflat(logits, mask, sizes), noise.contiguous())
+    return backends.load(backend).sample(unflat(logits, mask, sizes), noise)
 
 
 @score_op.register_fake
@@ -202,13 +204,15 @@ def _fake_sample(logits: Tensor, mask: Tensor, sizes: Sequence[int], noise: Tens
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     logits, mask, sizes, action, name = inputs
-    ctx.save_for_backward(logits, mask, action, output[2])
+    pointers.save(ctx, logits, mask, action, output[2])
     ctx.mark_non_differentiable(output[2])
     ctx.options = sizes, name
 
 
 def _compiled_gradient(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
-    return _gradient(ctx.saved_tensors, ctx.options, score_backward_op, *d_results[:2]), *[None] * 4
+    return _gradient(pointers.saved(ctx, *_SAVED), ctx.options, score_backward_op, *d_results[:2]), *[
+        None
+    ] * 4
 
 
 score_op.register_autograd(_compiled_gradient, setup_context=_save)

@@ -11,11 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import pointers
 from ..bits import unpack
 from ..operands import LARGEST_SCALE, Operands
+from ..pointers import FLOAT32, FLOAT64, readable
 from . import copying, dense, draw, score, tiles
 from .load import Kernel
 from .tiles import variants as variants
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @functools.cache  # never evicted: a captured CUDA graph reads it again on each replay
@@ -44,11 +48,10 @@ def _bounds(nvec: tuple[int, ...], logits: Tensor) -> Tensor:
     return _kept_bounds(nvec, device)
 
 
-def _addresses(given: Operands) -> tuple[Any, ...]:
-    """The arguments of `load.row_of`."""
-    logits, mask = given.logits, unpack(given.mask)
-    logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    mask = (mask if mask.stride(1) == 1 else mask.contiguous()).view(torch.uint8)
+def _addresses(given: Operands, like: Operands | None = None) -> tuple[Any, ...]:
+    """The arguments of `load.row_of`, checked."""
+    logits, table = pointers.operands(given, _FLOATS, (like or given).logits.device, like)
+    mask = unpack(table).view(torch.uint8)
     return logits, logits.stride(0), mask, mask.stride(0), mask.shape[0], given.repeat
 
 
@@ -74,11 +77,13 @@ def _launch(
         run(*shared, *rest, **variant, **shape, num_warps=tile.warps, enable_fp_fusion=True)
 
 
-def _optional(tensor: Tensor | None, dtype: torch.dtype, logits: Tensor) -> tuple[int, Tensor]:
-    """Return how many rows have an entry of `tensor`, and something to point at."""
+def _optional(
+    name: str, tensor: Tensor | None, dtype: torch.dtype, width: int, logits: Tensor
+) -> tuple[int, Tensor]:
+    """Return how many rows have an entry of `tensor [rows, width]`, and something to point at."""
     if tensor is None:
         return 0, logits.new_empty(1, dtype=dtype)
-    return tensor.shape[0], tensor.contiguous()
+    return logits.shape[0], readable(name, tensor, (dtype,), (logits.shape[0], width), logits.device)
 
 
 def forward(
@@ -88,7 +93,8 @@ def forward(
     logits, rows = given.logits, given.logits.shape[0]
     log_prob, entropy = logits.new_empty(rows, dtype=dtype), logits.new_empty(rows, dtype=dtype)
     stats = logits.new_empty((rows, len(given.nvec), 3), dtype=torch.float32)
-    _launch(score.forward, rows, given, *_optional(action, torch.int64, logits), log_prob, entropy, stats)
+    actions = _optional("action", action, torch.int64, len(given.nvec), logits)
+    _launch(score.forward, rows, given, *actions, log_prob, entropy, stats)
     return log_prob, entropy, stats
 
 
@@ -104,15 +110,22 @@ def backward(
     """The gradient has `dtype`, and is multiplied by float32 `scale [rows, 1]`, as in `operands.Origin`."""
     logits = given.logits
     grad = logits.new_empty(logits.shape, dtype=dtype)
-    saved = *_optional(action, torch.int64, logits), stats
+    rows, heads, device = logits.shape[0], len(given.nvec), logits.device
+    stats = readable("statistics", stats, FLOAT32, (rows, heads, 3), device)
+    d_log_prob = readable(
+        "gradient of the log-prob", d_log_prob, (torch.float32, logits.dtype), (rows,), device, 1
+    )
+    d_entropy = readable("gradient of the entropy", d_entropy, (d_log_prob.dtype,), (rows,), device, 1)
+    saved = *_optional("action", action, torch.int64, heads, logits), stats
     upstream = d_log_prob, d_log_prob.stride(0), d_entropy, d_entropy.stride(0)
-    rest = *saved, *upstream, *_optional(scale, torch.float32, logits), grad
+    rest = *saved, *upstream, *_optional("scale", scale, torch.float32, 1, logits), grad
     _launch(score.backward, len(grad), given, *rest, tables=[grad], is_split=True)
     return grad
 
 
 def sample(given: Operands, noise: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
     """`dtype` is that of the log-prob."""
+    noise = readable("noise", noise, FLOAT64, (*noise.shape[:-1], len(given.nvec)), given.logits.device)
     action = torch.empty_like(noise, dtype=torch.int64)
     log_prob = noise.new_empty(noise.shape[:-1], dtype=dtype)
     draws, heads = log_prob.numel(), tiles.plan(given.nvec)
@@ -129,12 +142,15 @@ def prepare(
     out, out_mask = logits.new_empty(logits.shape, dtype=dtype), mask.new_empty(mask.shape, dtype=torch.uint8)
     scale = logits.new_empty((len(out), 1), dtype=torch.float32)
     if isinstance(temperature, Tensor):
+        temperature = readable("temperature", temperature, FLOAT32, (len(out), 1), logits.device, 2)
         heat = len(out), temperature, temperature.stride(0), 1.0
     else:
         heat = 0, scale, 0, 1.0 if temperature is None else temperature
     steps = int(mask.dtype != torch.bool), int(temperature is not None)
     rest = *steps, *heat, LARGEST_SCALE, out, out_mask, scale
-    _launch(copying.prepare, len(out), given, *rest, tables=[out, out_mask])
+    _launch(
+        copying.prepare, len(out), given._replace(mask=mask.view(torch.bool)), *rest, tables=[out, out_mask]
+    )
     return out, out_mask.view(torch.bool), scale
 
 
@@ -146,7 +162,7 @@ def softmax(given: Operands, floor: float | None) -> Tensor:
 
 def divergence(q: Operands, p: Operands, is_kl: bool) -> tuple[Tensor, Tensor]:
     result = q.logits.new_empty(q.logits.shape[0], dtype=torch.float32)
-    stats, other = result.new_empty((len(result), len(q.nvec), 6)), _addresses(p)
+    stats, other = result.new_empty((len(result), len(q.nvec), 6)), _addresses(p, q)
     _launch(dense.divergence, len(result), q, *other, result, stats, tables=[other[0], other[2]], IS_KL=is_kl)
     return result, stats
 
@@ -154,7 +170,9 @@ def divergence(q: Operands, p: Operands, is_kl: bool) -> tuple[Tensor, Tensor]:
 def divergence_backward(
     q: Operands, p: Operands, is_kl: bool, stats: Tensor, d_result: Tensor, of_p: bool
 ) -> Tensor:
-    grad, other = (p if of_p else q).logits.new_empty(q.logits.shape), _addresses(p)
+    grad, other = (p if of_p else q).logits.new_empty(q.logits.shape), _addresses(p, q)
+    stats = readable("statistics", stats, FLOAT32, (len(grad), len(q.nvec), 6), q.logits.device)
+    d_result = readable("gradient of the result", d_result, FLOAT32, (len(grad),), q.logits.device)
     rest, tables = (*other, stats, d_result, grad), [other[0], other[2], grad]
     _launch(
         dense.divergence_backward, len(grad), q, *rest, tables=tables, is_split=True, IS_KL=is_kl, OF_P=of_p
