@@ -71,6 +71,7 @@ nav:
       - differences.md
       - Versions: versions.md
       - performance.md
+      - cuda.md
       - architecture.md
       - changelog.md
   - Notebooks:

@@ -32,6 +32,7 @@ MASK, ROWS = ("collector", "mask"), 12
 SPLITS = {
     "no padding": (6, None),
     "unequal sizes": (11, None),
+    "one has no rows": (12, None),
     "most rows in one": (6, [0, 1, 2, 3, 4, 5, 9]),
     "one has only padding": (6, [6, 7, 8, 10]),
     "one row in each": (6, [2, 7]),

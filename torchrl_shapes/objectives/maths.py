@@ -146,7 +146,7 @@ def clip_metrics(valid: Tensor | None, ratio: Ratio, low: Tensor, high: Tensor) 
         "clip_fraction": mean(valid, (log_ratio.clamp(low, high) != log_ratio).to(log_ratio.dtype)),
         "kl_approx": kl_approx(valid, ratio),
         "ESS": share.to(live.dtype),
-        "max_ratio": live.max().exp(),
+        "max_ratio": live.max().exp() if live.numel() else live.sum(),
         "mean_ratio": mean(valid, live.exp()),
     }
 
