@@ -25,6 +25,7 @@ from torchrl_shapes._compat import BCLoss, PercentileValueNorm, PopArtValueNorm,
 from .objectives.cases import LOSSES, Case
 from .objectives.test_more_losses import qmix
 from .objectives.test_own_losses import SPEC, weighted
+from .test_trainers import on_policy, trained
 
 pytestmark = pytest.mark.slow
 MASK, ROWS = ("collector", "mask"), 12
@@ -210,12 +211,34 @@ def copies_checks_and_pickles():
     loss, batch, _ = built("normalised", "no padding")
     wrap(loss, process_group=dist.group.WORLD)
     assert collectives(copy.deepcopy(loss), half(batch)) == 1
+    parallel = DistributedDataParallel(loss)
+    with pytest.raises(TypeError, match="Wrap the loss first"):
+        wrap(parallel)
     if dist.get_rank() == 0:  # a collective would now hang
-        assert check(batch, loss, on_policy=False).ok
+        assert check(batch, loss, on_policy=False).ok and check(batch, parallel, on_policy=False).ok
         with pytest.warns(ShapeWarning, match="process_group again"):
             loaded = pickle.loads(pickle.dumps(loss))
         assert collectives(loaded, batch) == 0
     assert loss.state_dict().keys() == built("normalised", "no padding")[0].state_dict().keys()
+
+
+def trainers_stay_in_step():
+    def gap(trainer):
+        weights = torch.cat([x.flatten() for x in trained(trainer)])
+        dist.broadcast(first := weights.clone(), 0)
+        dist.all_reduce(largest := (first - weights).abs().max(), dist.ReduceOp.MAX)
+        return largest
+
+    def make():
+        trainer = wrap(on_policy(), process_group=dist.group.WORLD)
+        torch.manual_seed(dist.get_rank())
+        return trainer
+
+    with pytest.warns(ShapeWarning, match="DistributedDataParallel"):
+        assert gap(make()) > 1e-4
+    trainer = make()
+    trainer.loss_module = DistributedDataParallel(trainer.loss_module)
+    assert gap(trainer) == 0
 
 
 def compiles_as_one_graph():
@@ -235,6 +258,7 @@ TRIALS |= {
         without_the_group_each_process_counts_its_own,
         estimator_and_its_gradient,
         copies_checks_and_pickles,
+        trainers_stay_in_step,
         compiles_as_one_graph,
     )
 }
@@ -247,7 +271,7 @@ def run_trials(rank, folder):
     for name, trial in TRIALS.items():
         try:
             trial()
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             errors[name] = traceback.format_exc()
     torch.save(errors, folder / f"{rank}.pt")
     dist.barrier()

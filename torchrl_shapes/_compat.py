@@ -181,6 +181,12 @@ def uncompiled(module: object) -> object:
     return getattr(module, "_orig_mod", module)
 
 
+def inner_loss(loss: object) -> Any:
+    """`loss`, without any `torch.compile` and `DistributedDataParallel` around it."""
+    loss = uncompiled(loss)
+    return uncompiled(loss.module) if isinstance(loss, torch.nn.parallel.DistributedDataParallel) else loss
+
+
 _NAME = str(torchrl.__version__ or importlib.metadata.version("torchrl"))
 # Nightly builds are numbered by date, and so count as the latest.
 VERSION = tuple(map(int, re.findall(r"\d+", _NAME)[:3]))

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 from torchrl.objectives.value import ValueEstimatorBase
 from torchrl.trainers import Trainer
 
-from ._compat import batch_hooks, uncompiled
+from ._compat import batch_hooks, inner_loss, uncompiled
 from .diagnostics import check
 from .errors import ShapeWarning
 from .objectives import ESTIMATORS, LossSpec, wrap_module
@@ -30,12 +30,16 @@ _SECOND_ACTOR = (
     "\n\nThe collector has an actor of its own, which gets the loss's weights only after the first batch. "
     "Build the actor once, and give it to both."
 )
+_NOT_AVERAGED = (
+    "The trainer's loss has a process_group, but a trainer does not average gradients, so each process may "
+    "train a model of its own. Set trainer.loss_module = DistributedDataParallel(trainer.loss_module)."
+)
 
 
 def wrap_trainer(
     trainer: Trainer, spec: LossSpec | None, turn_key: NestedKey | None, group: "ProcessGroup | None"
 ) -> None:
-    loss = wrap_module(_loss_of(trainer), spec, turn_key, group)
+    loss = wrap_module(inner_loss(trainer.loss_module), spec, turn_key, group)
     for estimator in dict.fromkeys(_estimators(trainer)):
         wrap_module(estimator, None, None, group)
         own = _trainable(estimator.value_network)
@@ -45,6 +49,8 @@ def wrap_trainer(
     if getattr(trainer, "learner_backend", "local") == "local" and "_shapes_check" not in vars(trainer):
         vars(trainer)["_shapes_check"] = first = _FirstBatchCheck(trainer)
         trainer.register_op("pre_optim_steps", first.register)
+    if group is not None and "_shapes_check" in vars(trainer):
+        vars(trainer)["_shapes_check"].has_group = True
 
 
 class _FirstBatchCheck:
@@ -52,6 +58,7 @@ class _FirstBatchCheck:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.is_registered, self.is_done = trainer, False, False
+        self.has_group = False
 
     def register(self) -> None:
         """Once training runs, so that this comes after every hook that shapes the batch."""
@@ -63,7 +70,9 @@ class _FirstBatchCheck:
         if self.is_done or batch is None:
             return batch
         self.is_done = True
-        loss, collector = _loss_of(self.trainer), self.trainer.collector
+        loss, collector = inner_loss(self.trainer.loss_module), self.trainer.collector
+        if self.has_group and not isinstance(uncompiled(self.trainer.loss_module), DistributedDataParallel):
+            warnings.warn(_NOT_AVERAGED, ShapeWarning, stacklevel=2)
         env = vars(collector).get("env")
         report = check(batch, loss, env if isinstance(env, EnvBase) else None)
         if not report.ok:
@@ -72,11 +81,6 @@ class _FirstBatchCheck:
             cause = _SECOND_ACTOR if is_apart and any(x.kind == "log-prob" for x in report.findings) else ""
             warnings.warn(f"The trainer's first batch fails {report}{cause}", ShapeWarning, stacklevel=2)
         return batch
-
-
-def _loss_of(trainer: Trainer) -> nn.Module:
-    loss = uncompiled(trainer.loss_module)
-    return uncompiled(loss.module) if isinstance(loss, DistributedDataParallel) else loss  # type: ignore[return-value]
 
 
 def _estimators(trainer: Trainer) -> Iterator[ValueEstimatorBase]:

@@ -73,7 +73,7 @@ def _cause(subject: Subject, gap: Tensor, bad: Tensor, tolerance: float) -> tupl
     return f"{cause}. Or {_REPLACED}", " ".join([fresh, *[stale] * is_masked, _AS_DRAWN])
 
 
-_REPLACED = "a later module, such as EGreedyModule, replaced the action that was drawn"
+_REPLACED = "the actions are not the policy's, as with EGreedyModule or init_random_frames"
 _AS_DRAWN = "Collect with the actor alone, which explores by sampling."
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

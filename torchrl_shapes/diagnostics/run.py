@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from .._compat import uncompiled
+from .._compat import inner_loss
 from .._tensors import dense, keep
 from ..shapes import Shape
 from ..transforms import base_env, holds_others
@@ -58,7 +58,7 @@ def check(
         raise TypeError(f"batch must be a TensorDict or a dict, but is a {type(batch).__name__}.")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a module or a function of the batch, but is a {type(loss).__name__}.")
-    loss = uncompiled(loss)
+    loss = inner_loss(loss)
     is_supported = inspection.is_supported(loss)
     with isolated(), inspection.alone(), always_checking(), torch.compiler.set_stance("force_eager"):
         table: Any = batch

@@ -18,6 +18,7 @@ from .._compat import (
     MAPPOLoss,
     drop_repeated_wrappers,
     exists,
+    inner_loss,
     require,
     require_wrappable,
 )
@@ -130,6 +131,8 @@ def _wrapped_loss(cls: type[LossModule]) -> type:
 
 
 def _unknown(module: object) -> str:
+    if inner_loss(module) is not module:
+        return "Wrap the loss first, and then give it to torch.compile or DistributedDataParallel."
     if isinstance(module, partial | type):
         return (
             f"wrap got a {'class' if isinstance(module, type) else 'functools.partial'}. Build the loss "
