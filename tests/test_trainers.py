@@ -173,9 +173,8 @@ def test_an_estimator_with_a_second_critic_is_reported():
 
 
 def test_what_cannot_be_wrapped_says_what_to_do():
-    for unbuilt in ClipPPOLoss, partial(ClipPPOLoss, entropy_coeff=0.1):
-        with pytest.raises(TypeError, match=r"Build the loss first.*wrap\(trainer\)"):
-            wrap(unbuilt)
+    with pytest.raises(TypeError, match=r"Build the loss first.*wrap\(trainer\)"):
+        wrap(partial(ClipPPOLoss, entropy_coeff=0.1))
     with pytest.raises(TypeError, match="LossSpec"):
         wrap(Trainer(**settings(nn.Linear(1, 1), networks()[0])))
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from math import log1p
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torchrl
@@ -315,12 +315,12 @@ def own_buffers(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
 def submodules(network: object) -> list[torch.nn.Module]:
     """The same as `network.modules()` in another order, and several times as fast. A function has none."""
     found = [network] if isinstance(network, torch.nn.Module) else []
-    seen = {id(network), id(None)}
+    seen = {id(module) for module in found}
     for module in found:
         for child in module._modules.values():
-            if id(child) not in seen:
+            if child is not None and id(child) not in seen:
                 seen.add(id(child))
-                found.append(cast(torch.nn.Module, child))
+                found.append(child)
     return found
 
 

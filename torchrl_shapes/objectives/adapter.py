@@ -1,6 +1,7 @@
 """Says what a loss reads from a batch, and aligns that. A `LossSpec` answers, unless a subclass does."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import fields
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
@@ -149,7 +150,8 @@ class Adapter:
 
     def inputs(self, loss: LossModule, modules: list[TensorDictModuleBase]) -> list[NestedKey]:
         """The entries that TorchRL's method and the networks may read, each without "next"."""
-        named = [*vars(loss.tensor_keys).values(), *_FLAGS, "steps_to_next_obs"]
+        named = [getattr(loss.tensor_keys, field.name) for field in fields(loss.tensor_keys)]
+        named += [*_FLAGS, "steps_to_next_obs"]
         named += [getattr(network, "in_keys", None) for network in modules]
         keys = [key for some in named if some for key in (some if isinstance(some, list) else [some])]
         return [key if isinstance(key, str) else join(key) for key in keys]

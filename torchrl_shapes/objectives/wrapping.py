@@ -133,10 +133,10 @@ def _wrapped_loss(cls: type[LossModule]) -> type:
 def _unknown(module: object) -> str:
     if inner_loss(module) is not module:
         return "Wrap the loss first, and then give it to torch.compile or DistributedDataParallel."
-    if isinstance(module, partial | type):
+    if isinstance(module, partial):
         return (
-            f"wrap got a {'class' if isinstance(module, type) else 'functools.partial'}. Build the loss "
-            "first, and wrap the result. With Hydra's _partial_, build the trainer and call wrap(trainer)."
+            "wrap got a functools.partial. Build the loss first, and wrap the result. With Hydra's "
+            "_partial_, build the trainer and call wrap(trainer)."
         )
     known = [
         ", ".join(sorted(cls.__name__ for cls in some if exists(cls)))
