@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.distributions import Normal, TanhTransform, TransformedDistribution, kl_divergence
 from torch.testing import assert_close
-from torchrl.envs import GymEnv, InitTracker, SerialEnv, StepCounter
+from torchrl.envs import ExplorationType, GymEnv, InitTracker, SerialEnv, StepCounter, set_exploration_type
 from torchrl.modules import GRUModule, ProbabilisticActor, QValueModule, set_recurrent_mode
 
 from torchrl_shapes import LossSpec, ShapeWarning, check, valid_mean, wrap
@@ -228,7 +228,7 @@ def test_a_plain_normal_keeps_its_components(event):
         distribution_class=Normal,
         return_log_prob=True,
     )
-    with torch.no_grad():
+    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
         batch = policy(TensorDict(x=torch.randn(6, 3), batch_size=[6])).select(
             "x", "action", "action_log_prob"
         )
