@@ -324,6 +324,17 @@ def submodules(network: object) -> list[torch.nn.Module]:
     return found
 
 
+_TRACES_ATTRIBUTES = torch.__version__ >= "2.13"
+
+
+def attributes(loss: torch.nn.Module) -> dict[str, object]:
+    """`vars(loss)`. An older `torch.compile` cannot list it, and gets the networks that TorchRL put there."""
+    if _TRACES_ATTRIBUTES or not is_compiling():
+        return vars(loss)
+    names = [name.removesuffix("_params") for name, _ in loss.named_children()]
+    return {name: getattr(loss, name) for name in names if hasattr(loss, name)}
+
+
 def written_forward(cls: type[LossModule]) -> Callable[..., object]:
     """The `forward` of `cls`, without the wrapper that TorchRL adds for each subclass."""
     method = cls.forward

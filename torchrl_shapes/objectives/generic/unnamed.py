@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
-from ..._compat import submodules
+from ..._compat import attributes, submodules
 from ..._tensors import label, parts
 from ...errors import ShapeError
 from ..align import AlignedBatch
@@ -42,7 +42,7 @@ def stored_inputs(loss: LossModule, batch: AlignedBatch) -> AbstractContextManag
 
 def _held(loss: LossModule) -> list[nn.Module]:
     """The modules that `loss` holds, also in closures. A copy's `vmap` runs the original's network."""
-    own = vars(loss)
+    own = attributes(loss)
     found: list[object] = [x for name, x in loss.named_children() if name not in own] + list(own.values())
     if is_compiling():  # hooks break the graph, and a proxy does without them
         return [x for x in found if isinstance(x, nn.Module) and plain(x) is x]
