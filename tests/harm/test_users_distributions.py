@@ -24,7 +24,7 @@ from ..objectives.cases import Case, assert_same, results
 from ..objectives.test_policies import collect, layer
 from ..objectives.test_unusual_networks import actor, assert_unchanged_by_wrap, normal_head
 from ..strategies import legal_rows
-from ..versions import since
+from ..versions import compiles_users_code, since
 
 MASK = ("collector", "mask")
 
@@ -309,6 +309,7 @@ def test_what_fits_in_no_way_is_named():
 
 
 @since(0, 14, why="an entropy bonus that does not branch on values")
+@compiles_users_code
 def test_a_users_distribution_compiles_as_one_graph():
     policy = actor(normal_head(2), ["loc", "scale"], Summing, validate_args=False)
     loss, batch = wrap(ppo(policy)), collect(policy, (5,))
@@ -316,6 +317,7 @@ def test_a_users_distribution_compiles_as_one_graph():
     assert_close(compiled(batch).to_dict(), loss(batch).to_dict())
 
 
+@compiles_users_code
 def test_a_trial_under_compile():
     loss, batch, expected = with_factory("passes it on to ours", (6,))
     found = torch.compile(wrap(loss), backend="eager")(batch)
@@ -323,6 +325,7 @@ def test_a_trial_under_compile():
 
 
 @pytest.mark.parametrize("name", ["passes it on to ours", "additive"])
+@compiles_users_code
 def test_a_factory_on_a_padded_batch_compiles_as_one_graph(name):
     loss, batch, _ = with_factory(name, (6,))
     batch.update({MASK: torch.arange(6) < 4, "action_mask": batch["action_mask"].reshape(6, 6)})

@@ -98,7 +98,7 @@ def _fake_linear(hidden: Tensor, weight: Tensor, *_: Any) -> Tensor:
 def _fake_linear_backward(
     hidden: Tensor, weight: Tensor, _: Any, __: Any, of_hidden: bool, of_layer: bool
 ) -> Any:
-    rows, n, width = hidden.shape[0] * of_hidden, weight.shape[0] * of_layer, weight.shape[1]
+    rows, n, width = hidden.shape[0] * int(of_hidden), weight.shape[0] * int(of_layer), weight.shape[1]
     return hidden.new_empty((rows, width)), hidden.new_empty((n, width)), hidden.new_empty(n)
 
 
