@@ -1,6 +1,6 @@
 """Reads the machine code of the CUDA kernels, with no GPU: `python -m benchmarks.cuda_code`.
 
-The figures are static counts, not speeds. docs/cuda.md says how to read them.
+The figures are static counts, not speeds. results/cuda_code.md says how to read them.
 """
 
 import re

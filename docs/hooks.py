@@ -22,6 +22,7 @@ PAGES = {
     "notebooks/README.md": "notebooks/index.md",
     "notebooks/common.py": "source/common.md",
     "benchmarks/results/cpu.md": "source/results-cpu.md",
+    "benchmarks/results/cuda_code.md": "source/results-cuda-code.md",
     "examples/hydra/masked_ppo.yaml": "source/hydra-config.md",
     "examples/hydra/train.py": "source/hydra-train.md",
     "torchrl_shapes/demo.py": "source/demo.md",

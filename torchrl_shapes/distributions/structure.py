@@ -39,7 +39,8 @@ class Structure(NamedTuple):
     def chance_of_use(self, name: NestedKey, probs: Mapping[NestedKey, Tensor]) -> Tensor | None:
         """`[*rows]`, or `[*rows, values]` for each value of the parent that it is given. None for a root.
 
-        `probs` are those of each parent: `[*rows, n]`, or `[*rows, values, n]` if it is given another.
+        `probs` are those of each parent: `[*rows, n]`, or `[*rows, values, n]` if it is given another. Each
+        ancestor is summed out as soon as no later head is given it, so a long chain needs no full table.
         """
         ancestors = self.ancestors(name)
         joint: Tensor | None = None

@@ -1,7 +1,8 @@
 """The ops that read or write a whole row: `softmax`, `cross_entropy` and `kl_divergence`.
 
 The last two are one kernel, `divergence`: the sum over slots of `weight * (own - log q)`. For cross-entropy
-the weights are given and `own` is 0. For KL they are `p` and `log p`.
+the weights are given and `own` is 0. For KL they are `p` and `log p`. They are not composed from a
+log-sum-exp, since with large logits that would lose most of their digits.
 """
 
 from collections.abc import Sequence

@@ -2,6 +2,9 @@
 
 We cannot know which shapes such code expects, so it gets its inputs as they were stored. Only if they do
 not fit the batch like that does it get them aligned. What comes out is always aligned.
+
+They fit if there is one log-prob for each row. The trial has batch sizes that occur nowhere else, so that no
+wrong broadcast can fit by chance, and it stops before an outer product is computed. Its result is kept.
 """
 
 from collections.abc import Callable, Mapping, Sequence
