@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, VTrace
 
-from torchrl_shapes._compat import MultiAgentGAE
+from torchrl_shapes._compat import VERSION, MultiAgentGAE
 
 from .setups import MASK
 
@@ -35,10 +35,10 @@ def _row_values(setup, row, stops, terminated):
     return sequence[places], sequence[places + 1]
 
 
-def _standardize(x, valid, setup, floor):
+def _standardize(x, valid, setup, floor, correction=1):
     real = x[valid]
     dims = 0 if setup.estimator is MultiAgentGAE else None
-    return (x - real.mean(dims)) / real.std(dims).nan_to_num().clamp_min(floor)
+    return (x - real.mean(dims)) / real.std(dims, correction=correction).nan_to_num().clamp_min(floor)
 
 
 @torch.no_grad()
@@ -74,6 +74,8 @@ def by_hand(setup, rows):
             target[r, t] = value[t] + gap
             advantage[r, t] = rho[t] * (reward[r, t] + gamma * later - value[t]) if cls is VTrace else gap
     if options.get("average_gae") or options.get("average_adv"):
-        advantage = _standardize(advantage, valid, setup, 1e-4)
+        # Either deviation is right, so it must be the one that this TorchRL takes.
+        is_population = issubclass(cls, GAE) and options["shifted"] and VERSION[:2] in ((0, 13), (0, 14))
+        advantage = _standardize(advantage, valid, setup, 1e-4, correction=0 if is_population else 1)
         advantage[~valid] = 0
     return TensorDict(advantage=advantage, value_target=target, batch_size=rows.shape).float()
