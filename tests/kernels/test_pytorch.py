@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from torchrl_shapes import kernels
-from torchrl_shapes.kernels import dense_ops, score_ops
+from torchrl_shapes.kernels import dense_ops, reference, score_ops
 
 from . import flat
 from .cases import assert_matches_oracle, expected, simple
@@ -205,7 +205,9 @@ def test_default_dtype_and_device_are_not_used(case):
         with torch.device("meta"):
             action, drawn = flat.sample(case.logits, case.mask, 1, case.nvec, 1)
             log_prob, _ = flat.score(*case._replace(action=action[0]))
+            given = kernels.Operands(case.logits, case.mask, 1, case.nvec)
+            divergence = reference.divergence(given, given, is_kl=True)  # the self-check's oracle
     finally:
         torch.set_default_dtype(torch.float32)
     wanted = expected(case._replace(action=action[0]), case.logits)[0].to(case.logits)
-    assert_close((drawn[0], log_prob), (wanted, wanted))
+    assert_close((drawn[0], log_prob, divergence), (wanted, wanted, torch.zeros_like(wanted)))

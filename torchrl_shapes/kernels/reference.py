@@ -123,7 +123,7 @@ def _divergence_heads(q: Operands, p: Operands, is_kl: bool) -> list[tuple[Tenso
 def divergence(q: Operands, p: Operands, is_kl: bool) -> Tensor:
     """See `kernels.cross_entropy` and `kernels.kl_divergence`."""
     terms = [
-        result + torch.where(((weight != 0) & ~live).any(-1), inf, 0)
+        torch.where(((weight != 0) & ~live).any(-1), result + inf, result)
         for _, live, weight, _, result in _divergence_heads(q, p, is_kl)
     ]
     return torch.stack(terms).sum(0)
