@@ -133,7 +133,7 @@ def masked_cross_entropy(
 
 def promoted(rows: Rows, result: Tensor, other: torch.dtype) -> Tensor:
     """`rows.cast`, for a result that also comes from a tensor of dtype `other`."""
-    own = rows.source.dtype
+    own = rows.dtype
     if other == own or not other.is_floating_point or other.itemsize < own.itemsize:
         return rows.cast(result)
     return result.to(torch.promote_types(own, other))

@@ -47,6 +47,8 @@ class Rows:
 
     # What `source` was prepared from, with its version. A later write to it would change its graph.
     _origin: tuple[kernels.Origin, int] | None = None
+    # The dtype of the given logits, where `source` is wider.
+    narrow: torch.dtype | None = None
 
     def __init__(
         self,
@@ -67,7 +69,7 @@ class Rows:
         self.validate = validate
         heat = odd = backend = None
         if type(temperature) is not float or temperature != 1:
-            heat = values.read_temperature(temperature, self.batch, self.n, validate)
+            heat = values.read_temperature(temperature, self.batch, logits, validate)
         is_unread = mask.dtype in _BYTES and not values.may_check(mask, validate)
         if heat is not None or is_unread:
             backend = kernels.preparer(logits, mask, self.nvec, heat)
@@ -84,18 +86,26 @@ class Rows:
         self.warned = False
         if self.plan.repaired:
             self.warn(f"mask {list(mask.shape)}", f"logits {list(logits.shape)}")
-        if backend is not None and (is_fused or heat is not None):
+        if is_fused or heat is not None:
             self._prepare(heat, backend)
-        elif heat is not None:
-            self._replace_logits(self.cast(kernels.tempered(self.logits, self.mask, self.nvec, heat)))
 
-    def _prepare(self, heat: float | Tensor | None, backend: str) -> None:
+    def _prepare(self, heat: float | Tensor | None, backend: str | None) -> None:
         dtype = self.source.dtype
-        if heat is not None and self.source.dtype.itemsize < 4 and _is_autocast(self.source):
-            dtype = torch.float32
-        if isinstance(heat, Tensor) and heat.shape != (prod(self.batch), 1):
-            heat = heat.expand(*self.batch, 1).reshape(-1, 1)
-        logits, mask, origin = kernels.prepare(self.operands(), heat, dtype, backend)
+        if heat is not None and dtype.itemsize < 4:
+            if _is_autocast(self.source):
+                dtype = torch.float32
+            elif kernels.is_learned(heat):
+                self.narrow, dtype = dtype, torch.float32
+        if backend is None:
+            assert heat is not None
+            logits = kernels.tempered(self.logits, self.mask, self.nvec, heat).to(dtype)
+            mask = origin = None
+        else:
+            if isinstance(heat, Tensor) and heat.shape != (prod(self.batch), 1):
+                heat = heat.expand(*self.batch, 1).reshape(-1, 1)
+            logits, mask, origin = kernels.prepare(self.operands(), heat, dtype, backend)
+        if self.narrow:  # the values must be those of collection, where the temperature had no gradient
+            logits = _rounded(logits, self.narrow)
         self._replace_logits(logits if len(self.batch) == 1 else logits.reshape(*self.batch, self.n))
         self._origin = origin and (origin, version(origin.logits))
         if mask is not None:
@@ -176,9 +186,14 @@ class Rows:
         parts = zip(self.logits.split(self.nvec, -1), self.mask.split(self.nvec, -1), strict=True)
         return [reference.log_softmax(logits, mask) for logits, mask in parts]
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the results, outside autocast."""
+        return self.narrow or self.source.dtype
+
     def cast(self, result: Tensor) -> Tensor:
         """Give a result the dtype that `log_softmax` would: the logits', or float32 under autocast."""
-        dtype = self.source.dtype
+        dtype = self.dtype
         return result if result.dtype == dtype or _is_autocast(result) else result.to(dtype)
 
     def _is_cast(self) -> bool:
@@ -258,6 +273,12 @@ class Rows:
 def _is_autocast(tensor: Tensor) -> bool:
     kind = tensor.device.type
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
+def _rounded(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of `logits.to(dtype)`, but neither they nor their gradient take that dtype."""
+    exact = logits.detach()
+    return logits + torch.where(exact.isfinite(), exact.to(dtype) - exact, 0)
 
 
 def _snapshot(logits: Tensor) -> Tensor:

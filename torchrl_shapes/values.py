@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from numbers import Real
 
 import torch
@@ -112,15 +113,16 @@ def read_mask(mask: Tensor, name: str = "mask", asked: bool | None = None) -> tu
     return legal, None
 
 
-def read_temperature(temperature: object, batch: Shape, n: int, asked: bool | None) -> Tensor | float:
-    """Return a number, or a tensor `[..., 1]` that broadcasts over logits `[*batch, n]`."""
+def read_temperature(temperature: object, batch: Shape, logits: Tensor, asked: bool | None) -> Tensor | float:
+    """Return a number, or a tensor `[..., 1]` that broadcasts over `logits` as `[*batch, n]`."""
     if not isinstance(temperature, Tensor):
         if not isinstance(temperature, Real) or not float(temperature) >= 0:
             raise _negative(temperature)
-        return float(temperature)
+        largest = torch.finfo(torch.promote_types(logits.dtype, torch.float32)).max
+        return inf if float(temperature) > largest else float(temperature)  # as the division would round it
     if may_check(temperature, asked) and not (temperature >= 0).all():
         raise _negative(temperature[~(temperature >= 0)][0].item())
-    return temperature.reshape(*_temperature_view(tuple(temperature.shape), batch, n), 1)
+    return temperature.reshape(*_temperature_view(tuple(temperature.shape), batch, logits.shape[-1]), 1)
 
 
 def _negative(found: object) -> ShapeError:

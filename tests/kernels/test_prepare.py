@@ -108,6 +108,75 @@ def test_the_limits_and_a_bad_logit(device, size, nvec):
     assert not grad[[0, 1, 4]].any() and grad[2].isfinite().all()
 
 
+def _require(dtype):
+    if dtype == torch.float16 and backends.state.forced == "numba":
+        pytest.skip("Numba takes no float16")
+
+
+def _slope(logits, heat, weight):
+    """The gradient of a weighted entropy by the temperature, and what float64 gives."""
+    ours, exact = (torch.tensor(heat, device=logits.device, requires_grad=True) for _ in range(2))
+    dist = MaskedCategorical(logits, mask=torch.ones_like(logits, dtype=torch.bool), temperature=ours)
+    (weight * dist.entropy().float()).sum().backward()
+    (weight * torch.distributions.Categorical(logits=logits.double() / exact).entropy()).sum().backward()
+    return ours.grad, exact.grad
+
+
+def test_the_gradient_of_a_temperature_does_not_underflow_in_float16(device, size):
+    _require(torch.float16)
+    logits = torch.randn(4, 362, generator=torch.Generator().manual_seed(0)).to(device, torch.float16)
+    assert_close(*_slope(logits, 0.5, 2**-19), rtol=5e-3, atol=0)  # as in the mean of a large batch
+
+
+def test_the_gradient_of_a_temperature_does_not_overflow_under_a_loss_scale(device, size):
+    _require(torch.float16)
+    logits = torch.tensor([0, -8], dtype=torch.float16, device=device)
+    heat = torch.tensor(1 / 16, device=device, requires_grad=True)
+    dist = MaskedCategorical(logits, mask=logits.isfinite(), temperature=heat)
+    (1024 * dist.log_prob(torch.tensor(1, device=device)).float()).backward()
+    assert heat.grad == 1024 * 8 * 16**2
+
+
+def test_a_learned_temperature_has_its_gradient_beside_an_offset(device, size):
+    logits = 100 + torch.randn(8, 50, generator=torch.Generator().manual_seed(0)).to(device) / 100
+    assert_close(*_slope(logits, 0.01, 1), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_learning_a_temperature_changes_no_value(device, size, dtype, is_sparse):
+    """Or PPO's first ratio would not be 1, since collection needs no gradient."""
+    _require(dtype)
+    logits, mask, action, _, _ = simple(6, (40,), device)
+    logits, heat = logits.to(dtype), torch.rand(6, device=device) + 0.2
+    logits[0, action[0, 0] - 1] = torch.finfo(dtype).min
+    every = torch.arange(40, device=device).expand(6, 40)
+    legal = {"indices": every.masked_fill(~mask, -1), "padding_value": -1} if is_sparse else {"mask": mask}
+    other, results = MaskedCategorical(logits, mask=mask), []
+    for temperature in heat, heat.clone().requires_grad_():
+        dist = MaskedCategorical(logits, **legal, temperature=temperature, neg_inf=-1e39)
+        divergences = [torch.distributions.kl_divergence(*pair) for pair in ((dist, other), (other, dist))]
+        results.append([dist.log_prob(action[:, 0]), dist.entropy(), dist.probs, dist.logits, *divergences])
+    assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_learned_temperature_may_be_offloaded_before_backward(device, size):
+    logits, mask, action, _, _ = simple(3, (5,), device)
+    grads = []
+    for frees in False, True:
+        heat = torch.full((3, 1), 0.5, device=device, requires_grad=True)
+        log_prob = MaskedCategorical(logits, mask=mask, temperature=heat).log_prob(action[:, 0])
+        if frees:
+            heat.untyped_storage().resize_(0)
+        grads += torch.autograd.grad(log_prob.sum(), heat)
+    assert_close(*grads)
+
+
+def test_a_temperature_beyond_float32_is_infinite(device, size):
+    logits, mask = torch.tensor([0, 1, -inf], device=device), torch.ones(3, dtype=torch.bool, device=device)
+    assert MaskedCategorical(logits, mask=mask, temperature=1e39).probs.tolist() == [0.5, 0.5, 0]
+
+
 def test_a_later_write_to_the_inputs_changes_nothing(device, size):
     leaf, mask, action, _, _ = simple(3, (5,), device)
     grads = []

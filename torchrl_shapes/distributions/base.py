@@ -134,7 +134,7 @@ class MaskedDistribution(Distribution):
             )
         if self.neg_inf == -inf:
             return log_prob
-        return torch.where(log_prob == -inf, self._floor(log_prob), log_prob)
+        return torch.where(log_prob == -inf, self._floor(log_prob.dtype), log_prob)
 
     def entropy(self) -> Tensor:
         """`[*batch]`. Free after `log_prob`, whose pass computes it too."""
@@ -154,13 +154,13 @@ class MaskedDistribution(Distribution):
     def deterministic_sample(self) -> Tensor:
         return self.mode
 
-    def _floor(self, like: Tensor) -> float:
-        return -inf if self.neg_inf == -inf else max(self.neg_inf, torch.finfo(like.dtype).min)
+    def _floor(self, dtype: torch.dtype) -> float:
+        return -inf if self.neg_inf == -inf else max(self.neg_inf, torch.finfo(dtype).min)
 
     @property
     def logits(self) -> Tensor:
         """Normalised log-probs `[*batch, n]`, with `neg_inf` in masked slots."""
-        return self._rows.softmax(self._floor(self._rows.source))
+        return self._rows.softmax(self._floor(self._rows.dtype))
 
     @property
     def probs(self) -> Tensor:

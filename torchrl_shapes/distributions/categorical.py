@@ -138,7 +138,9 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
             (*rows.batch, self.num_samples + 1),
         )
         logits = rows.logits.new_zeros(shape).scatter(-1, slots, rows.logits)
-        return Rows(logits[..., :-1], rows.mask.new_zeros(shape).scatter(-1, slots, rows.mask)[..., :-1])
+        dense = Rows(logits[..., :-1], rows.mask.new_zeros(shape).scatter(-1, slots, rows.mask)[..., :-1])
+        dense.narrow = rows.narrow
+        return dense
 
 
 def _one_of(**given: Tensor | None) -> Tensor:

@@ -40,7 +40,7 @@ def _kl(p: MaskedDistribution | Categorical, q: MaskedDistribution | Categorical
         )
     plan = pair((*left.batch, left.n), (*right.batch, right.n), "p", "q", True)
     sides = _over(left, plan.logits, plan.batch), _over(right, plan.mask, plan.batch)
-    return promoted(left, kernels.kl_divergence(*sides).reshape(plan.batch), right.source.dtype)
+    return promoted(left, kernels.kl_divergence(*sides).reshape(plan.batch), right.dtype)
 
 
 def _over(rows: Rows, view: Shape, batch: Shape) -> kernels.Operands:

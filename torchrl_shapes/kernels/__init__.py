@@ -6,7 +6,7 @@ from .dense_ops import cross_entropy, kl_divergence, softmax
 from .linear_ops import linear
 from .loss_ops import clipped_objective, value_loss
 from .operands import Operands, Origin
-from .prepare_ops import prepare, preparer, tempered
+from .prepare_ops import is_learned, prepare, preparer, tempered
 from .scan import reverse_scan
 from .score_ops import backward_passes, sample, score, score_samples
 
@@ -16,6 +16,7 @@ __all__ = [
     "backward_passes",
     "clipped_objective",
     "cross_entropy",
+    "is_learned",
     "kl_divergence",
     "last_backend",
     "linear",

@@ -17,6 +17,11 @@ Temperature = Tensor | float
 _SMALL = 1 << 17  # logits; below this, a node of our own costs more than the pass that it saves
 
 
+def is_learned(temperature: Temperature | None) -> bool:
+    """Whether it gets a gradient. That is a sum which cancels, so it needs shifted logits, in float32."""
+    return isinstance(temperature, Tensor) and temperature.requires_grad
+
+
 def preparer(
     logits: Tensor, mask: Tensor, nvec: tuple[int, ...], temperature: Temperature | None
 ) -> str | None:
@@ -37,18 +42,17 @@ def prepare(
     in the same launch. There the given mask may hold bytes, and there need be no temperature. A row whose
     mask has other bytes than 0 and 1 becomes NaN, with no empty head and no gradient.
     """
-    logits, is_learned = given.logits, False
+    logits, learns = given.logits, is_learned(temperature)
     if isinstance(temperature, Tensor):
         wide = torch.float64 if dtype == torch.float64 else torch.float32
         if temperature.dtype != wide or temperature.device != logits.device:
             temperature = temperature.to(logits.device, wide)
-        is_learned = temperature.requires_grad
     if name != "triton" and logits.numel() < _SMALL and (out := _divided(logits, temperature)) is not None:
         return out, None, None
-    if not (torch.is_grad_enabled() and (logits.requires_grad or is_learned)):
+    if not (torch.is_grad_enabled() and (logits.requires_grad or learns)):
         return *_run(given, temperature, dtype, name)[:2], None
     out, (mask, scale) = _apply(logits, temperature, (given, dtype, name))
-    return out, mask, None if is_learned else Origin(logits, scale)
+    return out, mask, None if learns else Origin(logits, scale)
 
 
 def tempered(logits: Tensor, mask: Tensor, nvec: tuple[int, ...], temperature: Temperature) -> Tensor:
@@ -84,7 +88,7 @@ def _run(
 
 def _divided(logits: Tensor, divisor: Any) -> Tensor | None:
     """Plain division on the CPU, or None if it could lose digits, or it or its gradient could overflow."""
-    if logits.dtype.itemsize < 4 or not logits.numel():
+    if logits.dtype.itemsize < 4 or not logits.numel() or is_learned(divisor):
         return None
     seen = logits.detach()
     if isinstance(divisor, Tensor):
@@ -144,7 +148,8 @@ class _Prepare(torch.autograd.Function):
         scale, d_temperature = ctx.scale, None
         if ctx.needs_input_grad[1]:
             out, temperature = pointers.saved(ctx, "logits", "temperature")
-            scale = torch.where(scale == 0, 0, _scale(temperature))  # again, for second derivatives
+            if torch.is_grad_enabled():  # again, for second derivatives
+                scale = torch.where(scale == 0, 0, _scale(temperature))
             moment = (grad * out.nan_to_num(0, 0, 0)).sum(1, keepdim=True, dtype=scale.dtype)
             d_temperature = torch.where(scale == 0, 0, -moment * scale)
         return scaled(grad, scale) if ctx.needs_input_grad[0] else None, d_temperature, None
