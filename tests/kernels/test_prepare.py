@@ -147,6 +147,8 @@ def test_a_learned_temperature_has_its_gradient_beside_an_offset(device, size):
 def test_learning_a_temperature_changes_no_value(device, size, dtype, is_sparse):
     """Or PPO's first ratio would not be 1, since collection needs no gradient."""
     _require(dtype)
+    if (backends.state.forced, device, dtype) == ("triton", "cpu", torch.bfloat16):
+        pytest.skip("Triton's interpreter truncates to bfloat16, where compiled code rounds")
     logits, mask, action, _, _ = simple(6, (40,), device)
     logits, heat = logits.to(dtype), torch.rand(6, device=device) + 0.2
     logits[0, action[0, 0] - 1] = torch.finfo(dtype).min
