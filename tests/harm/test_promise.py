@@ -215,6 +215,12 @@ def test_set_ups_that_are_easy_to_misread(seed):
     assert not outcome.fails, outcome
 
 
+def test_two_step_slices_that_each_dropped_a_flag():
+    """One was drawn twice, so the observations are not unique."""
+    outcome = judge(draw(9500055))
+    assert outcome[:2] == (True, RIGHT), outcome
+
+
 def time_major(seed, transforms, source, edits):
     """Steps on a frozen lake, with no next observations and a critic that mixes along time."""
     options = {"gamma": 1.0, "shifted": True, "lmbda": 0.8, "vectorized": True}

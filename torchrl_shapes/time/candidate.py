@@ -55,7 +55,7 @@ class Candidate:
             proven |= matches  # it cannot be chance, as it can among few states
         elif only_id.any():
             # Dropped flags explain ids that change at every step, or in rows that were not flattened.
-            proven |= only_id & (_beside(only_id) | (count_continues & has_rows))
+            proven |= only_id & (_beside(only_id, self.open | ~neighbours) | (count_continues & has_rows))
 
         self.broken = neighbours & (by_bookkeeping | differs) & ~proven
         self.linked = neighbours & (same_id | count_continues | matches) & ~self.broken
@@ -280,7 +280,8 @@ class Candidate:
         return None
 
 
-def _beside(pairs: Array) -> Array:
-    """Whether the pair before or after each pair is True."""
-    padded = np.pad(pairs, 1)
-    return padded[:-2] | padded[2:]
+def _beside(pairs: Array, among: Array) -> Array:
+    """Whether the pair before or after each pair is True, passing over those that are not `among`."""
+    padded, found = np.pad(pairs[among], 1), np.zeros_like(pairs)
+    found[among] = padded[:-2] | padded[2:]
+    return found
