@@ -62,9 +62,17 @@ def names_time(setup, rows):
     return "time" in rows.names and setup.layout in ("rows", "time-major")
 
 
-def has_consecutive_steps(rows):
+def consecutive_steps(rows):
+    """Bool `[rows, steps - 1]`: the following step continues this one."""
     valid = rows.get(MASK, torch.ones(rows.shape, dtype=torch.bool))
-    return bool((valid[:, 1:] & ~rows["next", "done"][:, :-1, 0]).any())
+    return valid[:, 1:] & ~rows["next", "done"][:, :-1, 0]
+
+
+def observations_lead_on(setup, rows):
+    """Whether any next observation is still the following step's. An edit may hit the only such pair."""
+    now, after = rows[setup.observation], rows["next"][setup.observation]
+    is_same = (after[:, :-1] == now[:, 1:]).unsqueeze(-1).flatten(2).all(-1)
+    return bool((is_same & consecutive_steps(rows)).any())
 
 
 def edited_observation(setup, rows, ours):
@@ -106,7 +114,7 @@ def hidden_order(setup, rows, ours):
     """The batch is rearranged, and has neither ids nor observations that could show how."""
     has_observations = "compact_obs" not in setup.collector and "noise" not in setup.edits
     are_unique = setup.kind not in ("serial, few states", "turns") and not setup.skips
-    shows_order = has_observations and are_unique and has_consecutive_steps(rows)
+    shows_order = has_observations and are_unique and observations_lead_on(setup, rows)
     is_named = names_time(setup, rows) and setup.layout == "time-major"
     return setup.layout != "rows" and not (is_named or has_lasting_ids(setup) or shows_order)
 
@@ -114,7 +122,7 @@ def hidden_order(setup, rows, ours):
 def hidden_axis(setup, rows, ours):
     """No step continues another, so only a name could show the axis along which the critic mixes."""
     is_unnamed = setup.layout == "time-major" and not names_time(setup, rows)
-    return is_unnamed and "mixing" in setup.critic and not has_consecutive_steps(rows)
+    return is_unnamed and "mixing" in setup.critic and not consecutive_steps(rows).any()
 
 
 # Where plain TorchRL is right, and we warn and are wrong, or refuse. We may never be silently wrong there.
@@ -242,6 +250,16 @@ def test_only_a_name_shows_the_axis_if_no_step_continues_another():
         "hidden axis",
     )
     assert judge(time_major(7001007, ["count"], "collector", [])).ours == RIGHT
+
+
+@since(0, 14, why="older versions draw other set-ups")
+@pytest.mark.parametrize("seed", [9504107, 9601646])
+def test_an_edit_of_the_only_link_hides_the_order(seed):
+    """One environment, time-major and unnamed. Once edited, it is what several give in one step."""
+    assert judge(draw(seed))[:3] == (False, SILENT, "hidden order")
+    intact = draw(seed)
+    intact.edits.remove("one observation")
+    assert judge(intact).ours == RIGHT
 
 
 def test_a_warning_excuses_no_harm_outside_the_limits(monkeypatch):
