@@ -19,7 +19,7 @@ from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDic
 from torchrl.envs import ExplorationType, SerialEnv
 from torchrl.modules import EGreedyModule, QValueActor, set_recurrent_mode
 from torchrl.objectives import ClipPPOLoss
-from torchrl.objectives.value import GAE
+from torchrl.objectives.value import GAE, VTrace
 from torchrl.trainers import Trainer, algorithms
 from torchrl.trainers.algorithms import PPOTrainer
 
@@ -102,6 +102,19 @@ def test_an_estimator_is_found_where_users_put_it(place):
         trainer.register_op("batch_process", gae if place == "a hook" else set_recurrent_mode(True)(gae))
     trained(wrap(trainer))
     assert type(gae) is not GAE
+
+
+def test_a_turn_key_reaches_v_trace():
+    actor, critic = networks()
+    estimators = [
+        VTrace(gamma=0.9, actor_network=actor, value_network=critic),
+        GAE(gamma=0.9, lmbda=0.9, value_network=critic),
+    ]
+    trainer = Trainer(**settings(ClipPPOLoss(actor, critic), actor))
+    for estimator in estimators:
+        trainer.register_op("batch_process", estimator)
+    wrap(trainer, turn_key="on_turn")
+    assert ["on_turn" in estimator.in_keys for estimator in estimators] == [True, False]
 
 
 def test_dqn():

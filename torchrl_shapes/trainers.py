@@ -10,7 +10,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrl.envs import EnvBase
-from torchrl.objectives.value import ValueEstimatorBase
+from torchrl.objectives.value import ValueEstimatorBase, VTrace
 from torchrl.trainers import Trainer
 
 from ._compat import batch_hooks, inner_loss, uncompiled
@@ -41,7 +41,7 @@ def wrap_trainer(
 ) -> None:
     loss = wrap_module(inner_loss(trainer.loss_module), spec, turn_key, group)
     for estimator in dict.fromkeys(_estimators(trainer)):
-        wrap_module(estimator, None, None, group)
+        wrap_module(estimator, None, turn_key if isinstance(estimator, VTrace) else None, group)
         own = _trainable(estimator.value_network)
         if own and own.isdisjoint(_trained(trainer, loss)):
             warnings.warn(_SECOND_CRITIC.format(type(estimator).__name__), ShapeWarning, stacklevel=3)

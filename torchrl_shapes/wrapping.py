@@ -25,8 +25,9 @@ def wrap(
         module: one of TorchRL's losses or value estimators, or any module that takes a TensorDict. For one
             of TorchRL's trainers, its loss and estimator are wrapped, and `check` runs on its first batch.
         spec: describes a loss of your own. For a subclass of a supported loss, it adds to what is known.
-        turn_key: for PPO, A2C and REINFORCE in a turn-based game, the entry that is True where a player
-            decides. Other rows train only the critic. A plain name is also looked for beside the action.
+        turn_key: for PPO, A2C, REINFORCE and V-trace in a turn-based game, the entry that is True where a
+            player decides. Other rows train only the critic, and have an importance weight of 1. A plain
+            name is also looked for beside the action.
         process_group: under `DistributedDataParallel`, its processes. Counts of rows and normalisation then
             cover them all, so the gradient is that of one process on the whole batch.
 

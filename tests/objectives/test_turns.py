@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torchrl.collectors import Collector
 from torchrl.envs import GymEnv, OpenSpielEnv, PettingZooWrapper, SerialEnv, check_env_specs
 from torchrl.modules import ProbabilisticActor
-from torchrl.objectives.value import GAE
+from torchrl.objectives.value import GAE, VTrace
 
 import torchrl_shapes
 from torchrl_shapes import MaskedCategorical, MaskedLinear, ReadActionMask, ShapeError, check, wrap
@@ -25,6 +25,7 @@ from torchrl_shapes._compat import VERSION
 from ..strategies import seeds
 from ..versions import since
 from .cases import LOSSES, POLICY_LOSSES, Case
+from .test_estimators import LAYOUTS
 from .test_layouts import spoil
 
 MASK = ("collector", "mask")
@@ -123,6 +124,58 @@ def test_a_wrong_turn_key():
         wrap(players.loss(), turn_key="player")(players.batch.set("player", torch.arange(4) % 2))
     with pytest.raises(TypeError, match="Give them to the loss"):
         wrap(GAE(gamma=1, lmbda=1, value_network=None), turn_key="turn")
+
+
+def game_in_turns(nested):
+    """A batch whose waiting players hold nonsense, and the same with a ratio of 1 for them."""
+    case = Case("A2C", (3, 7), (2,), nested=nested)
+    loss, turn = case.loss(), torch.rand(3, 7, 2) < 0.5
+    action, log_prob = case.key("action"), case.key("action_log_prob")
+    batch = case.batch.exclude(case.key("advantage"), case.key("value_target"))
+    batch.update(
+        {case.key("on_turn"): turn, ("collector", "traj_ids"): torch.arange(3)[:, None].expand(3, 7)}
+    )
+    seen = torch.randn(3, 8, 2, 3)
+    batch[case.key("observation")], batch["next"][case.key("observation")] = seen[:, :-1], seen[:, 1:]
+    for flag in "done", "terminated":
+        batch["next"][case.key(flag)] = torch.zeros(3, 7, 2, 1, dtype=torch.bool)
+    on_policy, spoiled = batch.clone(), batch.clone()
+    with torch.no_grad():
+        own = loss.actor_network.get_dist(batch.copy()).log_prob(batch[action])
+    on_policy[log_prob] = torch.where(turn, batch[log_prob], own)
+    spoiled[action][~turn], spoiled[log_prob][~turn] = -1, nan
+    return case, spoiled, on_policy
+
+
+def v_trace_of(case):
+    loss = case.loss()
+    estimator = VTrace(gamma=0.9, actor_network=loss.actor_network, value_network=loss.critic_network)
+    names = {name: name for name in ("advantage", "value_target", "reward", "done", "terminated")}
+    names |= {"value": "state_value", "sample_log_prob": "action_log_prob"}
+    estimator.set_keys(**{name: case.key(key) for name, key in names.items()})
+    return estimator
+
+
+@since(0, 14, why="V-trace")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("nested", [False, True])
+def test_v_trace_gives_a_waiting_player_a_weight_of_one(nested, layout):
+    case, spoiled, on_policy = game_in_turns(nested)
+    estimator, arrange = wrap(v_trace_of(case), turn_key="on_turn"), LAYOUTS[layout]
+    expected = arrange(wrap(v_trace_of(case))(on_policy))
+    assert case.key("on_turn") in estimator.in_keys
+    for each in estimator, pickle.loads(pickle.dumps(estimator)):
+        found = each(arrange(spoiled.clone()))
+        for name in "advantage", "value_target":
+            assert_close(found[case.key(name)], expected[case.key(name)])
+
+
+@since(0, 14, why="V-trace")
+def test_the_v_trace_of_a_loss_gets_its_turn_key():
+    case, spoiled, on_policy = game_in_turns(nested=True)
+    loss = wrap(case.loss(), turn_key="on_turn")
+    loss.make_value_estimator(torchrl.objectives.ValueEstimators.VTrace, gamma=0.9)
+    assert_close(terms(loss, spoiled), terms(loss, wrap(v_trace_of(case))(on_policy)))
 
 
 def test_a_temperature_from_the_batch():

@@ -23,13 +23,13 @@ from .._compat import (
     refuse_unknown_arguments,
     written_forward,
 )
-from .._tensors import join, keep, parts
+from .._tensors import keep
 from ..rows import quietly
 from . import advantages, failures, maths, policy, processes
 from .adapter import Adapter
 from .align import AlignedBatch
-from .plan import Entry, Head
-from .spec import LossSpec, missing
+from .plan import Head
+from .spec import LossSpec
 from .subclass import beneath, dispatching, is_torchrls, ours, shallow_copy
 from .terms import Outputs, Terms, paired
 
@@ -68,21 +68,6 @@ class ActorCritic(Adapter):
         masks = loss_mask_key(loss), own_mask_keys(loss)
         return *keys, masks, own.get("_shapes_spec"), own.get("_shapes_turn_key")
 
-    def wanted(self, loss: LossModule, data: TensorDictBase, heads: tuple[Head, ...]) -> list[Entry]:
-        wanted, key = super().wanted(loss, data, heads), vars(loss).get("_shapes_turn_key")
-        if key is None:
-            return wanted
-        places = [join(*parts(heads[0].key)[:depth], key) for depth in range(len(parts(heads[0].key)))]
-        if not (found := [place for place in places if data.get(place, None) is not None]):
-            raise missing("turn_key", key, data, "ReadActionMask(turn_key=...) writes it.")
-        return [*wanted, Entry(found[0], "turn")]
-
-    def required(self, loss: LossModule) -> list[NestedKey]:
-        key, action = vars(loss).get("_shapes_turn_key"), loss.tensor_keys.action
-        if isinstance(key, str):
-            key = _beside(action[0] if isinstance(action, list) else action, key)
-        return super().required(loss) + ([] if key is None else [join(key)])
-
     def sums_log_probs(self, composite: bool) -> bool:
         return True
 
@@ -90,12 +75,6 @@ class ActorCritic(Adapter):
         keys = loss.tensor_keys
         needed = [keys.advantage] + [keys.value_target] * (loss.critic_network is not None)
         return any([data.get(key, None) is None for key in needed])  # noqa: C419
-
-
-def _beside(action: NestedKey, key: NestedKey) -> NestedKey:
-    """Where `ReadActionMask` writes it: in the group that holds the action, or its dict of heads."""
-    path = parts(join(action))
-    return join(*path[: path.index("action") if "action" in path else -1], key)
 
 
 class Reinforce(ActorCritic):

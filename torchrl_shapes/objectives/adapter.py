@@ -169,7 +169,9 @@ class Adapter:
         own = [head.log_prob for head in heads]
         summed = [key for key in self.keys(loss, "log_probs") if not isinstance(key, list) and key not in own]
         masks = [Entry(key, "mask") for key in self.mask_keys(loss, data)]
-        return masks + self.scalars(loss) + [Entry(key, "log_prob") for key in summed]
+        found = masks + self.scalars(loss) + [Entry(key, "log_prob") for key in summed]
+        turn = vars(loss).get("_shapes_turn_key")
+        return found if turn is None else [*found, _turn_entry(turn, heads[0].key, data)]
 
     def sums_log_probs(self, composite: bool) -> bool:
         """See `Plan`. A user's own loss sums the components itself, or means not to."""
@@ -236,10 +238,27 @@ class Adapter:
         keys = [] if own is None else [resolve(loss, key) for key in (*own.scalars, *own.log_probs)]
         keys = [key for key in keys if key not in (resolve(loss, "advantage"), resolve(loss, "value_target"))]
         keys += [] if mask is None or mask == "auto" else [mask]
-        return [join(key) for key in keys if not isinstance(key, list)]
+        return [join(key) for key in keys if not isinstance(key, list)] + self.turn_keys(loss)
+
+    def turn_keys(self, loss: LossModule) -> list[NestedKey]:
+        """Any `turn_key`, where `ReadActionMask` writes it: beside the action, or its dict of heads."""
+        key = vars(loss).get("_shapes_turn_key")
+        if not isinstance(key, str):
+            return [] if key is None else [join(key)]
+        action = self.action(loss)
+        path = parts(join(action[0] if isinstance(action, list) else action))
+        return [join(*path[: path.index("action") if "action" in path else -1], key)]
 
     def in_keys(self, loss: LossModule, listed: Callable[[LossModule], list[NestedKey]]) -> list[NestedKey]:
         """The wrapped loss's `in_keys`, from those that its own class has `listed`."""
         keys = listed(loss)
         absent = [key for key in dict.fromkeys(self.required(loss)) if key not in keys]
         return [*keys, *absent] if absent else keys
+
+
+def _turn_entry(key: NestedKey, action: NestedKey, data: TensorDictBase) -> Entry:
+    """`key` at the root, or else in a group that holds the action."""
+    places = [join(*parts(action)[:depth], key) for depth in range(len(parts(action)))]
+    if not (found := [place for place in places if data.get(place, None) is not None]):
+        raise missing("turn_key", key, data, "ReadActionMask(turn_key=...) writes it.")
+    return Entry(found[0], "turn")

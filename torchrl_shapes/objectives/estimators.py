@@ -87,7 +87,7 @@ _BEHAVIOUR = _Behaviour()
 
 @torch.no_grad()
 def _log_ratio(steps: Steps) -> Tensor:
-    """`[*S, 1]`: for the stored action. TorchRL's V-trace scores a fresh one."""
+    """`[*S, 1]`: for the stored action, and 0 for a player who waits. TorchRL's scores a fresh action."""
     estimator, inputs, restore = steps.estimator, steps.batch, None
     actor = plain(estimator.actor_network)
     if networks.memories(actor):
@@ -95,7 +95,7 @@ def _log_ratio(steps: Steps) -> Tensor:
     batch = _BEHAVIOUR.align(estimator, inputs, reads_any=True)
     with set_recurrent_mode(True):
         dist = quietly(policy.distribution, batch, actor, batch.inputs.copy())
-    log_ratio = policy.log_ratio(batch, dist, _BEHAVIOUR.log_prob(estimator, inputs))
+    log_ratio = keep(batch.on_turn, policy.log_ratio(batch, dist, _BEHAVIOUR.log_prob(estimator, inputs)))
     return (log_ratio if restore is None else restore(log_ratio)).unsqueeze(-1)
 
 
@@ -220,8 +220,8 @@ class _OwnGAE(OwnEstimates):
 class _OwnVTrace(OwnEstimates):
     @property
     def in_keys(self: VTrace) -> list[NestedKey]:
-        actor = self.actor_network
-        given = [*super().in_keys, *actor.in_keys, *getattr(actor, "dist_sample_keys", ["action"])]  # type: ignore[misc]
+        given = [*super().in_keys, *self.actor_network.in_keys]  # type: ignore[misc]
+        given += _BEHAVIOUR.action(self) + _BEHAVIOUR.turn_keys(self)
         return list(
             dict.fromkeys(key for some in given for key in (some if isinstance(some, list) else [some]))
         )

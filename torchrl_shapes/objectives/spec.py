@@ -155,7 +155,7 @@ def check_turn_key(key: NestedKey, loss: LossModule, takes_turn_key: bool) -> No
         )
     if not takes_turn_key:
         raise ShapeError(
-            f"turn_key is for PPO, A2C and REINFORCE, but this is a {type(loss).__name__}.",
+            f"turn_key is for PPO, A2C, REINFORCE and V-trace, but this is a {type(loss).__name__}.",
             fix=f"To leave the other rows out of every term, set loss.loss_mask_key = {key!r}.",
             entry="turn_key",
         )

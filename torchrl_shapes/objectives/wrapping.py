@@ -10,6 +10,7 @@ from tensordict import NestedKey
 from torch import nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.multiagent import QMixerLoss
+from torchrl.objectives.value import ValueEstimatorBase, VTrace
 
 from .._compat import (
     REDUCE,
@@ -64,13 +65,7 @@ def wrap_module(
         raise TypeError(f"spec must be a LossSpec, but is a {type(spec).__name__}.")
     group = None if process_group is None else processes.Group(process_group)
     if isinstance(module, estimators.SUPPORTED):
-        if spec is not None or turn_key is not None:
-            raise TypeError(
-                f"{type(module).__name__} is a value estimator, and takes no LossSpec or turn_key. "
-                "Give them to the loss."
-            )
-        if not isinstance(module, Wrapped):
-            module.__class__ = wrapped_class(module.__class__)
+        _attach_estimator(module, spec, turn_key)
     elif isinstance(module, Wrapped) or adapter_of(type(module)) or (spec and isinstance(module, nn.Module)):
         if group is not None and (adapter := adapter_of(type(module))):
             require(adapter.masks_since, f"process_group in {type(module).__name__}", "use PPO")
@@ -85,6 +80,22 @@ def wrap_module(
 def adapter_of(cls: type) -> Adapter | None:
     """The adapter of the nearest base class that has one."""
     return next((_ADAPTERS[base] for base in cls.__mro__ if base in _ADAPTERS), None)
+
+
+def _attach_estimator(
+    estimator: ValueEstimatorBase, spec: LossSpec | None, turn_key: NestedKey | None
+) -> None:
+    reads_actions = isinstance(estimator, VTrace)
+    if spec is not None or (turn_key is not None and not reads_actions):
+        raise TypeError(
+            f"{type(estimator).__name__} is a value estimator. None takes a LossSpec, and only VTrace takes "
+            "a turn_key. Give them to the loss."
+        )
+    if turn_key is not None:
+        check_turn_key(turn_key, estimator, reads_actions)
+        vars(estimator)["_shapes_turn_key"] = turn_key
+    if not isinstance(estimator, Wrapped):
+        estimator.__class__ = wrapped_class(estimator.__class__)
 
 
 def _attach(loss: LossModule, spec: LossSpec | None, turn_key: NestedKey | None) -> None:

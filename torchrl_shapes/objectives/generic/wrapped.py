@@ -143,8 +143,9 @@ class AlignedLossModule(AlignedLoss):
         estimator = super().value_estimator  # type: ignore[misc]
         if isinstance(estimator, estimators.SUPPORTED) and not isinstance(estimator, Wrapped):
             estimator.__class__ = wrapped_class(estimator.__class__)
-        if "_shapes_group" in vars(self):
-            vars(estimator)["_shapes_group"] = self._shapes_group  # type: ignore[attr-defined]
+        for name in "_shapes_group", "_shapes_turn_key":
+            if name in vars(self):
+                vars(estimator)[name] = vars(self)[name]
         return estimator if self._shapes_context.batch is None else EstimatorProxy(self, estimator)
 
 
