@@ -188,6 +188,20 @@ def test_excluded_rows_change_nothing(name, data, junk, key):
     assert_same(found, expected)
 
 
+@pytest.mark.parametrize("junk", [nan, inf, -inf, 1e30, 1e300])
+@pytest.mark.parametrize("name", ["ClipPPO", "DQN"])
+def test_excluded_rows_change_nothing_in_float64(name, junk):
+    case, valid = Case(name, (8,)), torch.arange(8) < 5
+    batch = case.batch.apply(lambda x: x.double() if x.is_floating_point() else x)
+    batch["observation"][0, 0] = 2e6
+    found = results(
+        wrap(case.loss().double()), spoil(batch, valid, junk, -100).set(("collector", "mask"), valid)
+    )
+    expected = results(case.reference().double(), batch[valid])
+    found.pop("priority", None), expected.pop("priority", None)
+    assert_same(found, expected)
+
+
 @pytest.mark.parametrize("name", [name for name in LOSSES if name not in ("MAPPO", "IPPO")])
 def test_dead_agents_change_nothing(name):
     case, flat = Case(name, (4,), (3,)), Case(name, (7,))

@@ -127,7 +127,7 @@ def _finite(tensor: Tensor, valid: Tensor, keeps_sign: bool) -> Tensor:
     table = tensor.reshape(len(used), -1)
     if is_free_to_read(table) and all(abs(x.item()) < _OVERFLOW_FACTOR for x in table.detach().aminmax()):
         return tensor
-    size = table.detach().abs().float()
+    size = table.detach().abs().to(torch.promote_types(table.dtype, torch.float32))
     scale = 1 + torch.where(used & (size < inf), size, 0).max()
     large = (-FINITE_NEG_INF * scale).clamp(max=torch.finfo(table.dtype).max).to(table.dtype)
     filler = table.detach().nan_to_num(0).sign() * large if keeps_sign else table.new_zeros(())
