@@ -215,6 +215,6 @@ def refuse_forbidden(bad: Tensor, name: str) -> None:
         bad,
         name,
         f"{name} is forbidden by its mask",
-        "Store the mask that the policy saw when it acted, draw random actions under it "
-        "(ReadActionMask), and exclude padding with a loss mask.",
+        "Store the mask that the policy saw when it acted, draw random actions under it (ReadActionMask), "
+        "and exclude padding with a loss mask. A loss's actor must read a stored top_mask, not compute it.",
     )

@@ -228,6 +228,8 @@ def test_vtrace_refuses_a_forbidden_action_and_a_missing_log_prob():
     batch = rollout()
     with pytest.raises(ShapeError, match="return_log_prob=True"):
         wrap(make(VTrace))(batch.exclude("action_log_prob"))
+    with pytest.raises(ShapeError, match="has no tensor action"):
+        wrap(make(VTrace))(batch.exclude("action"))
     batch["action_mask"][1, 2] = torch.arange(4) != batch["action"][1, 2]
     with pytest.raises(ShapeError, match=r"forbidden.*\(1, 2\)"):
         wrap(make(VTrace))(batch)

@@ -264,6 +264,17 @@ def test_an_outer_product_in_the_batch_is_an_error(key):
         wrap(case.loss())(case.batch)
 
 
+@pytest.mark.parametrize("name", [name for name in LOSSES if name in POLICY_LOSSES])
+def test_an_action_under_another_key_is_blamed_and_not_its_log_prob(name):
+    case = Case(name, agents=(2,))
+    loss, expected = wrap(case.loss()), results(wrap(case.loss()), case.batch)
+    batch = case.batch.rename_key_("action", "played")
+    with pytest.raises(ShapeError, match=r"has no tensor action\..*set_keys\(action="):
+        loss(batch)
+    loss.set_keys(action="played")
+    assert_same(results(loss, batch), expected)
+
+
 def test_batch_dims_settle_a_mask_that_is_ambiguous_alone():
     case = Case("ClipPPO", (5,), (5,))
     mask = torch.ones(5, 4, dtype=torch.bool).index_put(

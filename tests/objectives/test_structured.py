@@ -267,3 +267,17 @@ def test_heads_inside_a_groups_action_with_log_probs_beside_it():
     assert_same(results(loss, game.batch), expected)
     assert ("agents", "on") in loss.in_keys
     assert set(actor(game.batch.copy())["agents", "action"].keys()) == set(HEADS)
+
+
+@pytest.mark.parametrize(
+    ("absent", "error", "message"),
+    [
+        ("power", ShapeError, "has no tensor power"),
+        ("power_log_prob", KeyError, r"has no 'power_log_prob'\. Collect"),
+        ("targets", ShapeError, "mask of the head target is None"),
+    ],
+)
+def test_a_missing_entry_is_blamed_and_no_other(absent, error, message):
+    game = Game()
+    with pytest.raises(error, match=message):
+        wrap(game.loss())(game.batch.exclude(absent))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import composite_lp_aggregate
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torch.distributions import Distribution, register_kl
 
@@ -83,16 +84,10 @@ class MaskedComposite(Distribution):
             _by_head("extra_kwargs", extra_kwargs, classes),
         )
         self._keys = {name: join(keys.get(name, name)) for name in classes}
-        parts = []
-        for name in self._structure.order:
-            own = params.get(name, None) if isinstance(params, TensorDictBase) else None
-            if not isinstance(own, TensorDictBase):
-                raise ShapeError(
-                    f"params holds no arguments for the head {label(name)}.",
-                    fix=f"Write each under the head's name, as in {join('params', name, 'logits')}.",
-                    entry=label(name),
-                )
-            parts.append(Part(name, classes[name], dict(own.items()), options.get(name, {})))
+        parts = [
+            Part(name, classes[name], _arguments(params, name), options.get(name, {}))
+            for name in self._structure.order
+        ]
         # An axis that every argument has cannot broadcast. It may be an undeclared batch of one.
         self._spare = (1,) * min([head.spare_axes(params.ndim) for head in parts])
         self._set_up([head.tidied((*params.batch_size, *self._spare)) for head in parts], params.batch_size)
@@ -291,6 +286,26 @@ def _kl(p: MaskedComposite, q: MaskedComposite) -> Tensor:
             fix="Build both with the same distribution_map, when and given, on the same batch.",
         )
     return _total(p._expected(lambda name, dist: part.divergence_of(dist, q._all_cases(name))), p.batch_shape)
+
+
+def _arguments(params: TensorDictBase, name: NestedKey) -> dict[str, Any]:
+    own = params.get(name, None) if isinstance(params, TensorDictBase) else None
+    if not isinstance(own, TensorDictBase):
+        raise ShapeError(
+            f"params holds no arguments for the head {label(name)}.",
+            fix=f"Write each under the head's name, as in {join('params', name, 'logits')}.",
+            entry=label(name),
+        )
+    found = dict(own.items())
+    for key, argument in found.items():
+        if not isinstance(argument, Tensor) and is_non_tensor(argument):
+            raise ShapeError(
+                f"The argument {key} of the head {label(name)} is {own[key]!r}, and not a tensor.",
+                fix="Check that the batch has each of the network's in_keys, and give any constant in "
+                "extra_kwargs.",
+                entry=label(name),
+            )
+    return found
 
 
 def _by_head(

@@ -116,10 +116,18 @@ def stored_log_prob(batch: AlignedBatch, key: NestedKey | list[NestedKey]) -> Te
     return None
 
 
+def missing_log_prob(batch: AlignedBatch, key: NestedKey | list[NestedKey]) -> str:
+    """What `stored_log_prob` did not find. A log-prob is planned with its action, so that comes first."""
+    for head in batch.plan.heads:
+        batch.plan.action(head.key)
+    absent = [each for each in (key if isinstance(key, list) else [key]) if join(each) not in batch.entries]
+    return f"The batch has no {', '.join(map(repr, absent))}."
+
+
 def log_ratio(batch: AlignedBatch, dist: Distribution, key: NestedKey | list[NestedKey]) -> Tensor:
     """`log_prob` less `stored_log_prob`."""
     if (stored := stored_log_prob(batch, key)) is None:
-        raise ShapeError(f"The batch has no {key!r}.", fix=STORE_LOG_PROB)
+        raise ShapeError(missing_log_prob(batch, key), fix=STORE_LOG_PROB)
     return log_prob(batch, dist) - stored
 
 

@@ -173,9 +173,10 @@ class Terms:
         return policy.log_prob(self.batch, dist)
 
     def _stored_log_prob(self) -> Tensor:
-        if (stored := policy.stored_log_prob(self.batch, self.keys.sample_log_prob)) is None:
-            raise KeyError(f"The batch has no {self.keys.sample_log_prob!r}. {policy.STORE_LOG_PROB}")
-        _require_constant(self.keys.sample_log_prob, stored)
+        key = self.keys.sample_log_prob
+        if (stored := policy.stored_log_prob(self.batch, key)) is None:
+            raise KeyError(f"{policy.missing_log_prob(self.batch, key)} {policy.STORE_LOG_PROB}")
+        _require_constant(key, stored)
         return stored
 
     def ratio(self, advantage: Tensor, dist: Distribution | None = None) -> tuple[maths.Ratio, Distribution]:
