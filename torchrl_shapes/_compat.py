@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
-from math import log1p
+from math import inf, log1p
 from typing import Any
 
 import torch
@@ -350,13 +350,19 @@ def drop_repeated_wrappers(cls: type[LossModule]) -> None:
         cls.forward = cls.forward.__wrapped__
 
 
-def clip_bounds(loss: LossModule) -> tuple[float, float] | None:
-    """The bounds of ClipPPO's log-ratio, or None unless they are two constant numbers."""
+def clip_bounds(loss: LossModule) -> tuple[Any, Any]:
+    """The bounds of ClipPPO's log-ratio. An epsilon over 1 has no lower one, where TorchRL has NaN."""
+    low, high = getattr(loss, CLIP_BOUNDS)
+    return low.masked_fill(low.isnan(), -inf) if isinstance(low, Tensor) else low, high
+
+
+def constant_clip_bounds(loss: LossModule) -> tuple[float, float] | None:
+    """`clip_bounds`, or None unless they are two constant numbers."""
     epsilon = loss._buffers.get("clip_epsilon")
     is_usual = epsilon is not None and type(loss)._clip_bounds is ClipPPOLoss._clip_bounds
     if is_usual and _is_number(epsilon) and (size := epsilon.item()) < 1:
         return log1p(-size), log1p(size)  # TorchRL's property takes three ops
-    low, high = loss._clip_bounds
+    low, high = clip_bounds(loss)
     return (float(low), float(high)) if _is_number(low) and _is_number(high) else None
 
 

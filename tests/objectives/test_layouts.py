@@ -275,6 +275,16 @@ def test_an_action_under_another_key_is_blamed_and_not_its_log_prob(name):
     assert_same(results(loss, batch), expected)
 
 
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_a_huge_clip_epsilon_clips_nothing(backend):
+    case = Case("ClipPPO", (16,))
+    with torchrl_shapes.use_backend(backend):
+        found = results(wrap(case.loss(clip_epsilon=1e3)), case.batch)
+    expected = results(Case("PPO", (16,)).reference(), case.batch)
+    assert found["clip_fraction"] == 0
+    assert_same({key: found[key] for key in expected}, expected)
+
+
 def test_batch_dims_settle_a_mask_that_is_ambiguous_alone():
     case = Case("ClipPPO", (5,), (5,))
     mask = torch.ones(5, 4, dtype=torch.bool).index_put(

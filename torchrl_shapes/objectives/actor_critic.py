@@ -14,10 +14,10 @@ from torchrl.objectives import LossModule, PPOLoss
 
 from .._compat import (
     ACTOR_CRITIC_STEPS,
-    CLIP_BOUNDS,
     HAS_CRITIC,
     LOG_PROBS,
     as_logged,
+    clip_bounds,
     loss_mask_key,
     own_mask_keys,
     refuse_unknown_arguments,
@@ -120,7 +120,7 @@ class ClipPPO(PPO):
         loss, advantage = terms.loss, advantages.normalized(terms)
         out, dist = terms.fused_objective(advantage)
         if out is None:
-            (ratio, dist), bounds = terms.ratio(advantage, dist), getattr(loss, CLIP_BOUNDS)
+            (ratio, dist), bounds = terms.ratio(advantage, dist), clip_bounds(loss)
             out = {"loss_objective": terms.reduced(-maths.clipped_surrogate(ratio, *bounds))}
             out |= maths.clip_metrics(terms.batch.policy_mask, ratio, *bounds) | terms.entropy_outputs(dist)
         if (on_turn := terms.batch.on_turn) is not None:

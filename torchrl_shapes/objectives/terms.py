@@ -33,8 +33,8 @@ from .._compat import (
     LOG_WEIGHT,
     REDUCE,
     WEIGH_ENTROPY,
-    clip_bounds,
     composite_entropy,
+    constant_clip_bounds,
     estimator_params,
     with_params,
 )
@@ -207,7 +207,7 @@ class Terms:
         stored, actor = self._stored_log_prob(), plain(loss.actor_network)
         with with_params(loss.actor_network_params if loss.functional else None, actor):
             found, build = policy.operands(batch, actor, self.data)
-        if found is not None and (bounds := clip_bounds(loss)) is not None:
+        if found is not None and (bounds := constant_clip_bounds(loss)) is not None:
             coeff = loss.entropy_coeff if loss.entropy_bonus else None
             given = batch.policy_mask, *found, stored, advantage, bounds, coeff
             if out := kernels.clipped_objective(*given, loss.reduction):
