@@ -285,6 +285,19 @@ def test_a_huge_clip_epsilon_clips_nothing(backend):
     assert_same({key: found[key] for key in expected}, expected)
 
 
+def test_under_a_mask_for_each_agent_a_teams_entries_count_as_if_expanded():
+    case = Case("ClipPPO", (4,), (3,))
+    layers, team = torch.nn.Linear(3, 1), {key: torch.randn(4, 1) for key in ("advantage", "value_target")}
+    team |= {"state": torch.randn(4, 3)}
+    batch = case.batch.exclude("state_value").set(("collector", "mask"), torch.arange(12).view(4, 3) % 5 > 0)
+    critic = torchrl.modules.ValueOperator(layers, in_keys=["state"])
+    loss = torchrl_shapes.ClipPPOLoss(case.actor({}), critic, normalize_advantage=True, reduction="sum")
+    expanded = {key: x.unsqueeze(1).expand(4, 3, -1) for key, x in team.items()}
+    with pytest.warns(UserWarning, match="normalised across agents"):
+        expected = results(loss, batch.copy().update(expanded))
+    assert_same(results(loss, batch.update(team)), expected)
+
+
 def test_batch_dims_settle_a_mask_that_is_ambiguous_alone():
     case = Case("ClipPPO", (5,), (5,))
     mask = torch.ones(5, 4, dtype=torch.bool).index_put(
