@@ -174,6 +174,36 @@ def test_a_learned_temperature_may_be_offloaded_before_backward(device, size):
     assert_close(*grads)
 
 
+@pytest.mark.parametrize("is_tensor", [False, True])
+@pytest.mark.parametrize(("offset", "heat"), [(1, 0.01), (100, 0.01), (-1e3, 0.003), (1e4, 0.3)])
+def test_a_temperature_loses_no_digits_beside_an_offset(device, size, offset, heat, is_tensor):
+    logits = offset + heat * torch.randn(8, 50, generator=torch.Generator().manual_seed(0)).to(device)
+    temperature = torch.full((8,), heat, device=device) if is_tensor else heat
+    dist = MaskedCategorical(logits, mask=torch.ones_like(logits, dtype=torch.bool), temperature=temperature)
+    assert_close(dist.logits, (logits.double() / heat).log_softmax(-1).float(), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["fixed", "learned", "inference"])
+def test_a_temperature_may_be_annealed_before_backward(device, size, kind):
+    logits, mask, action, _, _ = simple(3, (5,), device)
+    logits = logits.detach().nan_to_num(0, 0, 0).requires_grad_()
+    with torch.inference_mode(kind == "inference"):
+        heat = torch.full((3,), 0.5, device=device, requires_grad=kind == "learned")
+    found, expected = (
+        MaskedCategorical(logits, mask=mask, temperature=x).log_prob(action[:, 0]) for x in (heat, 0.5)
+    )
+    with torch.inference_mode():
+        heat.mul_(0.9)
+    assert_close(*(torch.autograd.grad(x.sum(), logits) for x in (found, expected)))
+
+
+def test_expand_keeps_half_precision_under_a_learned_temperature(device):
+    logits, mask, _, _, _ = simple(3, (5,), device)
+    heat = torch.tensor(0.7, device=device, requires_grad=True)
+    dist = MaskedCategorical(logits.bfloat16(), mask=mask, temperature=heat)
+    assert_close(dist.expand((2, 3)).entropy(), dist.entropy().expand(2, 3))
+
+
 def test_a_temperature_beyond_float32_is_infinite(device, size):
     logits, mask = torch.tensor([0, 1, -inf], device=device), torch.ones(3, dtype=torch.bool, device=device)
     assert MaskedCategorical(logits, mask=mask, temperature=1e39).probs.tolist() == [0.5, 0.5, 0]

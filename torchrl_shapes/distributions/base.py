@@ -185,6 +185,7 @@ class MaskedDistribution(Distribution):
         """A copy with `move` applied to each `[*batch, slots]` tensor."""
         old, new = self._rows, copy(self)
         rows = Rows(move(old.logits), move(old.mask), old.nvec, old.validate)
+        rows.narrow = old.narrow
         new._indices = None if self._indices is None else move(self._indices)
         new._setup(rows, self.event_shape, self.neg_inf, "zero")
         return new

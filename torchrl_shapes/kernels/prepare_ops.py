@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from . import backends, pointers
-from .operands import LARGEST_SCALE, Operands, Origin, savable, scaled
+from .operands import LARGEST_SCALE, Operands, Origin, scaled
 from .score_ops import fast_apply
 
 Temperature = Tensor | float
 _SMALL = 1 << 17  # logits; below this, a node of our own costs more than the pass that it saves
+_LARGEST_QUOTIENT = 256  # below this, float32 rounds a divided logit by less than 1e-5
 
 
 def is_learned(temperature: Temperature | None) -> bool:
@@ -45,8 +46,9 @@ def prepare(
     logits, learns = given.logits, is_learned(temperature)
     if isinstance(temperature, Tensor):
         wide = torch.float64 if dtype == torch.float64 else torch.float32
-        if temperature.dtype != wide or temperature.device != logits.device:
-            temperature = temperature.to(logits.device, wide)
+        # Autograd may save it, and the caller's may be annealed before backward, or be an inference tensor.
+        is_saved = torch.is_grad_enabled() and (learns or name != "triton")
+        temperature = temperature.to(logits.device, wide, copy=is_saved)
     if name != "triton" and logits.numel() < _SMALL and (out := _divided(logits, temperature)) is not None:
         return out, None, None
     if not (torch.is_grad_enabled() and (logits.requires_grad or learns)):
@@ -98,8 +100,8 @@ def _divided(logits: Tensor, divisor: Any) -> Tensor | None:
     else:  # with a finite number, what is not finite stays as it is
         coldest = min(1, divisor)
         seen = seen.nan_to_num(0, 0, 0) if divisor < inf and seen.numel() < _SMALL else seen
-    bound = 1 + torch.linalg.vector_norm(seen).item()
-    return logits / divisor if bound < LARGEST_SCALE * coldest**2 else None
+    largest = max(abs(x.item()) for x in seen.aminmax())
+    return logits / divisor if 1 + largest < _LARGEST_QUOTIENT * coldest else None
 
 
 def _on_host(given: Operands, divisor: Temperature, name: str) -> Tensor:
@@ -136,7 +138,7 @@ class _Prepare(torch.autograd.Function):
         out, mask, scale = _run(given, temperature, dtype, name)
         ctx.scale = _scale(temperature) if scale is None else scale
         if ctx.needs_input_grad[1]:
-            pointers.save(ctx, out, savable(temperature))
+            pointers.save(ctx, out, temperature)
         ctx.set_materialize_grads(False)
         # In a tuple, autograd does not take them for results that have a gradient.
         return out, (mask, ctx.scale)
