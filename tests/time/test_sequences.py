@@ -264,3 +264,18 @@ def test_an_unchanged_policy_replays_its_log_probs_on_shuffled_sequences(module,
     assert len(errors) == 90
     assert errors.max() < 1e-5
     assert error(batch.reshape(-1)[torch.randperm(90)]).max() > 0.01  # The policy does use its memory.
+
+
+def test_flattened_rows_that_meet_by_chance_around_the_end_of_an_episode():
+    """Three environments, two steps each. The second ends its episode, and few states make rows match."""
+    batch = TensorDict(
+        {
+            "observation": torch.tensor([0, 1, 0, 0, 0, 1]),
+            ("next", "observation"): torch.tensor([1, 0, 2, 0, 1, 0]),
+            ("next", "done"): torch.arange(6) == 2,
+            IDS: torch.tensor([0, 0, 1, 3, 2, 2]),
+            "step": torch.arange(1, 7),
+        },
+        [6],
+    )
+    assert to_sequences(batch, 3)["step"].tolist() == [[1, 2, 0], [3, 0, 0], [4, 0, 0], [5, 6, 0]]

@@ -55,7 +55,8 @@ class Candidate:
             proven |= matches  # it cannot be chance, as it can among few states
         elif only_id.any():
             # Dropped flags explain ids that change at every step, or in rows that were not flattened.
-            proven |= only_id & (_beside(only_id, self.open | ~neighbours) | (count_continues & has_rows))
+            ends_slice = neighbours & (self.done & self.arrange(info.truncated))[:-1]
+            proven |= only_id & (_beside(only_id, ~ends_slice) | (count_continues & has_rows))
 
         self.broken = neighbours & (by_bookkeeping | differs) & ~proven
         self.linked = neighbours & (same_id | count_continues | matches) & ~self.broken
