@@ -164,6 +164,21 @@ def test_a_network_that_forbids_moves_itself(combine):
     assert report.ok and not report.unexamined, report
 
 
+@pytest.mark.parametrize("shape", [(), (5,)])
+def test_a_learned_temperature_keeps_its_sign(shape):
+    class Cooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.heat = nn.Linear(FEATURES, 5), nn.Parameter(torch.full(shape, 1.5))
+
+        def forward(self, observation, mask):
+            return self.layer(observation).masked_fill(~mask, -1e8) / self.heat
+
+    net = TensorDictModule(Cooled(), READS, ["logits"])
+    report = check(*ppo(env_of(Game(5)), net, {"logits": "logits"}, Categorical))
+    assert report.ok, report
+
+
 @pytest.mark.parametrize("key", [None, "action_mask"])
 def test_exploration_inside_the_network_of_the_loss(key):
     batch, loss, env = dqn(MaskedLinear(FEATURES, 5), 0, "action_mask")

@@ -43,8 +43,7 @@ def _play(
         yield Unexamined(f"Whether the actor obeys {label(key)}. On this batch it raises {describe(error)}")
         return
     # Legal moves may be luck. Training can change the sign of the scores, and so does this.
-    layers = [[x for x in module.parameters(recurse=False) if x.requires_grad] for module in actor.modules()]
-    for layer in [x for x in layers if x][-_LAYERS:]:
+    for layer in _layers(actor)[-_LAYERS:]:
         if bad is not None:
             break
         _negate(layer)
@@ -62,6 +61,12 @@ def _play(
             f"Pass action_mask_key={key!r} to QValueActor, EGreedyModule or our DistributionalQValueActor. "
             f'Or give the actor a masked distribution with "mask": {key!r} among its in_keys.',
         )
+
+
+def _layers(actor: nn.Module) -> list[list[nn.Parameter]]:
+    """The parameters of each module that has a weight matrix. A temperature or a scale keeps its sign."""
+    own = [[x for x in module.parameters(False) if x.requires_grad and x.ndim] for module in actor.modules()]
+    return [layer for layer in own if any(x.ndim > 1 for x in layer)]
 
 
 def _negate(parameters: list[nn.Parameter]) -> None:
