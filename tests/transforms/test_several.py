@@ -140,6 +140,16 @@ def test_random_actions_obey_both_masks_of_one_action(names):
     assert judge.judged >= 70 and not torch.equal(batch["legal"], batch["safe"])
 
 
+def test_where_two_masks_have_nothing_in_common_the_last_decides():
+    class Opposed(Judge):
+        def observe(self):
+            self.mask = self.rng.permutation(6) < 3
+            return np.zeros(1, np.float32), {"opponent": ~self.mask, "own": self.mask}
+
+    collect(chain(host("single", [judge := Opposed(Discrete(6))]), *map(ReadActionMask, ["opponent", "own"])))
+    assert judge.judged >= 70
+
+
 def test_random_actions_in_nested_environments():
     inner = host("single", judges := [Judge(Discrete(5))]).append_transform(StepCounter())
     play(TransformedEnv(inner, ReadActionMask(), auto_unwrap=False), judges)

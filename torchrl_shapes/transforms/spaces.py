@@ -213,7 +213,8 @@ class SpecMasker:
     """Makes a spec's random actions legal, as TorchRL's `ActionMask` does.
 
     Later transforms may have added size-1 axes to the spec. If they changed more, or if the mask is that of
-    a larger batch, the spec is left with no mask. With `narrows`, what the spec forbids stays forbidden.
+    a larger batch, the spec is left with no mask. With `narrows`, what the spec forbids stays forbidden,
+    unless that would leave a head nothing.
     """
 
     def __init__(self, spec: Any, narrows: bool = False) -> None:
@@ -230,7 +231,9 @@ class SpecMasker:
         self.has_masked = True
         flags = mask.cpu().numpy().reshape(self.shape).copy()  # NumPy is quicker on so few numbers
         if self.narrows and self.spec.mask is not None:
-            flags &= self.spec.mask.cpu().numpy()
+            both = flags & self.spec.mask.cpu().numpy()
+            is_met = np.logical_or.reduceat(both, self.firsts, -1)
+            flags = np.where(is_met.repeat(np.diff([*self.firsts, self.shape[-1]]), -1), both, flags)
         # A spec cannot draw from a head with no legal value. Gymnasium and our distributions play 0 there.
         is_open = np.logical_or.reduceat(flags, self.firsts, -1)
         if b"\0" in is_open.tobytes():
