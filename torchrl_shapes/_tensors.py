@@ -110,6 +110,11 @@ def lookup(data: Any, key: NestedKey) -> Any:
     return data
 
 
+def has(data: TensorDictBase, key: NestedKey) -> bool:
+    """`key in data`, which for a tensorclass would search its rows."""
+    return data.get(key, None) is not None
+
+
 def regular(data: TensorDictBase, key: NestedKey) -> Any:
     """The entry at `key`, or None. One whose rows differ in size is an error."""
     try:
@@ -170,8 +175,11 @@ def _pieces(data: Any, path: tuple[str, ...]) -> list[Tensor]:
 
 
 def dense(data: TensorDictBase, must: bool = False) -> TensorDictBase:
-    """A lazy stack as an ordinary TensorDict, which reads faster. A ragged one stays, unless it `must`."""
-    if isinstance(data, LazyStackedTensorDict):
+    """A lazy stack or a view as an ordinary TensorDict. A ragged one stays, unless it `must`.
+
+    That reads faster, and a write to its copy does not reach the original.
+    """
+    if not isinstance(data, TensorDict) and isinstance(data, TensorDictBase):
         with suppress(*([] if must else [ShapeError])):
             _refuse_unlike_parts(data)
             return contiguous(data)
@@ -226,7 +234,7 @@ def take(data: _Data, ndim: int, index: Tensor) -> _Data:
     rows = data.reshape(math.prod(data.shape[:ndim]), *rest)
     if isinstance(rows, Tensor):
         return rows.index_select(0, to_device(index.flatten(), rows.device)).view(index.shape + rest)
-    return rows[index]
+    return rows[index].copy()  # or in a lazy stack, a write to a row would reach all its repeats
 
 
 def take_rows(data: Any, ndim: int, index: Tensor) -> Any:

@@ -4,19 +4,20 @@ import copy
 
 import pytest
 import torch
-from tensordict import TensorDict, lazy_stack
+from tensordict import TensorDict, lazy_stack, tensorclass
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
-from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives import ClipPPOLoss, KLPENPPOLoss
 from torchrl.objectives.value import GAE
 
 import torchrl_shapes
 from torchrl_shapes import LossSpec, ShapeError, check, valid_mean, wrap
 
 from ..objectives.cases import LOSSES, Case, assert_same, results
+from ..objectives.test_estimators import assert_estimates, by_definition, make, networks, rollout
 from ..objectives.test_own_forward import Own, with_gradients
 from ..objectives.test_policies import layer
 from ..objectives.test_unusual_networks import actor
@@ -216,3 +217,55 @@ def test_a_jagged_observation_that_the_networks_pool():
     batch["set"] = torch.nested.nested_tensor([*sets[:3], sets[3] * torch.nan], layout=torch.jagged)
     with pytest.raises(ShapeError, match=r"set is a jagged tensor.*padding"):
         loss(batch)
+
+
+def test_a_shifted_estimator_on_a_lazy_group_with_one_truncated_row():
+    """The other rows then have spare places, which are filled from the first step."""
+    batch = rollout(3, 4, (2,), ending=0)
+    batch["next", "done"] = (
+        batch["next", "done"].clone().index_put((torch.tensor(2), torch.tensor(1)), torch.tensor(True))
+    )
+    expected, group = by_definition(GAE, batch), ("agents", "observation")
+    for part in batch, batch["next"]:
+        each = [TensorDict(observation=x, batch_size=[3, 4]) for x in part.pop("observation").unbind(2)]
+        part["agents"] = lazy_stack(each, 2)
+    critic = TensorDictModule(networks()[1][0].module, [group], ["state_value"])
+    assert_estimates(wrap(make(GAE, value_network=critic, shifted=True))(batch), expected)
+
+
+@tensorclass
+class Steps:
+    observation: torch.Tensor
+    action_mask: torch.Tensor
+    action: torch.Tensor
+    action_log_prob: torch.Tensor
+    logits: torch.Tensor
+    advantage: torch.Tensor
+    value_target: torch.Tensor
+    state_value: torch.Tensor
+
+
+class Doubled(ClipPPOLoss):
+    def loss_critic(self, tensordict):
+        loss, *metrics = super().loss_critic(tensordict)
+        return 2 * loss, *metrics
+
+
+@pytest.mark.parametrize("cls", [ClipPPOLoss, KLPENPPOLoss, Doubled])
+def test_a_tensorclass(cls):
+    case = Case("ClipPPO")
+    batch = case.batch.exclude("next").set("value_target", case.batch["value_target"][:, 0])
+    actor, critic = case.actor({}), case.net(1, "state_value", {})
+    found, expected = (
+        wrap(cls(actor, critic, clip_value=0.2, normalize_advantage=True))(x).to_dict()
+        for x in (Steps.from_tensordict(batch.clone()), batch)
+    )
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("name", ["ClipPPO", "DQN"])
+def test_a_view_of_some_rows_is_not_written_to(name):
+    case = Case(name)
+    loss, before = wrap(case.loss(**{"double_dqn": True} if name == "DQN" else {})), case.batch.clone()
+    assert_close(loss(case.batch._get_sub_tensordict(slice(4))).to_dict(), loss(before[:4]).to_dict())
+    assert (case.batch.select(*before.keys()) == before).all()

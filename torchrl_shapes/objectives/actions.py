@@ -37,6 +37,6 @@ def check_stored(batch: AlignedBatch, head: Head, n: int, validate: bool | None 
         batch.invalid.append(bad)
         return
     if entry.event:
-        values.refuse_not_one_hot(index, batch.inputs[head.key], name)
-    values.refuse_out_of_range(index, batch.inputs[head.key], (n,), name)
+        values.refuse_not_one_hot(index, batch.inputs.get(head.key), name)
+    values.refuse_out_of_range(index, batch.inputs.get(head.key), (n,), name)
     values.refuse_forbidden(bad, name)

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from torchrl.objectives import PPOLoss
 
 from .._compat import NORMALIZE_ADVANTAGE, SCALE, SHIFTED_VALID, STANDARDIZE
+from .._tensors import has
 from . import maths, normalisers, processes
 from .terms import Terms
 
@@ -47,7 +48,7 @@ def standardized(terms: Terms, advantage: Tensor) -> Tensor:
     if batch.on_turn is None and not exclude and plan.is_team_wide(terms.keys.advantage):
         return terms.for_each_agent(_scores(terms, terms.once(rows), terms.once(advantage), ()))
     # Under this mask alone, TorchRL divides by the number of rows and not by one less. That is as right.
-    is_theirs = batch.on_turn is None and STANDARDIZE in loss._shapes_steps and SHIFTED_VALID in terms.data
+    is_theirs = batch.on_turn is None and STANDARDIZE in loss._shapes_steps and has(terms.data, SHIFTED_VALID)
     is_theirs = is_theirs and (plan.masks == (SHIFTED_VALID,) or (rows is None and terms.tally is None))
     if is_theirs and terms.tally is None:
         return getattr(loss._shapes_base, STANDARDIZE)(loss, advantage, batch.tensordict())

@@ -96,7 +96,7 @@ def build_many(
         )
     for key, name, cls, kwargs in components(module):
         at = join(module.in_keys[0], name)
-        keys = {param: join(at, param) for param, _ in data[at].items()}
+        keys = {param: join(at, param) for param, _ in data.get(at).items()}
         built[key] = _build(batch, module, data, keys, key, cls, kwargs)
     return built
 

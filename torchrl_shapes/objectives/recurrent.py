@@ -19,7 +19,7 @@ from .networks import memories, state_keys, stateless
 
 def with_starts(networks: list[TensorDictModuleBase], data: TensorDictBase) -> TensorDictBase:
     """`data`, or a shallow copy on which no state of `networks` runs on from one fragment into another."""
-    found, is_init = memories(*networks), data["is_init"]
+    found, is_init = memories(*networks), data.get("is_init")
     if not found or not data.ndim or data.shape[-1] < 2:
         return data
     if is_compiling() and (stateless(found) or not are_sequences(data)):
@@ -43,7 +43,7 @@ def restarting(
 
 def with_next_starts(networks: list[TensorDictModuleBase], data: TensorDictBase) -> TensorDictBase:
     """The same for a pass over the next observations alone, which start one step into each fragment."""
-    found, is_init = memories(*networks), data["is_init"]
+    found, is_init = memories(*networks), data.get("is_init")
     if not found or not data.ndim:
         return data
     if stateless(found):

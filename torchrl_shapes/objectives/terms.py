@@ -38,7 +38,7 @@ from .._compat import (
     estimator_params,
     with_params,
 )
-from .._tensors import any_agent, dense, join, keep, label, parts, regular, suffixed
+from .._tensors import any_agent, dense, has, join, keep, label, parts, regular, suffixed
 from ..distributions.base import MaskedDistribution
 from ..distributions.composite import MaskedComposite
 from ..errors import ShapeError
@@ -158,7 +158,7 @@ class Terms:
             with torch.no_grad():
                 return self.distribution(self.loss.target_actor_network_params)
         actor = plain(self.loss.actor_network)
-        if absent := [key for key in getattr(steps(actor)[-1], "in_keys", ()) if key not in self.data]:
+        if absent := [key for key in getattr(steps(actor)[-1], "in_keys", ()) if not has(self.data, key)]:
             raise KeyError(
                 f"The batch has no {', '.join(map(label, absent))}, from which "
                 f"{type(self.loss).__name__} builds the distribution that collected it. Keep the actor's "
@@ -292,7 +292,7 @@ class Terms:
         """The valid rows, the target, the critic's value, and the stored value if that is clipped to."""
         loss, batch, plan, key = self.loss, self.batch, self.batch.plan, self.keys.value
         target = self.stored(self.keys.value_target, "Run a value estimator, which writes it.")
-        if loss.clip_value and key not in self.data:  # callers know this error by TorchRL's words
+        if loss.clip_value and not has(self.data, key):  # callers know this error by TorchRL's words
             loss._shapes_base.loss_critic(loss, self.data)
         old = self.stored(key, "clip_value needs the collected values.") if loss.clip_value else None
         if isinstance(loss, PPOLoss) and loss.separate_losses:
