@@ -298,6 +298,13 @@ def test_under_a_mask_for_each_agent_a_teams_entries_count_as_if_expanded():
     assert_same(results(loss, batch.update(team)), expected)
 
 
+@pytest.mark.parametrize("name", ["PPO", "ClipPPO", "KLPEN"])
+def test_an_empty_batch_has_a_loss_of_zero(name):
+    case = Case(name)
+    out = wrap(case.loss())(case.batch.set(("collector", "mask"), torch.ones(6, dtype=torch.bool))[:0])
+    assert [out[key].item() for key in ("loss_objective", "loss_entropy", "loss_critic")] == [0, 0, 0]
+
+
 def test_batch_dims_settle_a_mask_that_is_ambiguous_alone():
     case = Case("ClipPPO", (5,), (5,))
     mask = torch.ones(5, 4, dtype=torch.bool).index_put(

@@ -28,7 +28,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 def mean(valid: Tensor | None, tensor: Tensor, dims: Sequence[int] | None = None, less: int = 0) -> Tensor:
     """The mean of `tensor [*S, ...]` over valid rows, or 0 if there are none. `dims` are kept at size 1."""
-    if valid is None and not less:
+    if valid is None and not less and tensor.numel():
         return tensor.mean() if dims is None else tensor.mean([*dims], keepdim=True)
     used = torch.ones_like(tensor, dtype=torch.bool) if valid is None else spread(valid, tensor)
     total, count = (
