@@ -245,6 +245,44 @@ def test_vtrace_normalises_within_groups():
     assert_close(found["advantage"][::2], (raw[::2] - raw[::2].mean()) / raw[::2].std(), **CLOSE)
 
 
+class MyGAE(GAE):
+    def forward(self, steps, **kwargs):
+        return super().forward(steps, **kwargs)
+
+
+@pytest.mark.parametrize("cls", [GAE, MyGAE, TD0Estimator])
+def test_one_step_with_no_batch_dims(cls):
+    batch = rollout(1, 1)
+    assert_estimates(wrap(make(cls))(batch[0, 0]), by_definition(GAE, batch)[0, 0])
+
+
+def test_a_subclass_takes_tensors_by_name():
+    batch, gae = rollout(1, 6), wrap(make(MyGAE))
+    given = {key if isinstance(key, str) else "_".join(key): batch[0][key] for key in gae.in_keys}
+    assert_close(gae(**given)[0], by_definition(GAE, batch)[0]["advantage"], **CLOSE)
+
+
+def test_is_init_may_be_a_float():
+    batch = rollout()
+    batch["is_init"], batch["next", "is_init"] = batch["step_count"] == 0, torch.zeros(4, 22, 1).bool()
+    reads = TensorDictModule(
+        lambda x, is_init: x[..., :1] + is_init, ["observation", "is_init"], ["state_value"]
+    )
+    gae, floats = wrap(make(GAE, value_network=reads)), batch.clone()
+    floats["is_init"], floats["next", "is_init"] = batch["is_init"].float(), batch["next", "is_init"].float()
+    assert_estimates(gae(floats), gae(batch))
+
+
+@since(0, 13, why="MultiAgentGAE")
+@pytest.mark.parametrize("lmbda", [0.0, LAMBDA])
+def test_the_last_batch_dim_may_count_agents(lmbda):
+    batch = rollout(3, 5, (2,))
+    wide = batch.exclude("step_count", "collector").clone()
+    wide["next"].batch_size = wide.batch_size = [3, 5, 2]
+    gae = wrap(MultiAgentGAE(gamma=GAMMA, lmbda=lmbda, value_network=networks()[1], average_gae=True))
+    assert_estimates(gae(wide.refine_names(None, "time", None)), gae(batch))
+
+
 class MyVTrace(VTrace):
     def forward(self, tensordict, **kwargs):
         return super().forward(tensordict, **kwargs).set("twice", 2 * tensordict["advantage"])

@@ -159,7 +159,7 @@ def _now_and_next(
     keys = *estimator.value_network.in_keys, estimator.tensor_keys.value
     now, after = data.select(*keys, strict=False), data["next"].select(*keys, strict=False)
     if (is_init := now.get("is_init", None)) is not None:  # a network of the user's may restart there
-        after["is_init"] = is_init | after.get("is_init", False)
+        after["is_init"] = torch.maximum(is_init, after.get("is_init", is_init))
     return now, after
 
 

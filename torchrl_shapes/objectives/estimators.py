@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection
-from tensordict.nn import set_skip_existing
+from tensordict.nn import dispatch, set_skip_existing
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives.value import (
@@ -141,7 +141,9 @@ class OwnEstimates:
         time_dim: int | None = None,
     ) -> TensorDictBase:
         if not tensordict.ndim:
-            raise RuntimeError("An estimator needs a batch of steps, but the batch size is [].")
+            step = tensordict.unsqueeze(0)
+            out = OwnEstimates.forward(self, step.copy(), params=params, target_params=target_params)
+            return tensordict.update({key: x[0] for key, x in written(step, out).items()})
         steps, keys = Steps(self, tensordict, time_dim, self.shifted), self.tensor_keys
         if 0 in tensordict.batch_size:
             names = [] if self.value_network is None else [keys.value, steps.next_value_key]
@@ -237,6 +239,8 @@ def _as_torchrl_reads(
     """
     args = args or ((kwargs.pop("tensordict"),) if "tensordict" in kwargs else ())
     if not args or not is_tensor_collection(batch := args[0]):
+        if method.__name__ == "forward" and any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+            return _from_tensors(estimator, *args, method=method, **kwargs)
         return method(estimator, *args, **kwargs)
     steps, keys = Steps(estimator, batch, kwargs.get("time_dim"), shifted=False), estimator.tensor_keys
     stored = (keys.value, steps.next_value_key) if estimator.value_network is None else ()
@@ -264,6 +268,11 @@ def _as_torchrl_reads(
             is_result = key in (keys.advantage, keys.value_target)
             batch.set(key, keep(fragments.valid if is_result else None, fragments.restore(tensor)))
     return batch if out is None or is_tensor_collection(out) else out
+
+
+@dispatch
+def _from_tensors(self: Any, tensordict: TensorDictBase, *, method: Any, **kwargs: object) -> Any:
+    return _as_torchrl_reads(self, method, tensordict, **kwargs)
 
 
 @builder.register(ValueEstimatorBase)

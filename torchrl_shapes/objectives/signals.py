@@ -94,7 +94,8 @@ class Steps:
         agents: Shape = declared + max(map(squeezed, rests), key=len)[len(squeezed(declared)) :]
         event: Shape = (1,)
         if isinstance(estimator, MultiAgentGAE):
-            agents = agents or (1,) * bool(values)
+            # Else TorchRL's agent axis is the last batch dim, which is right unless that is time.
+            agents = agents or (1,) * (bool(values) and self.fragments.axis == len(size) - 1)
         elif len(set(rests)) == 1 and (rests[0] == (1, 1) or (not declared and rests[0][-1:] > (1,))):
             # A lone agent, or several objectives: as TorchRL has them.
             agents, event = rests[0][:-1], rests[0][-1:]
@@ -174,7 +175,8 @@ def _unordered(batch: TensorDictBase, device: torch.device) -> Fragments:
     """For a result that depends on one step at a time, which may then come in any order."""
     never, mask = torch.zeros(batch.batch_size, dtype=torch.bool, device=device), batch.get(PADDING, None)
     valid = None if mask is None else any_agent(mask.bool(), tuple(batch.batch_size))
-    return Fragments(batch.ndim - 1, valid, never, never)
+    axis = batch.names.index("time") if "time" in batch.names else batch.ndim - 1
+    return Fragments(axis, valid, never, never)
 
 
 def _cuts_within_episodes(fragments: Fragments) -> Tensor:
