@@ -14,6 +14,7 @@ from tensordict import (
     TensorDict,
     TensorDictBase,
     is_tensor_collection,
+    is_tensorclass,
     unravel_key,
 )
 from tensordict.utils import is_non_tensor
@@ -100,11 +101,18 @@ def leaves(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, .
         )
 
 
+def is_group(data: object) -> bool:
+    """Whether `data` holds entries by name."""
+    if isinstance(data, Tensor):
+        return False
+    return isinstance(data, Mapping | TensorDictBase) or (is_tensorclass(data) and not is_non_tensor(data))
+
+
 def lookup(data: Any, key: NestedKey) -> Any:
     """The entry at ``key``, or None."""
     for part in (key,) if isinstance(key, str) else key:
         try:
-            data = data.get(part, None) if isinstance(data, Mapping | TensorDictBase) else None
+            data = data.get(part, None) if is_group(data) else None
         except RuntimeError:  # The parts of a lazy stack differ in its shape.
             return None
     return data

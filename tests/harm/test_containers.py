@@ -269,3 +269,31 @@ def test_a_view_of_some_rows_is_not_written_to(name):
     loss, before = wrap(case.loss(**{"double_dqn": True} if name == "DQN" else {})), case.batch.clone()
     assert_close(loss(case.batch._get_sub_tensordict(slice(4))).to_dict(), loss(before[:4]).to_dict())
     assert (case.batch.select(*before.keys()) == before).all()
+
+
+@tensorclass
+class Seen:
+    observation: torch.Tensor
+
+
+def test_observations_in_a_nested_tensorclass_show_where_rows_meet():
+    batch = rollout(3, 4, ending=0).exclude("collector", "step_count")
+    expected, flat = by_definition(GAE, batch).reshape(-1), batch.reshape(-1)
+    for part in flat, flat["next"]:
+        part["seen"] = Seen(part.pop("observation"), batch_size=[12])
+    critic = TensorDictModule(networks()[1][0].module, [("seen", "observation")], ["state_value"])
+    with pytest.warns(torchrl_shapes.ShapeWarning, match="two rollouts meet"):
+        assert_estimates(wrap(make(GAE, value_network=critic))(flat), expected)
+
+
+def test_torchrls_own_step_never_reads_a_lazy_stack_of_steps():
+    class Mine(ClipPPOLoss):
+        def _log_weight(self, *args, **kwargs):
+            return super()._log_weight(*args, **kwargs)
+
+    case = Case("ClipPPO", (4, 4))
+    loss = wrap(Mine(case.actor({}), case.net(1, "state_value", {})))
+    steps = [x.clone().set("info", torch.zeros(4, at + 1)) for at, x in enumerate(case.batch.unbind(1))]
+    with pytest.raises(ShapeError, match=r"'info'.*leave the entry out"):
+        loss(lazy_stack(steps, 1))
+    assert_same(results(loss, lazy_stack(steps, 1).exclude("info")), results(loss, case.batch))

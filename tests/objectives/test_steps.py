@@ -7,7 +7,10 @@ from types import MethodType
 import pytest
 import torch
 import torchrl.objectives
-from tensordict.nn import set_skip_existing
+from tensordict.nn import TensorDictModule, TensorDictSequential, set_skip_existing
+from torch.testing import assert_close
+from torchrl.modules import GRUModule
+from torchrl.objectives import ClipPPOLoss
 
 import torchrl_shapes
 from torchrl_shapes import ShapeError, wrap
@@ -15,6 +18,7 @@ from torchrl_shapes._compat import ACTOR_CRITIC_STEPS, HAS_LOSS_MASKS, PopArtVal
 
 from ..versions import since
 from .cases import LOSSES, POLICY_LOSSES, Case, assert_same, results
+from .test_estimators import rollout
 from .test_layouts import spoil
 
 MASK = ("collector", "mask")
@@ -173,3 +177,24 @@ def test_stored_outputs_are_not_reused_under_skip_existing(name):
         assert_same(results(wrap(case.loss()), case.batch)["critic_network_params.module.weight"], expected)
         if name == "A2C":
             assert_same(results(wrap(case.loss()), case.batch), results(case.loss(), case.batch))
+
+
+def test_an_actor_that_edits_observations_does_not_restart_a_recurrent_critic():
+    class Mine(ClipPPOLoss):
+        def _get_entropy(self, *args, **kwargs):
+            return super()._get_entropy(*args, **kwargs)
+
+    batch = rollout(3, 4, ending=0).update(
+        {key: torch.randn(3, 4, 1) for key in ("advantage", "value_target")}
+    )
+    batch["is_init"], batch["recurrent_state"] = batch.pop("step_count") == 0, torch.zeros(3, 4, 1, 3)
+    actor = Case("ClipPPO").actor({})
+    actor[0].module = torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Linear(3, 4))
+    critic = TensorDictSequential(
+        GRUModule(input_size=3, hidden_size=3, in_key="observation", out_key="hidden"),
+        TensorDictModule(torch.nn.Linear(3, 1), ["hidden"], ["state_value"]),
+    )
+    found, expected = (
+        loss(batch.clone()) for loss in (wrap(Mine(actor, critic)), ClipPPOLoss(actor, critic))
+    )
+    assert_close(found["loss_critic"], expected["loss_critic"])

@@ -58,15 +58,12 @@ class Adapter:
     finite_logits = False  # see `AlignedBatch`
     target_is_per_agent = True  # that of the loss's own value estimator
 
-    def prepared(self, loss: LossModule, data: TensorDictBase, for_user: bool = False) -> TensorDictBase:
-        """`data`, or a shallow copy in which recurrent modules restart at each fragment.
-
-        A user's method may run them one step at a time, so there each proxy sees to the restarts.
-        """
+    def prepared(self, loss: LossModule, data: TensorDictBase, restarts: bool = True) -> TensorDictBase:
+        """`data`, or with `restarts` a shallow copy in which recurrent modules restart at each fragment."""
         data = dense(data)
         if (spec := vars(loss).get("_shapes_spec")) is not None:
             check_against_batch(spec, loss, data)
-        if not for_user and data.get("is_init", None) is not None:
+        if restarts and data.get("is_init", None) is not None:
             data = recurrent.with_starts(self.modules(loss), data)
         return self.prepare(loss, data)
 

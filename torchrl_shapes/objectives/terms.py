@@ -70,7 +70,10 @@ class Terms:
         ]
         if LOG_WEIGHT in self.overridden or CURRENT_LOG_PROB in self.overridden:
             data = _with_dense_groups(data, self.keys.action)
-        self._align(adapter.prepared(loss, data))
+        # Our own `forward` has marked the starts, and the actor may since have edited the observations.
+        marked = None if outer is None or outer.for_user else outer.inputs.get("is_init", None)
+        is_marked = marked is not None and data.get("is_init", None) is marked
+        self._align(adapter.prepared(loss, data, restarts=not is_marked))
         if outer is not None:
             self.batch.met = outer.met
 
@@ -357,7 +360,9 @@ def paired(term: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _with_dense_groups(data: TensorDictBase, actions: NestedKey | list[NestedKey]) -> TensorDictBase:
-    """TorchRL's steps read a lazy stack with its stacked axis first, so they would transpose the agents."""
+    """TorchRL's steps read a lazy stack with its stacked axis first, so they would transpose the rows."""
+    if isinstance(data, LazyStackedTensorDict) and data.stack_dim:
+        data = dense(data, must=True)
     for path in map(parts, actions if isinstance(actions, list) else [actions]):
         for group in [path[:depth] for depth in range(1, len(path))]:
             if isinstance(found := data.get(group, None), LazyStackedTensorDict):

@@ -7,18 +7,17 @@ device, they come in one copy, with a digest in place of each observation.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from .._tensors import PADDING, as_tensor, lookup, rows_differ, rows_with, to_device, to_host
+from .._tensors import PADDING, as_tensor, is_group, lookup, rows_differ, rows_with, to_device, to_host
 from ..shapes import Shape, squeezed
 
 TRAJ_IDS = ("collector", "traj_ids")
@@ -238,7 +237,7 @@ def _every(columns: Array) -> Array:
 
 def _keys(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     """The keys of the entries of `data`, outside "next"."""
-    if not isinstance(data, Mapping | TensorDictBase):
+    if not is_group(data):
         yield from [path] * bool(path)
         return
     for name in data.keys():  # noqa: SIM118

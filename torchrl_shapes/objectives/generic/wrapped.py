@@ -26,8 +26,8 @@ def run(loss: LossModule, method: Callable[..., Any], caller: TensorDictBase, so
     """Run `method(loss, batch)` on `source` aligned, and write to `caller` what the caller is to get."""
     adapter, for_user = loss._shapes_adapter, not is_torchrls(method)
     install_proxies(loss)
-    try:
-        batch = adapter.align(loss, adapter.prepared(loss, source, for_user), for_user)
+    try:  # a user's method may run a recurrent module step by step, so there each proxy sees to the restarts
+        batch = adapter.align(loss, adapter.prepared(loss, source, restarts=not for_user), for_user)
     except ShapeError as error:
         if not for_user or type(adapter) is Adapter:
             raise
