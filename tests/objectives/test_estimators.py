@@ -256,6 +256,12 @@ def test_one_step_with_no_batch_dims(cls):
     assert_estimates(wrap(make(cls))(batch[0, 0]), by_definition(GAE, batch)[0, 0])
 
 
+def test_a_shifted_value_estimate_of_one_step():
+    batch = rollout(1, 1)
+    found = wrap(make(GAE, shifted=True)).value_estimate(batch[0, 0])
+    assert_close(found, by_definition(GAE, batch)[0, 0]["value_target"], **CLOSE)
+
+
 def test_a_subclass_takes_tensors_by_name():
     batch, gae = rollout(1, 6), wrap(make(MyGAE))
     given = {key if isinstance(key, str) else "_".join(key): batch[0][key] for key in gae.in_keys}
@@ -274,13 +280,13 @@ def test_is_init_may_be_a_float():
 
 
 @since(0, 13, why="MultiAgentGAE")
-@pytest.mark.parametrize("lmbda", [0.0, LAMBDA])
-def test_the_last_batch_dim_may_count_agents(lmbda):
+@pytest.mark.parametrize(("lmbda", "name"), [(0.0, None), (0.0, "time"), (LAMBDA, "time")])
+def test_the_last_batch_dim_may_count_agents(lmbda, name):
     batch = rollout(3, 5, (2,))
     wide = batch.exclude("step_count", "collector").clone()
     wide["next"].batch_size = wide.batch_size = [3, 5, 2]
     gae = wrap(MultiAgentGAE(gamma=GAMMA, lmbda=lmbda, value_network=networks()[1], average_gae=True))
-    assert_estimates(gae(wide.refine_names(None, "time", None)), gae(batch))
+    assert_estimates(gae(wide.refine_names(None, name, None)), gae(batch))
 
 
 class MyVTrace(VTrace):

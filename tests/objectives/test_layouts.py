@@ -301,7 +301,9 @@ def test_under_a_mask_for_each_agent_a_teams_entries_count_as_if_expanded():
 @pytest.mark.parametrize("name", ["PPO", "ClipPPO", "KLPEN"])
 def test_an_empty_batch_has_a_loss_of_zero(name):
     case = Case(name)
-    out = wrap(case.loss())(case.batch.set(("collector", "mask"), torch.ones(6, dtype=torch.bool))[:0])
+    loss = wrap(case.loss())
+    out = loss(case.batch.set(("collector", "mask"), torch.ones(6, dtype=torch.bool))[:0])
+    assert name != "KLPEN" or loss.beta == case.loss().beta
     assert [out[key].item() for key in ("loss_objective", "loss_entropy", "loss_critic")] == [0, 0, 0]
 
 

@@ -57,7 +57,7 @@ def values(
     network = estimator.value_network
     if needs_order(network):
         route = partial(_recurrent, estimator, fragments)
-    elif estimator.shifted:
+    elif estimator.shifted and batch.ndim:
         route = partial(_shifted, estimator, fragments, cuts)
     else:
         route = partial(_unshifted, estimator, fragments.axis)

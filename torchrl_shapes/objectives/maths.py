@@ -158,7 +158,9 @@ def penalty_factor(
     found = mean(valid, kl)
     factor = torch.ones_like(found, dtype=widened(found).dtype)
     factor = factor.masked_fill(found < target / 1.5, decrement).masked_fill(found > target * 1.5, increment)
-    return factor if valid is None else torch.where(valid.any(), factor, 1)
+    if valid is None:
+        return factor if kl.numel() else torch.ones_like(factor)
+    return torch.where(valid.any(), factor, 1)
 
 
 def value_loss(

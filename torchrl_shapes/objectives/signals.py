@@ -25,6 +25,7 @@ class Steps:
 
     Attributes:
         cuts: bool `[*batch]`: the return stops here, even if the step is not done.
+        ends_in_time: the last batch dim is known to be time.
         signals: after `align`, the reward, the flags and the values in one shape, with zeros for padding.
         valid: after `align`, False for padding and for steps that the user's masks leave out.
         marked: the same, but None if the user has no masks.
@@ -49,7 +50,7 @@ class Steps:
         is_recurrent |= isinstance(estimator, VTrace) and bool(networks.memories(estimator.actor_network))
         if not batch.numel() or not (shifted or is_recurrent or _looks_ahead(estimator)):
             self.fragments = _unordered(self.batch, device)
-            self.cuts = self.fragments.ends
+            self.cuts, self.ends_in_time = self.fragments.ends, batch.ndim < 2 or batch.names[-1] == "time"
             return
         # The estimator's own flag may mark a lost life, or never be set.
         has_own_flag = self.done_key[-1] != "done" and isinstance(self.batch.get(DONE, None), Tensor)
@@ -59,6 +60,7 @@ class Steps:
             self.batch, time_dim, device=device, done_key=done_key, with_follows=is_recurrent
         )
         self.cuts = _cuts_within_episodes(self.fragments) if has_own_flag else self.fragments.ends
+        self.ends_in_time = self.fragments.axis == max(batch.ndim - 1, 0)
 
     def values(self, params: Params, target_params: Params) -> dict[NestedKey, Tensor]:
         """The values of the observations and of the next ones, from the critic or else from the batch."""
@@ -95,7 +97,7 @@ class Steps:
         event: Shape = (1,)
         if isinstance(estimator, MultiAgentGAE):
             # Else TorchRL's agent axis is the last batch dim, which is right unless that is time.
-            agents = agents or (1,) * (bool(values) and self.fragments.axis == len(size) - 1)
+            agents = agents or (1,) * (bool(values) and self.ends_in_time)
         elif len(set(rests)) == 1 and (rests[0] == (1, 1) or (not declared and rests[0][-1:] > (1,))):
             # A lone agent, or several objectives: as TorchRL has them.
             agents, event = rests[0][:-1], rests[0][-1:]
@@ -175,8 +177,7 @@ def _unordered(batch: TensorDictBase, device: torch.device) -> Fragments:
     """For a result that depends on one step at a time, which may then come in any order."""
     never, mask = torch.zeros(batch.batch_size, dtype=torch.bool, device=device), batch.get(PADDING, None)
     valid = None if mask is None else any_agent(mask.bool(), tuple(batch.batch_size))
-    axis = batch.names.index("time") if "time" in batch.names else batch.ndim - 1
-    return Fragments(axis, valid, never, never)
+    return Fragments(batch.ndim - 1, valid, never, never)
 
 
 def _cuts_within_episodes(fragments: Fragments) -> Tensor:
