@@ -297,3 +297,20 @@ def test_torchrls_own_step_never_reads_a_lazy_stack_of_steps():
     with pytest.raises(ShapeError, match=r"'info'.*leave the entry out"):
         loss(lazy_stack(steps, 1))
     assert_same(results(loss, lazy_stack(steps, 1).exclude("info")), results(loss, case.batch))
+
+
+@tensorclass
+class Rollout:
+    observation: torch.Tensor
+    collector: TensorDict
+    next: TensorDict
+    state_value: torch.Tensor = None
+    advantage: torch.Tensor = None
+    value_target: torch.Tensor = None
+
+
+def test_an_estimator_on_a_tensorclass():
+    batch = rollout()
+    steps = Rollout.from_tensordict(batch.select("observation", "collector", "next").reshape(-1))
+    assert wrap(make(GAE))(steps) is steps
+    assert_estimates(steps.to_tensordict(), by_definition(GAE, batch).reshape(-1))

@@ -154,7 +154,7 @@ class OwnEstimates:
         with torch.set_grad_enabled(self.differentiable), skipping, failures.explaining():
             results = _results(steps, params, target_params)
         # Every step has a value now, whichever steps an earlier estimate dropped.
-        is_marked = (self.shifted and _compat.HAS_SHIFTED_BUDGET) or SHIFTED_VALID in tensordict
+        is_marked = (self.shifted and _compat.HAS_SHIFTED_BUDGET) or SHIFTED_VALID in steps.batch
         if self.value_network is not None and is_marked:
             results[SHIFTED_VALID] = keep(steps.fragments.valid, torch.ones_like(steps.cuts))
         for key, result in results.items():

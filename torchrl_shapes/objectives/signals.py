@@ -1,7 +1,7 @@
 """Reads from a batch what a value estimator needs: the order of its steps, its rewards, flags and values."""
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDictBase, is_tensorclass
 from torch import Tensor
 from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator, ValueEstimatorBase, VTrace
 
@@ -35,6 +35,7 @@ class Steps:
         self, estimator: ValueEstimatorBase, batch: TensorDictBase, time_dim: int | None, shifted: bool
     ) -> None:
         _compat.refuse_unknown_arguments(estimator)
+        batch = batch.to_tensordict(retain_none=False) if is_tensorclass(batch) else batch
         self.estimator, self.batch, keys = estimator, dense(batch), estimator.tensor_keys
         self.reward_key, self.done_key = join("next", keys.reward), join("next", keys.done)
         self.terminated_key, self.next_value_key = join("next", keys.terminated), join("next", keys.value)
