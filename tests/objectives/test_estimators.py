@@ -289,6 +289,15 @@ def test_the_last_batch_dim_may_count_agents(lmbda, name):
     assert_estimates(gae(wide.refine_names(None, name, None)), gae(batch))
 
 
+@since(0, 13, why="MultiAgentGAE")
+@pytest.mark.parametrize("lmbda", [0.0, LAMBDA])
+@pytest.mark.parametrize("layout", ["as collected", "time-major", "named"])
+def test_a_lone_agent_keeps_the_axis_that_it_was_stored_with(layout, lmbda):
+    batch, options = rollout(3, 5, (1,)), {"gamma": GAMMA, "lmbda": lmbda, "vectorized": False}
+    plain, ours = (MultiAgentGAE(value_network=networks()[1], average_gae=True, **options) for _ in range(2))
+    assert_estimates(wrap(ours)(LAYOUTS[layout](batch.clone())), LAYOUTS[layout](plain(batch)))
+
+
 class MyVTrace(VTrace):
     def forward(self, tensordict, **kwargs):
         return super().forward(tensordict, **kwargs).set("twice", 2 * tensordict["advantage"])

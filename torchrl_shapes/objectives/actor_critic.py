@@ -177,9 +177,7 @@ class ActorCriticSteps:
             terms = Terms(loss, data, outer)
             each, *metrics = terms.critic(is_reduced=False)
             if outer is not None and isinstance(loss, PPOLoss) and not loss.separate_losses:
-                tensordict.set(
-                    loss.tensor_keys.value, terms.data.get(loss.tensor_keys.value)
-                )  # as TorchRL does
+                tensordict.set(terms.keys.value, terms.data.get(terms.keys.value))  # as TorchRL does
             return terms.for_each_agent(each), *metrics[: 2 if isinstance(loss, PPOLoss) else 1]
 
         return self._shapes_enter(critic, tensordict)

@@ -97,8 +97,9 @@ class Steps:
         agents: Shape = declared + max(map(squeezed, rests), key=len)[len(squeezed(declared)) :]
         event: Shape = (1,)
         if isinstance(estimator, MultiAgentGAE):
-            # Else TorchRL's agent axis is the last batch dim, which is right unless that is time.
-            agents = agents or (1,) * (bool(values) and self.ends_in_time)
+            # With no spare axis, TorchRL's agents are the last batch dim. That is right unless it is time.
+            is_lone = self.ends_in_time or max(map(len, rests)) > 1
+            agents = agents or (1,) * (bool(values) and is_lone)
         elif len(set(rests)) == 1 and (rests[0] == (1, 1) or (not declared and rests[0][-1:] > (1,))):
             # A lone agent, or several objectives: as TorchRL has them.
             agents, event = rests[0][:-1], rests[0][-1:]
