@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 from torchrl.modules import set_recurrent_mode
 
 from torchrl_shapes import ShapeError
-from torchrl_shapes._compat import VERSION
+from torchrl_shapes._versions import VERSION
 
 settings.register_profile(
     "seeded",

@@ -20,7 +20,7 @@ from torchrl.objectives import ClipPPOLoss, DistributionalDQNLoss
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import DistributionalQValueActor, ShapeWarning, check, valid_mean, wrap
-from torchrl_shapes._compat import BCLoss, PercentileValueNorm, PopArtValueNorm, RunningValueNorm
+from torchrl_shapes._versions import BCLoss, PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 
 from .objectives.cases import LOSSES, Case
 from .objectives.test_more_losses import qmix

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchrl.objectives.multiagent import QMixerLoss
 from torchrl.objectives.value import GAE
 
-from torchrl_shapes import ShapeError, ShapeWarning, _compat, wrap
+from torchrl_shapes import ShapeError, ShapeWarning, _private, _versions, wrap
 from torchrl_shapes.objectives.estimators import SUPPORTED
 
 from .objectives.cases import LOSSES, POLICY_LOSSES, Case
@@ -26,8 +26,8 @@ from .versions import since
 
 
 def test_in_transform():
-    seen = [_compat.in_transform()]
-    torch.vmap(lambda x: seen.append(_compat.in_transform()) or x)(torch.zeros(1))
+    seen = [_private.in_transform()]
+    torch.vmap(lambda x: seen.append(_private.in_transform()) or x)(torch.zeros(1))
     assert seen == [False, True]
 
 
@@ -35,10 +35,10 @@ def test_are_plain():
     x, seen = torch.ones(2), []
 
     def look(tensor):
-        seen.append(_compat.are_plain(tensor))
+        seen.append(_private.are_plain(tensor))
         return tensor + 1
 
-    assert _compat.are_plain(x, torch.nn.Parameter(x), None)
+    assert _private.are_plain(x, torch.nn.Parameter(x), None)
     torch.vmap(look)(x)
     torch.jit.trace(look, x, check_trace=False)
     make_fx(look)(x)
@@ -55,7 +55,7 @@ def test_has_values():
     x, seen = torch.ones(2), []
 
     def look(tensor):
-        seen.append(_compat.has_values(tensor))
+        seen.append(_private.has_values(tensor))
         return tensor + 1
 
     torch.jit.trace(look, x, check_trace=False)
@@ -72,21 +72,21 @@ def test_has_values():
 
 def test_version():
     tensor = torch.zeros(1)
-    before = _compat.version(tensor)
-    assert _compat.version(tensor.add_(1)) > before
+    before = _private.version(tensor)
+    assert _private.version(tensor.add_(1)) > before
     with torch.inference_mode():
-        assert _compat.version(torch.zeros(1)) == 0
+        assert _private.version(torch.zeros(1)) == 0
 
 
 @since(0, 14, why="these methods")
 @pytest.mark.parametrize(
     ("name", "parameters"),
     [
-        (_compat.LOG_WEIGHT, ["tensordict", "adv_shape"]),
-        (_compat.ENTROPY, ["dist", "adv_shape"]),
-        (_compat.CRITIC_INPUTS, ["target_return", "state_value", "old_state_value"]),
-        (_compat.STANDARDIZE, ["advantage", "tensordict"]),
-        (_compat.SCALE, ["advantage", "tensordict", "update"]),
+        (_private.LOG_WEIGHT, ["tensordict", "adv_shape"]),
+        (_private.ENTROPY, ["dist", "adv_shape"]),
+        (_private.CRITIC_INPUTS, ["target_return", "state_value", "old_state_value"]),
+        (_private.STANDARDIZE, ["advantage", "tensordict"]),
+        (_private.SCALE, ["advantage", "tensordict", "update"]),
     ],
 )
 def test_ppo_methods(name, parameters):
@@ -94,43 +94,43 @@ def test_ppo_methods(name, parameters):
 
 
 def test_attributes():
-    low, high = getattr(Case("ClipPPO").loss(clip_epsilon=0.5), _compat.CLIP_BOUNDS)
+    low, high = getattr(Case("ClipPPO").loss(clip_epsilon=0.5), _private.CLIP_BOUNDS)
     assert (low.exp().item(), high.exp().item()) == pytest.approx((0.5, 1.5))
-    for name, attribute in (("SAC", _compat.SAC_ENSEMBLE), ("IQL", _compat.IQL_ENSEMBLE)):
+    for name, attribute in (("SAC", _private.SAC_ENSEMBLE), ("IQL", _private.IQL_ENSEMBLE)):
         case = Case(name)
         loss = case.loss()
         assert getattr(loss, attribute)(
             case.batch.select("observation"), loss.qvalue_network_params
         ).shape == (2, 6)
     assert {"data", "params", "next_params", "single_call"} <= set(
-        inspect.signature(getattr(GAE, _compat.VALUES)).parameters
+        inspect.signature(getattr(GAE, _private.VALUES)).parameters
     )
 
 
 def test_has_hooks():
     module = torch.nn.Identity()
-    assert not _compat.has_hooks(module)
+    assert not _private.has_hooks(module)
     for register in (module.register_forward_hook, module.register_forward_pre_hook):
         with register(print):
-            assert _compat.has_hooks(module)
+            assert _private.has_hooks(module)
 
 
 def test_inner_env():
     pole, game = gymnasium.make("CartPole-v1"), tictactoe_v3.env()
-    assert _compat.inner_env(torchrl.envs.GymWrapper(pole)) is pole
-    assert _compat.inner_env(torchrl.envs.PettingZooWrapper(game, use_mask=True)) is game
+    assert _private.inner_env(torchrl.envs.GymWrapper(pole)) is pole
+    assert _private.inner_env(torchrl.envs.PettingZooWrapper(game, use_mask=True)) is game
 
 
 def test_uncompiled():
     module = torch.nn.Identity()
-    assert _compat.uncompiled(torch.compile(module)) is module is _compat.uncompiled(module)
+    assert _private.uncompiled(torch.compile(module)) is module is _private.uncompiled(module)
 
 
 def test_every_private_upstream_name_that_we_use_is_listed():
     masked = torchrl.modules.MaskedCategorical(torch.zeros(2), mask=torch.ones(2, dtype=torch.bool))
     things = [torch, torch.zeros(1), masked, Case("DQN").batch, GAE(gamma=1, lmbda=1, value_network=None)]
     theirs = {name for thing in (*things, *(Case(name).loss() for name in LOSSES)) for name in dir(thing)}
-    source = Path(_compat.__file__)
+    source = Path(_private.__file__)
     nodes = [node for path in source.parent.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     members = [member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body]
     names = [getattr(node, field, None) for node in nodes for field in ("attr", "value")]
@@ -142,13 +142,13 @@ def test_every_private_upstream_name_that_we_use_is_listed():
     used -= {"_data", "_indices", "_log_probs", "_permute", "_repr_html_", "_tensor"}
     assert "_log_weight" in used & theirs
     assert [name for name in used & theirs if not re.search(rf"\b{name}\b", source.read_text())] == []
-    assert set(_compat.CATEGORICAL_STATE) <= set(dir(masked))
+    assert set(_private.CATEGORICAL_STATE) <= set(dir(masked))
 
 
 @since(0, 15, why="a loss mask in QMIX")
 def test_a_hook_whose_method_has_gone_is_an_error():
-    later = type("LaterQMix", (QMixerLoss,), {_compat.REDUCE: None})
-    with pytest.raises(RuntimeError, match=f"has no {_compat.REDUCE}"):
+    later = type("LaterQMix", (QMixerLoss,), {_private.REDUCE: None})
+    with pytest.raises(RuntimeError, match=f"has no {_private.REDUCE}"):
         wrap(object.__new__(later))
 
 
@@ -170,21 +170,23 @@ def test_we_know_each_step_of_torchrls_forward_that_a_subclass_may_override(name
     called = methods_called(POLICY_LOSSES[name], "forward")
     assert "loss_critic" in called
     assert called - {"_clear_weakrefs", "_expand_loss_mask", "_loss_mask_keys"} <= set(
-        _compat.ACTOR_CRITIC_STEPS
+        _private.ACTOR_CRITIC_STEPS
     )
 
 
-@pytest.mark.parametrize("cls", [cls for cls in SUPPORTED if _compat.exists(cls) and _compat.can_wrap(cls)])
+@pytest.mark.parametrize(
+    "cls", [cls for cls in SUPPORTED if _versions.exists(cls) and _versions.can_wrap(cls)]
+)
 def test_we_know_each_helper_of_torchrls_estimators(cls):
     called = methods_called(cls, "forward", "value_estimate")
-    steps = {_compat.VALUES, _compat.NORMALIZE, _compat.SIGNALS, _compat.NEXT_VALUE, "value_estimate"}
-    assert _compat.VALUES in called
-    assert called - {_compat.VALIDATE_RECURRENT} <= steps | set(_compat.ESTIMATOR_HELPERS)
+    steps = {_private.VALUES, _private.NORMALIZE, _private.SIGNALS, _private.NEXT_VALUE, "value_estimate"}
+    assert _private.VALUES in called
+    assert called - {_private.VALIDATE_RECURRENT} <= steps | set(_private.ESTIMATOR_HELPERS)
 
 
 @pytest.mark.parametrize("cls", [*POLICY_LOSSES.values(), *SUPPORTED])
 def test_we_know_every_constructor_argument(cls):
-    assert _compat.unknown_arguments(cls) == ()
+    assert _versions.unknown_arguments(cls) == ()
 
 
 @pytest.mark.parametrize("base", [torchrl.objectives.ClipPPOLoss, GAE])
@@ -213,28 +215,28 @@ def test_an_argument_of_a_later_torchrl_is_never_ignored(base):
 @since(0, 13, why="these methods")
 def test_the_estimators_private_names():
     gae = GAE(gamma=1, lmbda=1, value_network=None)
-    assert gae.tensor_keys is getattr(gae, _compat.TENSOR_KEYS)
-    assert list(inspect.signature(getattr(gae, _compat.NORMALIZE)).parameters)[:2] == ["adv", "valid"]
+    assert gae.tensor_keys is getattr(gae, _private.TENSOR_KEYS)
+    assert list(inspect.signature(getattr(gae, _private.NORMALIZE)).parameters)[:2] == ["adv", "valid"]
     assert {"tensordict", "mask"} <= set(
-        inspect.signature(getattr(Case("DQN").loss(), _compat.REDUCE)).parameters
+        inspect.signature(getattr(Case("DQN").loss(), _private.REDUCE)).parameters
     )
 
 
 def test_facts_about_tensors_and_distributions():
     parameter, probs = torch.nn.Parameter(torch.ones(2)), torch.tensor([1.0, 0.0])
-    assert [_compat.is_parameter(x) for x in (parameter, parameter[:1], parameter * 1)] == [
+    assert [_private.is_parameter(x) for x in (parameter, parameter[:1], parameter * 1)] == [
         True,
         True,
         False,
     ]
-    assert _compat.given_probs(torch.distributions.Categorical(probs=probs)).equal(probs)
-    assert _compat.given_probs(torch.distributions.Categorical(logits=probs)) is None
+    assert _private.given_probs(torch.distributions.Categorical(probs=probs)).equal(probs)
+    assert _private.given_probs(torch.distributions.Categorical(logits=probs)) is None
     with torch.autograd.forward_ad.dual_level():
-        assert _compat.in_forward_mode()
-    assert not _compat.in_forward_mode()
+        assert _private.in_forward_mode()
+    assert not _private.in_forward_mode()
 
 
 def test_the_hooks_of_environments():
-    masks = inspect.signature(getattr(torchrl.envs.PettingZooWrapper, _compat.PETTINGZOO_MASKS))
+    masks = inspect.signature(getattr(torchrl.envs.PettingZooWrapper, _private.PETTINGZOO_MASKS))
     assert list(masks.parameters) == ["self", "td", "observation_dict", "info_dict"]
-    assert all(callable(getattr(torchrl.envs.Transform, name)) for name in _compat.TRANSFORM_HOOKS)
+    assert all(callable(getattr(torchrl.envs.Transform, name)) for name in _private.TRANSFORM_HOOKS)

@@ -10,7 +10,7 @@ from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEs
 
 import torchrl_shapes
 from torchrl_shapes import ShapeError, ShapeWarning, check, wrap
-from torchrl_shapes._compat import VERSION
+from torchrl_shapes._versions import VERSION
 
 from .objectives.cases import Case, assert_same, results
 from .objectives.test_estimators import assert_estimates, by_definition, make, rollout

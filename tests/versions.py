@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchrl_shapes._compat import VERSION
+from torchrl_shapes._versions import VERSION
 
 
 def since(*version, why):

@@ -20,7 +20,7 @@ from tensordict import (
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from ._compat import contiguous
+from ._versions import contiguous
 from .errors import ShapeError
 from .shapes import Shape
 

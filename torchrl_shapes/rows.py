@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import kernels, values
-from ._compat import is_parameter, refuse_in_plain_loss, version
+from ._private import is_parameter, version
 from ._tensors import ragged
+from ._versions import refuse_in_plain_loss
 from .errors import ShapeError, ShapeWarning
 from .kernels import bits, reference
 from .shapes import Shape, pair, read_action

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from torch.compiler import is_compiling
 
-from ._compat import is_tracing
+from ._private import is_tracing
 from .errors import ShapeError
 
 Shape = tuple[int, ...]

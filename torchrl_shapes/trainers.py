@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 from torchrl.objectives.value import ValueEstimatorBase, VTrace
 from torchrl.trainers import Trainer
 
-from ._compat import batch_hooks, inner_loss, uncompiled
+from ._private import batch_hooks, inner_loss, uncompiled
 from .diagnostics import check
 from .errors import ShapeWarning
 from .objectives import ESTIMATORS, LossSpec, wrap_module

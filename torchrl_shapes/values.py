@@ -9,7 +9,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from ._compat import has_values
+from ._private import has_values
 from .errors import ShapeError
 from .shapes import Shape, pair, squeezed
 

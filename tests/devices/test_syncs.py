@@ -17,7 +17,7 @@ from torchrl_shapes import (
     MaskedLinear,
     MaskedMultiCategorical,
     MaskedOneHotCategorical,
-    _compat,
+    _versions,
     masked_cross_entropy,
     to_sequences,
     wrap,
@@ -114,7 +114,7 @@ def test_feed_forward_losses_add_none(device, name, is_padded, agents):
 @pytest.mark.parametrize("setting", ["value_norm", "advantage_norm"])
 @pytest.mark.parametrize("kind", ["PopArt", "Running", "Percentile"])
 def test_running_statistics_add_none(device, setting, kind):
-    case, cls = Case("MAPPO", agents=(2,), nested=True), getattr(_compat, f"{kind}ValueNorm")
+    case, cls = Case("MAPPO", agents=(2,), nested=True), getattr(_versions, f"{kind}ValueNorm")
 
     def build():
         return case.loss(**{setting: cls()}, normalize_advantage=False)

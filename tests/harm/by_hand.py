@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, VTrace
 
-from torchrl_shapes._compat import VERSION, MultiAgentGAE
+from torchrl_shapes._versions import VERSION, MultiAgentGAE
 
 from .setups import MASK
 

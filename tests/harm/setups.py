@@ -13,7 +13,7 @@ from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 from torchrl_shapes import MaskedCategorical, to_sequences
-from torchrl_shapes._compat import VERSION, MultiAgentGAE, exists
+from torchrl_shapes._versions import VERSION, MultiAgentGAE, exists
 
 from .environments import KINDS, features
 

@@ -18,7 +18,7 @@ from torchrl import objectives
 from torchrl.modules import ProbabilisticActor, QValueModule
 
 import torchrl_shapes
-from torchrl_shapes._compat import VERSION
+from torchrl_shapes._versions import VERSION
 
 from ..objectives.cases import LOSSES, POLICY_LOSSES
 from ..strategies import legal_rows

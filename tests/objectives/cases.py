@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torchrl import objectives
 from torchrl.modules import ProbabilisticActor, QValueModule
 
-from torchrl_shapes._compat import IPPOLoss, MAPPOLoss, can_wrap, exists
+from torchrl_shapes._versions import IPPOLoss, MAPPOLoss, can_wrap, exists
 
 from ..strategies import legal_rows
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torchrl.objectives.value import GAE, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase
 
 from torchrl_shapes import ShapeError, use_backend, wrap
-from torchrl_shapes._compat import VERSION, MultiAgentGAE
+from torchrl_shapes._versions import VERSION, MultiAgentGAE
 
 from ..strategies import seeds
 from ..versions import since

@@ -16,7 +16,7 @@ from torchrl.objectives import A2CLoss, ValueEstimators
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 from torchrl_shapes import ShapeError, wrap
-from torchrl_shapes._compat import MultiAgentGAE, exists
+from torchrl_shapes._versions import MultiAgentGAE, exists
 
 from .. import oracle
 from ..strategies import legal_rows, restrided, seeds

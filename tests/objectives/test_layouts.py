@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import torchrl_shapes
 from torchrl_shapes import ShapeError, ShapeWarning, wrap
-from torchrl_shapes._compat import VERSION, PopArtValueNorm
+from torchrl_shapes._versions import VERSION, PopArtValueNorm
 
 from ..strategies import batches, restrided, seeds
 from ..versions import since

@@ -18,7 +18,7 @@ from torchrl.modules import MLP, GRUModule, LSTMModule, ProbabilisticActor, QMix
 from torchrl.objectives.multiagent import QMixerLoss
 
 from torchrl_shapes import DistributionalQValueActor, ReadActionMask, ShapeError, ShapeWarning, check, wrap
-from torchrl_shapes._compat import VERSION
+from torchrl_shapes._versions import VERSION
 
 from ..strategies import restrided, seeds
 from ..versions import since

@@ -23,7 +23,7 @@ from torchrl.modules import IndependentNormal, MaskedCategorical, ProbabilisticA
 from torchrl.objectives import LossModule, PPOLoss
 
 from torchrl_shapes import wrap
-from torchrl_shapes._compat import VERSION, PercentileValueNorm, PopArtValueNorm, RunningValueNorm
+from torchrl_shapes._versions import VERSION, PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 
 from ..strategies import legal_rows, seeds
 from .cases import LOSSES, POLICY_LOSSES

@@ -14,7 +14,8 @@ from torchrl.objectives import ClipPPOLoss
 
 import torchrl_shapes
 from torchrl_shapes import ShapeError, wrap
-from torchrl_shapes._compat import ACTOR_CRITIC_STEPS, HAS_LOSS_MASKS, PopArtValueNorm
+from torchrl_shapes._private import ACTOR_CRITIC_STEPS
+from torchrl_shapes._versions import HAS_LOSS_MASKS, PopArtValueNorm
 
 from ..versions import since
 from .cases import LOSSES, POLICY_LOSSES, Case, assert_same, results

@@ -20,7 +20,7 @@ from torchrl.objectives.value import GAE, VTrace
 
 import torchrl_shapes
 from torchrl_shapes import MaskedCategorical, MaskedLinear, ReadActionMask, ShapeError, check, wrap
-from torchrl_shapes._compat import VERSION
+from torchrl_shapes._versions import VERSION
 
 from ..strategies import seeds
 from ..versions import since

@@ -24,7 +24,7 @@ from torchrl.envs import (
 )
 
 from torchrl_shapes import MaskedCategorical, ReadActionMask, ShapeError, check
-from torchrl_shapes._compat import VERSION
+from torchrl_shapes._versions import VERSION
 
 from .judges import STATE, Judge, grid
 from .play import HOSTS, host, masked, play

@@ -13,8 +13,8 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import LossModule
 
-from .._compat import can_wrap
 from .._tensors import PADDING, join, keep, parts
+from .._versions import can_wrap
 from ..distributions.base import MaskedDistribution
 from ..distributions.categorical import MaskedCategorical
 from ..distributions.composite import MaskedComposite, Played

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from .._compat import inner_loss
+from .._private import inner_loss
 from .._tensors import dense, keep
 from ..shapes import Shape
 from ..transforms import base_env, holds_others

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from .. import values
-from .._compat import has_values, in_forward_mode, in_transform, version
+from .._private import has_values, in_forward_mode, in_transform, version
 from ..errors import ShapeError
 from ..kernels import backends, backward_passes
 from ..rows import Rows

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.distributions import Categorical, register_kl
 
 from .. import kernels
-from .._compat import given_probs
+from .._private import given_probs
 from ..errors import ShapeError
 from ..functional import promoted
 from ..rows import Rows

@@ -18,7 +18,7 @@ from torch.distributions import (
 )
 
 from .. import values
-from .._compat import is_users
+from .._private import is_users
 from .._tensors import label
 from ..errors import ShapeError
 from ..shapes import Shape, squeezed

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .._compat import are_plain, in_transform
+from .._private import are_plain, in_transform
 from . import self_check
 from .operands import Operands
 

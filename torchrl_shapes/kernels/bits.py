@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._compat import are_plain
+from .._private import are_plain
 
 _WORTH_PACKING = 1 << 18  # slots; below this, a plain copy is faster to make and to read
 _SPARE_BYTES = 3  # the loops read four bytes at a time

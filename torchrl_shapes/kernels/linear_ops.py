@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._compat import are_plain
+from .._private import are_plain
 from . import backends, pointers, reference
 from .operands import savable
 

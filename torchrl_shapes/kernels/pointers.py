@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import are_plain
+from .._private import are_plain
 from ..errors import ShapeError
 from .bits import _SPARE_BYTES, Bits
 from .operands import Operands

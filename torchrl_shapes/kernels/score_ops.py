@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import are_plain
+from .._private import are_plain
 from . import backends, pointers, reference
 from .operands import Operands, Origin, savable, scaled, unflat
 

@@ -12,18 +12,17 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.objectives import LossModule, PPOLoss
 
-from .._compat import (
+from .._private import (
     ACTOR_CRITIC_STEPS,
     HAS_CRITIC,
     LOG_PROBS,
-    as_logged,
     clip_bounds,
     loss_mask_key,
     own_mask_keys,
-    refuse_unknown_arguments,
     written_forward,
 )
 from .._tensors import keep
+from .._versions import as_logged, refuse_unknown_arguments
 from ..rows import quietly
 from . import advantages, failures, maths, policy, processes
 from .adapter import Adapter

@@ -10,8 +10,9 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.objectives import LossModule
 
-from .._compat import LOSS_MASK_KEYS, loss_mask_key, own_mask_keys
+from .._private import loss_mask_key, own_mask_keys
 from .._tensors import dense, join, parts
+from .._versions import LOSS_MASK_KEYS
 from . import recurrent
 from .align import AlignedBatch, align
 from .masking import Cleaning

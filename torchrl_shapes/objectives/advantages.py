@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torchrl.objectives import PPOLoss
 
-from .._compat import NORMALIZE_ADVANTAGE, SCALE, SHIFTED_VALID, STANDARDIZE
+from .._private import NORMALIZE_ADVANTAGE, SCALE, STANDARDIZE
 from .._tensors import has
+from .._versions import SHIFTED_VALID
 from . import maths, normalisers, processes
 from .terms import Terms
 

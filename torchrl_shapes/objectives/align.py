@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .. import values
-from .._compat import version
+from .._private import version
 from .._tensors import any_agent, keep, label, lookup, spread
 from ..errors import ShapeError
 from ..shapes import Shape, fit, width

@@ -20,8 +20,8 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import hold_out_net
 from torchrl.objectives.value import ValueEstimatorBase
 
-from .._compat import with_params
 from .._tensors import PADDING, any_agent, join, keep, label, rows_differ, stacked, take
+from .._versions import with_params
 from ..errors import ShapeError
 from ..shapes import Shape
 from ..time import Fragments

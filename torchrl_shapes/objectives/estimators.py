@@ -21,9 +21,9 @@ from torchrl.objectives.value import (
     VTrace,
 )
 
-from .. import _compat
-from .._compat import SHIFTED_VALID, MultiAgentGAE
+from .. import _private, _versions
 from .._tensors import PADDING, keep, spread, written
+from .._versions import SHIFTED_VALID, MultiAgentGAE
 from ..errors import ShapeError
 from ..rows import quietly
 from . import critic, failures, maths, networks, policy, recurrent
@@ -110,10 +110,12 @@ def _results(steps: Steps, params: Params, target_params: Params) -> dict[Nested
     elif isinstance(estimator, GAE):
         steps.align(values)
         advantage, target = _gae(steps, estimator.auto_reset_env)
-        if estimator.average_gae and overrides(estimator, _compat.NORMALIZE):
-            advantage = keep(steps.valid, _compat.normalized(estimator, advantage, steps.valid, steps.batch))
+        if estimator.average_gae and overrides(estimator, _private.NORMALIZE):
+            advantage = keep(
+                steps.valid, _versions.normalized(estimator, advantage, steps.valid, steps.batch)
+            )
         elif estimator.average_gae:
-            advantage = steps.standardized(advantage, 1e-4, _compat.bessel(estimator))
+            advantage = steps.standardized(advantage, 1e-4, _versions.bessel(estimator))
     else:
         steps.align(values)
         if overrides(estimator, "value_estimate"):
@@ -154,7 +156,7 @@ class OwnEstimates:
         with torch.set_grad_enabled(self.differentiable), skipping, failures.explaining():
             results = _results(steps, params, target_params)
         # Every step has a value now, whichever steps an earlier estimate dropped.
-        is_marked = (self.shifted and _compat.HAS_SHIFTED_BUDGET) or SHIFTED_VALID in steps.batch
+        is_marked = (self.shifted and _versions.HAS_SHIFTED_BUDGET) or SHIFTED_VALID in steps.batch
         if self.value_network is not None and is_marked:
             results[SHIFTED_VALID] = keep(steps.fragments.valid, torch.ones_like(steps.cuts))
         for key, result in results.items():
@@ -174,7 +176,7 @@ class OwnEstimates:
         value, after = critic.values(self, steps.batch, steps.fragments, steps.cuts, params, next_params)
         steps.align({self.tensor_keys.value: value, steps.next_value_key: after.detach()})
         data.update(steps.signals)
-        return _compat.value_results(
+        return _versions.value_results(
             steps.signals[self.tensor_keys.value], steps.signals[steps.next_value_key]
         )
 
@@ -191,8 +193,8 @@ class _OwnTD(OwnEstimates):
         steps = Steps(self, tensordict, time_dim, shifted=False)
         if 0 in tensordict.batch_size:
             return steps.zeros()
-        if next_value is None and overrides(self, _compat.NEXT_VALUE):
-            next_value = getattr(self, _compat.NEXT_VALUE)(steps.batch, target_params, kwargs=kwargs)
+        if next_value is None and overrides(self, _private.NEXT_VALUE):
+            next_value = getattr(self, _private.NEXT_VALUE)(steps.batch, target_params, kwargs=kwargs)
         elif next_value is None and self.value_network is None:
             next_value = steps.stored(steps.next_value_key)
         elif next_value is None:
@@ -277,7 +279,7 @@ def _from_tensors(self: Any, tensordict: TensorDictBase, *, method: Any, **kwarg
 
 @builder.register(ValueEstimatorBase)
 def _wrapped_estimator(cls: type) -> type:
-    if names := [name for name in _compat.ESTIMATOR_HELPERS if not is_torchrls(getattr(cls, name, GAE))]:
+    if names := [name for name in _private.ESTIMATOR_HELPERS if not is_torchrls(getattr(cls, name, GAE))]:
         raise ShapeError(
             f"{cls.__name__} overrides {', '.join(names)}, which a wrapped estimator does not call.",
             fix="Make the change in `forward`, around a call of `super().forward`.",

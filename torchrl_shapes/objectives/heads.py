@@ -15,7 +15,7 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from .. import values
-from .._compat import is_users
+from .._private import is_users
 from .._tensors import join, keep, label, spread
 from ..distributions.base import MaskedDistribution
 from ..distributions.categorical import MaskedCategorical

@@ -15,7 +15,7 @@ from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 
-from .._compat import own_buffers, submodules
+from .._private import own_buffers, submodules
 from .._tensors import PADDING, any_agent, keep, label, lookup, parts, ragged, stacked, written
 from ..shapes import Shape, squeezed
 from ..values import is_free_to_read

@@ -17,8 +17,9 @@ from tensordict.nn import (
 from torch import distributions, nn
 from torchrl.modules import GRUModule, LSTMModule
 
-from .._compat import TransformerModule, children, direct_modules, has_hooks, is_users, submodules
+from .._private import children, direct_modules, has_hooks, is_users, submodules
 from .._tensors import join, parts, suffixed
+from .._versions import TransformerModule
 from ..distributions.categorical import MaskedCategorical
 from ..distributions.composite import MaskedComposite
 from ..distributions.multi import MaskedMultiCategorical

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 from .._tensors import keep, spread
+from .._versions import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 from ..values import is_free_to_read
 from .maths import mean
 from .processes import Group

@@ -13,7 +13,7 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._compat import is_tracing
+from .._private import is_tracing
 from .._tensors import label, regular
 from ..errors import ShapeError
 from ..shapes import Shape, agent_axes, squeezed

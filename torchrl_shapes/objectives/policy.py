@@ -14,8 +14,9 @@ from tensordict.nn import (
 from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
-from .._compat import children, sampled
+from .._private import children
 from .._tensors import join, regular
+from .._versions import sampled
 from ..distributions.base import MaskedDistribution
 from ..distributions.categorical import MaskedCategorical
 from ..distributions.composite import MaskedComposite

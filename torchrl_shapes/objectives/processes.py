@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
-from .._compat import REDUCE
+from .._private import REDUCE
 from .._tensors import keep, spread
 from ..errors import ShapeWarning
 

@@ -5,9 +5,9 @@ from tensordict import NestedKey, TensorDictBase, is_tensorclass
 from torch import Tensor
 from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator, ValueEstimatorBase, VTrace
 
-from .. import _compat
-from .._compat import SHIFTED_VALID, MultiAgentGAE
+from .. import _private, _versions
 from .._tensors import PADDING, any_agent, dense, join, keep, label, spread
+from .._versions import SHIFTED_VALID, MultiAgentGAE
 from ..errors import ShapeError
 from ..shapes import Shape, squeezed
 from ..time import DONE, Fragments, find_fragments
@@ -34,7 +34,7 @@ class Steps:
     def __init__(
         self, estimator: ValueEstimatorBase, batch: TensorDictBase, time_dim: int | None, shifted: bool
     ) -> None:
-        _compat.refuse_unknown_arguments(estimator)
+        _versions.refuse_unknown_arguments(estimator)
         batch = batch.to_tensordict(retain_none=False) if is_tensorclass(batch) else batch
         self.estimator, self.batch, keys = estimator, dense(batch), estimator.tensor_keys
         self.reward_key, self.done_key = join("next", keys.reward), join("next", keys.done)
@@ -44,8 +44,8 @@ class Steps:
                 raise ShapeError(
                     f"The batch has no {label(key)}.", fix=f"Name the entry with set_keys({name}=...)."
                 )
-        if hasattr(type(estimator), _compat.VALIDATE_RECURRENT):  # we find the axis of time ourselves
-            getattr(estimator, _compat.VALIDATE_RECURRENT)(self.batch, -1)
+        if hasattr(type(estimator), _private.VALIDATE_RECURRENT):  # we find the axis of time ourselves
+            getattr(estimator, _private.VALIDATE_RECURRENT)(self.batch, -1)
         device = self.batch[self.reward_key].device
         is_recurrent = critic.needs_order(estimator.value_network)
         is_recurrent |= isinstance(estimator, VTrace) and bool(networks.memories(estimator.actor_network))
@@ -69,8 +69,8 @@ class Steps:
         if estimator.value_network is None:
             return {key: self.stored(key) for key in keys}
         params = None if params is None else params.detach()
-        if overrides(estimator, _compat.VALUES):
-            found = _compat.call_value_nets(estimator, self.batch.copy(), params, target_params)
+        if overrides(estimator, _private.VALUES):
+            found = _private.call_value_nets(estimator, self.batch.copy(), params, target_params)
         else:
             found = critic.values(estimator, self.batch, self.fragments, self.cuts, params, target_params)
         return {keys[0]: found[0], keys[1]: found[1].detach()}
@@ -85,8 +85,8 @@ class Steps:
         estimator, batch, size = self.estimator, self.batch, tuple(self.batch.batch_size)
         keys, done = estimator.tensor_keys, batch[self.done_key].bool()
         signals = batch[self.reward_key], done, batch.get(self.terminated_key, done).bool()
-        if values and overrides(estimator, _compat.SIGNALS):
-            signals = getattr(estimator, _compat.SIGNALS)(*signals, next(iter(values.values())))
+        if values and overrides(estimator, _private.SIGNALS):
+            signals = getattr(estimator, _private.SIGNALS)(*signals, next(iter(values.values())))
         found = dict(zip((self.reward_key, self.done_key, self.terminated_key), signals, strict=True))
         optional = [keys.steps_to_next_obs] + [_TRUNCATED] * getattr(estimator, "auto_reset_env", False)
         found |= {key: x for key in optional if (x := batch.get(key, None)) is not None}
@@ -150,7 +150,7 @@ class Steps:
 
     def standardized(self, tensor: Tensor, floor: float, less: int = 1) -> Tensor:
         """Standard scores over the valid steps: within any groups, and in `MultiAgentGAE` for each agent."""
-        dims, groups = list(range(tensor.ndim)), _compat.group_ids(self.estimator, self.batch)
+        dims, groups = list(range(tensor.ndim)), _versions.group_ids(self.estimator, self.batch)
         own = dims.pop(self.estimator.agent_dim) if isinstance(self.estimator, MultiAgentGAE) else None
         if groups is None and (others := processes.group_of(self.estimator)) is not None:
             return processes.standardize(others, self.valid, tensor, dims, floor, less)[0]

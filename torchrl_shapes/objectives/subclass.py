@@ -12,7 +12,8 @@ import torchrl.modules
 from tensordict import is_tensor_collection
 from tensordict.nn import TensorDictModuleBase, dispatch
 
-from .._compat import TENSOR_KEYS, require_wrappable
+from .._private import TENSOR_KEYS
+from .._versions import require_wrappable
 
 
 class Wrapped:

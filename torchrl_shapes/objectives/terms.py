@@ -21,24 +21,21 @@ from torch.distributions import Distribution
 from torchrl.objectives import A2CLoss, LossModule, PPOLoss
 
 from .. import kernels
-from .._compat import (
+from .._private import (
     CRITIC_INPUTS,
     CURRENT_LOG_PROB,
     ENTROPY,
     ENTROPY_BONUS,
     ENTROPY_COEFFS,
     HAS_CRITIC,
-    HAS_DELAYED_ACTOR,
-    HAS_LOSS_MASKS,
     LOG_WEIGHT,
     REDUCE,
     WEIGH_ENTROPY,
-    composite_entropy,
     constant_clip_bounds,
     estimator_params,
-    with_params,
 )
 from .._tensors import any_agent, dense, has, join, keep, label, parts, regular, suffixed
+from .._versions import HAS_DELAYED_ACTOR, HAS_LOSS_MASKS, composite_entropy, with_params
 from ..distributions.base import MaskedDistribution
 from ..distributions.composite import MaskedComposite
 from ..errors import ShapeError

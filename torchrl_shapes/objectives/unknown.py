@@ -24,7 +24,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Categorical, Distribution, OneHotCategorical
 from torch.overrides import TorchFunctionMode
 
-from .._compat import is_users
+from .._private import is_users
 from .._tensors import keep, label
 from ..distributions.base import MaskedDistribution
 from ..errors import ShapeError

@@ -12,17 +12,8 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.multiagent import QMixerLoss
 from torchrl.objectives.value import ValueEstimatorBase, VTrace
 
-from .._compat import (
-    REDUCE,
-    BCLoss,
-    IPPOLoss,
-    MAPPOLoss,
-    drop_repeated_wrappers,
-    exists,
-    inner_loss,
-    require,
-    require_wrappable,
-)
+from .._private import REDUCE, drop_repeated_wrappers, inner_loss
+from .._versions import BCLoss, IPPOLoss, MAPPOLoss, exists, require, require_wrappable
 from ..errors import ShapeWarning
 from . import actor_critic, estimators, processes
 from .adapter import Adapter

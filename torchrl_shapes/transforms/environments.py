@@ -15,7 +15,7 @@ from torchrl.envs import (
     TransformedEnv,
 )
 
-from .._compat import inner_env
+from .._private import inner_env
 
 USE_DISABLED = "Pass GymWrapper a vector environment built with autoreset_mode=AutoresetMode.DISABLED."
 

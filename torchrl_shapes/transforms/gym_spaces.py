@@ -11,8 +11,8 @@ from tensordict import NestedKey
 from torchrl.data import MultiOneHot, OneHot, Stacked
 from torchrl.envs import EnvBase, GymWrapper, PettingZooWrapper
 
-from .._compat import require
 from .._tensors import label, parts
+from .._versions import require
 from ..errors import ShapeError
 from .environments import USE_DISABLED, resets_itself
 

@@ -10,7 +10,7 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase
 from torchrl.envs import PettingZooWrapper
 
-from .._compat import PETTINGZOO_MASKS, inner_env
+from .._private import PETTINGZOO_MASKS, inner_env
 from .._tensors import parts
 from ..errors import ShapeError
 from .forms import to_mask

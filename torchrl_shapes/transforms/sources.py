@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, GymLikeEnv, GymWrapper, OpenSpielWrapper
 
-from .._compat import inner_env
+from .._private import inner_env
 from .._tensors import label
 from ..errors import ShapeError
 from ..values import mask_of_indices

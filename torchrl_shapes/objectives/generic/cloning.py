@@ -11,8 +11,9 @@ from torch import Tensor
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import LossModule
 
-from ..._compat import REDUCE, with_params
+from ..._private import REDUCE
 from ..._tensors import join
+from ..._versions import with_params
 from ...errors import ShapeWarning
 from ...shapes import squeezed, width
 from ..actions import check_stored

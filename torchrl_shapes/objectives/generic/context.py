@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils.module_tracker import ModuleTracker
 
-from ..._compat import LOSS_MASK_KEYS
 from ..._tensors import any_agent, join, label, lookup, parts, stacked
+from ..._versions import LOSS_MASK_KEYS
 from ...errors import ShapeError, ShapeWarning
 from ...rows import quietly
 from ...shapes import Shape, squeezed

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
-from ..._compat import IQL_ENSEMBLE, SAC_ENSEMBLE
+from ..._private import IQL_ENSEMBLE, SAC_ENSEMBLE
 from ..._tensors import any_agent, join, lookup, spread, stacked
 from ...errors import ShapeError
 from ..adapter import Adapter

@@ -9,8 +9,9 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from ..._compat import HAS_LOSS_MASKS, REDUCE
+from ..._private import REDUCE
 from ..._tensors import PADDING, any_agent, label
+from ..._versions import HAS_LOSS_MASKS
 from ...errors import ShapeWarning
 from ...values import may_check, read_mask
 from ..adapter import Network, Output

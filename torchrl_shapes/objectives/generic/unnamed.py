@@ -14,8 +14,9 @@ from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
-from ..._compat import attributes, submodules
+from ..._private import submodules
 from ..._tensors import label, parts
+from ..._versions import attributes
 from ...errors import ShapeError
 from ..align import AlignedBatch
 from ..networks import plain

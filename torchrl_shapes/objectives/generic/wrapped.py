@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
-from ..._compat import require
 from ..._tensors import written
+from ..._versions import require
 from ...errors import ShapeError
 from .. import estimators, failures
 from ..adapter import Adapter
