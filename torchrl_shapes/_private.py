@@ -1,6 +1,7 @@
 """The private names of PyTorch, TensorDict, TorchRL and Numba that we rely on, and what each must mean."""
 
 from collections.abc import Callable
+from functools import partial
 from math import inf, log1p
 from typing import Any
 
@@ -15,7 +16,7 @@ from torchrl.objectives import ClipPPOLoss, LossModule
 
 # Whether `torch.jit.trace` runs, which makes sizes tensors. The public function is several times slower.
 is_tracing = torch._C._is_tracing
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_in_pre_dispatch = partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
 
 
 def in_transform() -> bool:
@@ -54,22 +55,18 @@ def has_values(tensor: Tensor) -> bool:
     return not is_tracing() and not _in_pre_dispatch()
 
 
-def _in_pre_dispatch() -> bool:
-    return torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-
-
 def _in_fake_mode() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read these through `data_ptr()`: nothing traces, transforms or fakes them."""
-    if in_transform() or is_tracing() or _in_pre_dispatch():
+    if torch._C._are_functorch_transforms_active() or is_tracing() or _in_pre_dispatch():
         return False
     for x in tensors:
         if x is not None and (torch._C._dispatch_isTensorSubclassLike(x) or x._is_zerotensor() or x.is_neg()):
             return False
-    return not in_forward_mode()
+    return torch.autograd.forward_ad._current_level < 0  # spelt out, as each kernel's call comes here
 
 
 # The steps of TorchRL's actor-critic losses that a subclass may override, with what is relied on.
