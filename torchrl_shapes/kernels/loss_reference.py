@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import keep, spread
+from .._tensors import keep, spread, to_device
 
 DISTANCES: dict[str, Callable[..., Tensor]] = {
     "l1": torch.nn.functional.l1_loss,
@@ -24,6 +24,12 @@ Total = Callable[[Tensor], Tensor]
 def widened(tensor: Tensor) -> Tensor:
     """`tensor` in float32 or wider: sums and squares overflow in half precision."""
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+def _beside(bound: Tensor, table: Tensor) -> Tensor:
+    """`clamp` takes no bound from the host, though arithmetic does."""
+    is_apart = not table.is_cpu and isinstance(bound, Tensor) and bound.is_cpu
+    return to_device(bound, table.device) if is_apart else bound
 
 
 def mean(valid: Tensor | None, tensor: Tensor, dims: Sequence[int] | None = None) -> Tensor:
@@ -79,7 +85,12 @@ def standardize(
         centre = summed / count.clamp_min(1)
         squares = squares - summed * centre
     deviation = (squares / (count - less).clamp_min(1)).clamp_min(floor**2).sqrt()
-    scores = ((wide - centre) / deviation).to(torch.result_type(tensor, 1.0))
+    if valid is not None and wide.requires_grad:  # or an excluded NaN would reach the deviation's gradient
+        is_sound = spread(valid, wide) | wide.isfinite()
+        scores = torch.where(is_sound, (keep(is_sound, wide) - centre) / deviation, wide.detach())
+    else:
+        scores = (wide - centre) / deviation
+    scores = scores.to(tensor.dtype if tensor.is_floating_point() else torch.get_default_dtype())
     return torch.where(count > less, scores, tensor) if keeps_lone else scores
 
 
@@ -122,7 +133,8 @@ def clipped(
     The ratio is held between `1 - epsilons[0]` and `1 + epsilons[1]`. `"ESS"` is the effective sample size
     along the first axis, as a share.
     """
-    low, high = (-epsilons[0]).clamp_min(-1).log1p(), epsilons[1].log1p()
+    below, above = (_beside(x, ratio.log_ratio) for x in epsilons)
+    low, high = (-below).clamp_min(-1).log1p(), above.log1p()
     held = torch.where(ratio.advantage > 0, ratio.log_ratio.clamp(max=high), ratio.log_ratio.clamp(min=low))
     log_ratio = ratio.log_ratio.detach()
     live = keep(valid, ratio.weighted(log_ratio).detach(), -inf)
@@ -180,6 +192,7 @@ def value_loss(
     terms = DISTANCES[kind](value, target, reduction="none")
     if old is not None and clip is not None:
         moved = value - (old := keep(valid, old))
+        clip = _beside(clip, moved)
         step = moved.clamp(-clip, clip)
         terms = torch.maximum(terms, DISTANCES[kind](old + step, target, reduction="none"))
         clip_fraction = mean(valid, (step != moved).to(value.dtype))
