@@ -130,23 +130,6 @@ def test_the_kernels_of_the_layer_check_each_tensor(share):
         cpu.legal_slots(freed(mask))
 
 
-def test_the_fused_losses_check_each_tensor():
-    def run(loop, *settings):
-        def function(*tensors):
-            results = [torch.zeros(shape) for shape in ((2, 6), (2,), (7,))]
-            loop(*tensors, *settings, *(x.numpy() for x in results))
-            return results
-
-        return function
-
-    valid, columns = torch.rand(3, 2) < 0.7, torch.randn(3, 3, 2, 1)
-    assert_checks_each_tensor(
-        run(cpu.clipped_objective, 0.1, True, -0.2, 0.2),
-        *(valid, torch.randn(3, 2), columns[0], *torch.randn(2, 6)),
-    )
-    assert_checks_each_tensor(run(cpu.value_loss, 0.5, 1.0, True, 1), valid, *columns)
-
-
 @pytest.mark.parametrize("at", range(3))
 def test_the_scan_checks_each_tensor(at):
     tensors = [torch.randn(3, 4), torch.rand(3, 4), torch.rand(3, 4) < 0.2]
@@ -164,9 +147,6 @@ def step(name):
     """A function that returns a loss, and the tensor to differentiate it by."""
     logits, mask, action, *_ = simple(6, (40,))
     logits.requires_grad_()
-    if name == "ClipPPO":
-        given = Operands(logits, mask, 1, (40,)), action, torch.full((6,), -3.0), torch.randn(6, 1)
-        return lambda: kernels.clipped_objective(None, *given, (-9, 9), None, "sum")["loss_objective"], logits
     if name.endswith("layer"):
         layer, hidden = MaskedLinear(20, 3000), torch.randn(6, 20, requires_grad=True)
         legal = torch.rand(6, 3000) < (0.5 if name == "dense layer" else 0.02)
@@ -188,7 +168,7 @@ def gradient_with(function, by, change, only=None):
     return torch.autograd.grad(loss, by)[0], next(count)
 
 
-SAVING = ["log_prob", "ClipPPO", "listed layer", "dense layer", "probs", "cross-entropy", "KL"]
+SAVING = ["log_prob", "listed layer", "dense layer", "probs", "cross-entropy", "KL"]
 # A kernel could read what these give.
 READABLE = {"bfloat16": Tensor.bfloat16, "one row": lambda x: x[:1]}
 
@@ -207,7 +187,7 @@ def test_a_hook_that_spoils_one_saved_tensor_is_refused(name, change):
 @pytest.mark.parametrize("name", SAVING)
 def test_hooks_on_all_saved_tensors(name):
     function, by = step(name)
-    with kernels.use_backend("reference" if name != "ClipPPO" else "auto"):
+    with kernels.use_backend("reference"):
         (wanted,) = torch.autograd.grad(function(), by)
     for change in HARMLESS.values():
         assert_close(gradient_with(function, by, change)[0], wanted, atol=1e-4, rtol=1e-4)
@@ -303,7 +283,7 @@ def test_the_fused_losses_and_the_scan_leave_their_inputs_resizable():
     assert wrap(case.loss(clip_value=0.5))(batch)["loss_objective"].grad_fn.name() == "_PolicyLossesBackward"
     scanned = torch.randn(3, 4), torch.rand(3, 4), torch.rand(3, 4) < 0.2
     valid, value = torch.ones(4, dtype=torch.bool), torch.randn(4, 1, requires_grad=True)
-    kernels.value_loss(valid, torch.randn(4, 1), value, "l2", None, None, None, "mean")[0].backward()
+    kernels.value_loss(valid, torch.randn(4, 1), value, "l2", None, None, None, "mean", True)[0].backward()
     free(*batch.values(True, True), kernels.reverse_scan(*scanned, 1), *scanned, valid, value, value.grad)
 
 

@@ -1,7 +1,10 @@
 """What can be shown of the Triton kernels without a GPU, and what only a GPU can show."""
 
 import importlib.util
+import itertools
+import re
 from functools import partial
+from math import prod
 
 import pytest
 import torch
@@ -28,6 +31,12 @@ def test_the_shared_tests_pass_in_the_interpreter():
 def test_the_variants_and_the_temperature_pass_in_the_interpreter():
     tests = [f"tests/kernels/test_{name}.py" for name in ("variants", "prepare", "pointers")]
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", "triton", *tests, TRITON_INTERPRET="1")
+
+
+@pytest.mark.slow
+def test_the_losses_pass_in_the_interpreter():
+    chosen = "-k", "triton", "tests/kernels/test_losses.py"
+    assert " passed" in run_python("-m", "pytest", "-qx", *chosen, TRITON_INTERPRET="1")
 
 
 @pytest.mark.slow
@@ -70,6 +79,30 @@ def test_every_variant_compiles(capability, dtype):
         launches = compile_launches(partial(launch_all, simple(2, nvec, dtype=dtype), is_dense), capability)
         assert len(launches) == 4 + 8 * is_dense
         assert all(launch.compiled.asm["cubin"].startswith(b"\x7fELF") for launch in launches)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:TRITON")
+@pytest.mark.parametrize("capability", [80, 90])
+def test_each_loss_compiles_to_two_variants_without_atomics(capability):
+    """The self-check runs both, so no size or option may make a third."""
+    from benchmarks.cuda_code import compile_launches
+    from torchrl_shapes.kernels import cuda
+
+    def launch():
+        for size, full in itertools.product([(1,), (16,), (2**20,), (3, 4), (16, 2**16)], (False, True)):
+            table, setting = torch.empty(1 + prod(size))[1:].view(size), torch.tensor(0.5)
+            column = table.unsqueeze(-1)
+            valid, entropy, old, given = (table > 0, table, column, setting) if full else [None] * 4
+            cuda.clipped_objective(valid, table, entropy, table, column, setting, setting, given, full, full)
+            cuda.value_loss(valid, column, column, old, given, given, full, int(full))
+            cuda.normalized_advantage(valid, column, prod(size[1:]), 1e-6, int(full))
+
+    variants = {launch.compiled.hash: launch.compiled for launch in compile_launches(launch, capability)}
+    assert len(variants) == 6
+    for compiled in variants.values():
+        assert compiled.asm["cubin"].startswith(b"\x7fELF")
+        assert not re.search(r"\b(atom|red)\.", compiled.asm["ptx"])
 
 
 @pytest.mark.slow

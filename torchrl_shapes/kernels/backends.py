@@ -8,13 +8,14 @@ import threading
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .._private import are_plain, in_transform
-from . import self_check
+from . import loss_check, self_check
 from .operands import Operands
 
 _NAMES = ("auto", "reference", "numba", "triton")
@@ -25,6 +26,8 @@ _DTYPES = {
     "numba": (torch.float32, torch.bfloat16),
     "triton": (torch.float32, torch.bfloat16, torch.float16),
 }
+_SETTINGS = (torch.float32, torch.float64, torch.int64)
+_MOST_ROWS = 2**27  # of a loss, whose Triton kernels index in int32
 
 
 class _State(threading.local):
@@ -34,8 +37,8 @@ class _State(threading.local):
 
 
 state = _State()
-# By back end, device and dtypes: why it is off, or None if it passed for any heads. A key that also names the
-# heads says that it passed for those.
+# By back end, device, and dtypes or loss: why it is off, or None if it passed for any heads. A key that also
+# names the heads says that it passed for those.
 _faults: dict[tuple[object, ...], str | None] = {}
 
 
@@ -105,6 +108,37 @@ def can_loop(*tensors: Tensor | None) -> bool:
     return _obstacle("numba", _CPU, torch.float32, are_plain(*tensors)) is None
 
 
+def for_loss(
+    op: str, valid: Tensor | None, tables: tuple[Any, ...], settings: tuple[Tensor | None, ...]
+) -> ModuleType | None:
+    """The back end whose function `op` can read these now, if any. Only the first table cannot be None."""
+    if torch.compiler.is_compiling():
+        return None
+    device = tables[0].device
+    for x in tables:
+        if x is not None and (x.dtype is not torch.float32 or x.device != device):
+            return None
+    for x in settings:
+        if x is None:
+            continue
+        if not isinstance(x, Tensor) or x.ndim or x.requires_grad or x.dtype not in _SETTINGS:
+            return None
+        if not x.is_cpu and x.device != device:
+            return None
+    if valid is not None and (valid.dtype is not torch.bool or valid.device != device):
+        return None
+    if (name := state.forced) == "auto":  # `device.type` is slow
+        name = _DEFAULTS.get("cpu" if device == _CPU else device.type, "reference")
+    if name == "reference" or not are_plain(valid, *tables, *settings):
+        return None
+    loss = op if name == "triton" else None
+    if _faults.get((name, device, torch.float32, loss), True) and _obstacle(
+        name, device, torch.float32, True, loss
+    ):
+        return None
+    return load(name) if 0 < tables[0].numel() <= _MOST_ROWS else None
+
+
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read the memory of these, now or when compiled code runs."""
     if not torch.compiler.is_compiling():
@@ -147,9 +181,10 @@ def _obstacle(
     device: torch.device,
     dtype: torch.dtype,
     plain: bool,
-    other: torch.dtype | None = None,
+    other: torch.dtype | str | None = None,
     nvec: tuple[int, ...] | None = None,
 ) -> str | None:
+    """Why a back end cannot serve, if it cannot. `other` is as in `choose`, or names the op of a loss."""
     if not plain:
         return "only the reference serves torch.func, forward mode, tracing, export and tensor subclasses"
     key = name, device, dtype, other
@@ -160,7 +195,7 @@ def _obstacle(
     interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if _DEFAULTS.get(device.type) != name and not interpreted:
         return f"the logits are on {device}"
-    for each in dtype, other or dtype:
+    for each in dtype, other if isinstance(other, torch.dtype) else dtype:
         if each not in _DTYPES[name]:
             return f"the logits are {each}, and it takes {', '.join(map(str, _DTYPES[name]))}"
     try:
@@ -180,7 +215,7 @@ def _first_use(
     name: str,
     device: torch.device,
     dtype: torch.dtype,
-    other: torch.dtype | None,
+    other: torch.dtype | str | None,
     nvec: tuple[int, ...] | None,
 ) -> str | None:
     """Import a back end, and check the variants that `nvec` can run. Returns why that must wait, if it must.
@@ -196,6 +231,10 @@ def _first_use(
             continue
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return "its self-check cannot run inside a CUDA graph capture, so make one call before capturing"
+        if isinstance(other, str):
+            loss_check.of_loss(backend, device, other)
+            _faults[key] = None
+            break
         if other is None:
             self_check.of_score(backend, device, dtype, heads)
             self_check.of_fused_steps(backend, device, dtype, heads)

@@ -1,63 +1,62 @@
-"""ClipPPO's objective and the value loss, each with its metrics and its gradient, as one node of autograd.
+"""ClipPPO's objective, the value loss and the normalisation of advantages, each as one op.
 
-A small batch spends its time on the number of PyTorch ops, not on their size. The functions of
-`objectives/maths.py` define the results, and run wherever one here returns None. That includes any result
-that is not finite. The two losses have a node each, so that they can be backpropagated apart.
+A small batch spends its time on the number of PyTorch ops, not on their size. `loss_reference` defines the
+results, and runs wherever a kernel cannot.
+
+A kernel writes each row's slope with the loss, so the backward pass is one product and reads no input. The
+slope is a further result of the node, which makes that product differentiable in turn.
 """
 
+import functools
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from . import backends, pointers, reference
-from .operands import Operands, savable, unflat
-from .score_ops import fast_apply, score_gradient
+from . import backends, loss_reference
+from .score_ops import fast_apply
 
-_DISTANCES = {"l1": 0, "l2": 1, "smooth_l1": 2}
-_METRICS = ("clip_fraction", "kl_approx", "max_ratio", "mean_ratio", "entropy")
+_REDUCTIONS = ("mean", "sum")
+_KINDS = {kind: number for number, kind in enumerate(loss_reference.DISTANCES)}
 
 
 def clipped_objective(
     valid: Tensor | None,
-    given: Operands,
-    action: Tensor,
+    log_prob: Tensor,
+    entropy: Tensor | None,
     stored: Tensor,
     advantage: Tensor,
-    bounds: tuple[float, float],
-    entropy_coeff: Tensor | None,
+    epsilons: tuple[Tensor, Tensor],
+    entropy_coeff: Tensor,
     reduction: str,
-) -> dict[str, Tensor] | None:
-    """What ClipPPO returns for a masked policy. With no `entropy_coeff`, the entropy is left out.
+    forbids: bool,
+) -> dict[str, Tensor]:
+    """What ClipPPO returns for its policy, over the rows `valid [*S]`. The others may hold anything.
 
-    `given` and `action` are as for `score`. The `stored` log-prob is `[*S]`, and `advantage` is
-    `[*S, 1]`.
+    `log_prob`, `entropy` and the `stored` log-prob are `[*S]`, and `advantage` is `[*S, 1]`. With no
+    `entropy`, its two results are left out. With `forbids`, a log-prob of `-inf` counts as NaN.
     """
-    size, logits = stored.shape, given.logits
-    mask = given.mask if isinstance(given.mask, Tensor) else None
-    if not backends.can_loop(logits, mask, action, valid, stored, advantage) or logits.dtype != torch.float32:
-        return None
-    settings = _settings(valid, size, reduction, entropy_coeff)
-    is_served = _are_constant(size, stored) and _are_constant((*size, 1), advantage)
-    if settings is None or not is_served or logits.shape[0] != size.numel():
-        return None
-    cpu = backends.load("numba")
-    backends.state.last = "numba"
-    log_prob, entropy, stats = cpu.forward(given, action)
-    slopes, share, found = _results(size.numel(), size[1:], 7)
-    tables = valid, stored, advantage, log_prob, entropy
-    if not cpu.clipped_objective(*tables, *settings, *bounds, slopes, share.ravel(), found):
-        return None
-    out = {name: torch.from_numpy(found[at, ...]) for at, name in enumerate(_METRICS, 2)}
-    out["ESS"] = torch.from_numpy(share)
-    out["loss_objective"], out["loss_entropy"] = _apply_policy(
-        logits, (given, savable(action), stats, slopes, found)
-    )
-    if entropy_coeff is None:
-        del out["entropy"], out["loss_entropy"]
-    return out
+    tables = log_prob, entropy, stored, advantage
+    settings = *epsilons, None if entropy is None else entropy_coeff
+    backend = backends.for_loss("clipped_objective", valid, tables, settings)
+    if (
+        backend
+        and reduction in _REDUCTIONS
+        and not (stored.requires_grad or advantage.requires_grad)
+        and (size := log_prob.shape) == stored.shape
+        and advantage.shape == (*size, 1)
+        and (entropy is None or entropy.shape == size)
+        and (size if valid is None else size and valid.shape == size)
+        and (found := backend.clipped_objective(valid, *tables, *settings, reduction == "mean", forbids))
+    ):
+        out, mean_entropy, losses = found
+        out["loss_objective"], bonus, _ = _apply_policy(log_prob, entropy, losses)
+        if entropy is not None:
+            out["entropy"], out["loss_entropy"] = mean_entropy, bonus
+        return out
+    return loss_reference.clipped_objective(valid, *tables, epsilons, entropy_coeff, reduction, forbids)
 
 
 def value_loss(
@@ -69,93 +68,88 @@ def value_loss(
     clip: Tensor | None,
     coeff: Tensor | None,
     reduction: str,
-) -> tuple[Tensor, Tensor | None, Tensor] | None:
-    """The reduced loss, the share of clipped values, and the explained variance. Tables are `[*S, 1]`."""
-    size = value.shape
-    if kind not in _DISTANCES or not backends.can_loop(valid, value, target, old):
-        return None
-    settings = _settings(valid, size[:-1], reduction, clip, coeff)
+    explains: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The loss, the share of clipped values, and with `explains` the explained variance along the first axis.
+
+    Tables are `[*S, 1]`. With `old`, a row's loss is no less than that of the value within `clip` of it.
+    """
+    if old is None or clip is None:
+        old = clip = None
+    tables, settings = (value, target, old), (clip, coeff)
+    backend = backends.for_loss("value_loss", valid, tables, settings)
     if (
-        settings is None
-        or size[-1] != 1
-        or value.dtype != torch.float32
-        or not _are_constant(size, target, old)
+        backend
+        and reduction in _REDUCTIONS
+        and kind in _KINDS
+        and not target.requires_grad
+        and (size := value.shape) == target.shape
+        and (old is None or (old.shape == size and not old.requires_grad))
+        and len(size) > 1
+        and (size[-1] == 1 if valid is None else size == (*valid.shape, 1))
+        and (found := backend.value_loss(valid, *tables, *settings, reduction == "mean", _KINDS[kind]))
     ):
-        return None
-    slopes, share, found = _results(size.numel(), size[1:], 2)
-    arguments = valid, value, target, old, *settings, _DISTANCES[kind], slopes, share.ravel(), found
-    if not backends.load("numba").value_loss(*arguments):
-        return None
-    clip_fraction = None if old is None else torch.from_numpy(found[1, ...])
-    return _apply_value(value, (slopes.reshape(2, *size), found)), clip_fraction, torch.from_numpy(share)
+        clip_fraction, explained, loss = found
+        loss, _ = _apply_value(value, loss)
+        return loss, None if old is None else clip_fraction, explained if explains else None
+    return loss_reference.value_loss(valid, target, value, kind, old, clip, coeff, reduction, explains)
 
 
-def _are_constant(shape: tuple[int, ...], *tables: Tensor | None) -> bool:
-    """Whether these are float32 tables of `shape` that need no gradient."""
-    for x in tables:
-        if x is not None and (x.requires_grad or x.dtype != torch.float32 or x.shape != shape):
-            return False
-    return True
+def normalized_advantage(
+    valid: Tensor | None, advantage: Tensor, dims: Sequence[int], floor: float, less: int
+) -> Tensor:
+    """`loss_reference.standardize` of `advantage [*S, 1]`, in which a lone number stays as it is."""
+    backend = backends.for_loss("normalized_advantage", valid, (advantage,), ())
+    if (
+        backend
+        and not advantage.requires_grad
+        and (size := advantage.shape)
+        and (size[-1] == 1 if valid is None else size == (*valid.shape, 1))
+        and (columns := _columns(size, *dims))
+    ):
+        return backend.normalized_advantage(valid, advantage, columns, floor, less)
+    return loss_reference.standardize(valid, advantage, dims, floor, less, keeps_lone=True)
 
 
-def _settings(
-    valid: Tensor | None, size: torch.Size, reduction: str, *settings: Tensor | None
-) -> list[float] | None:
-    """Each setting as a number, and then whether to average. None if a loop cannot serve these."""
-    has_rows = size and size.numel() and (valid is None or valid.shape == size)
-    if reduction not in ("mean", "sum") or not has_rows:
-        return None
-    found = []
-    for x in settings:
-        if x is not None and (not isinstance(x, Tensor) or x.requires_grad or x.ndim):
-            return None
-        found.append(1.0 if x is None else float(x.item()))
-    return [*found, reduction == "mean"]
-
-
-def _results(rows: int, columns: torch.Size, scalars: int) -> tuple[NDArray[np.float32], ...]:
-    """Room for two slopes a row, a metric for each column, and the scalar results."""
-    return np.empty((2, rows), np.float32), np.empty([*columns], np.float32), np.empty(scalars, np.float32)
-
-
-def _times(slope: NDArray[np.float32], gradient: Tensor) -> Tensor:
-    return torch.from_numpy(slope) * gradient
+@functools.lru_cache(256)
+def _columns(size: torch.Size, *dims: int) -> int:
+    """The width of the 2-d view whose columns each share a mean over `dims`, or 0 if there is none."""
+    shared = [at for at in range(len(size)) if at in dims or at - len(size) in dims]
+    split = max((at + 1 for at in shared if size[at] > 1), default=0)
+    is_view = len(shared) == len(dims) and prod(size[at] for at in shared) == prod(size[:split])
+    return prod(size[split:]) if is_view else 0
 
 
 class _PolicyLosses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-        given, action, stats, slopes, found = rest
-        _, mask, sizes = given.flat()
-        pointers.save(ctx, logits, mask, action, stats)
-        ctx.options, ctx.slopes = (sizes, "numba"), slopes
-        return torch.from_numpy(found[0, ...]), torch.from_numpy(found[1, ...])
+    def forward(ctx: Any, log_prob: Tensor, entropy: Tensor | None, found: tuple[Tensor, ...]) -> Any:
+        objective, bonus, slope, ctx.entropy_slope = found
+        ctx.save_for_backward(slope)
+        ctx.set_materialize_grads(False)
+        return objective, bonus, slope
 
     @staticmethod
-    def backward(ctx: Any, d_objective: Tensor, d_bonus: Tensor) -> tuple[Tensor, None]:
-        saved = pointers.saved(ctx, "logits", "mask", "action", "statistics")
-        d_log_prob = _times(ctx.slopes[0], d_objective)
-        if torch.is_grad_enabled():  # create_graph=True. The slope is a multiple of the action's probability.
-            log_prob = reference.score(unflat(saved[0], saved[1], ctx.options[0]), saved[2])[0]
-            d_log_prob = d_log_prob * (log_prob - log_prob.detach()).nan_to_num(0).exp()
-        return score_gradient(saved, ctx.options, d_log_prob, _times(ctx.slopes[1], d_bonus)), None
+    def backward(ctx: Any, d_objective: Tensor | None, d_bonus: Tensor | None, d_slope: Tensor | None) -> Any:
+        if d_slope is not None:  # the slope is a multiple of `exp(log_prob)`, so it is its own derivative
+            d_objective = d_slope if d_objective is None else d_objective + d_slope
+        d_log_prob = None if d_objective is None else ctx.saved_tensors[0] * d_objective
+        return d_log_prob, None if d_bonus is None else ctx.entropy_slope * d_bonus, None
 
 
 class _ValueLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, rest: tuple[Any, ...]) -> Tensor:
-        ctx.slopes, found = rest
-        ctx.value = value
-        return torch.from_numpy(found[0, ...])
+    def forward(ctx: Any, value: Tensor, found: tuple[Tensor, ...]) -> Any:
+        loss, slope, ctx.curvature = found
+        ctx.save_for_backward(slope)
+        ctx.set_materialize_grads(False)
+        return loss, slope
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, None]:
-        gradient = _times(ctx.slopes[0], d_loss)
-        if torch.is_grad_enabled():  # create_graph=True
-            gradient = gradient + _times(ctx.slopes[1], d_loss) * (ctx.value - ctx.value.detach()).nan_to_num(
-                0
-            )
-        return gradient, None
+    def backward(ctx: Any, d_loss: Tensor | None, d_slope: Tensor | None) -> Any:
+        d_value = None if d_loss is None else ctx.saved_tensors[0] * d_loss
+        if d_slope is not None:
+            d_value = ctx.curvature * d_slope + (0 if d_value is None else d_value)
+        return d_value, None
 
 
 _apply_policy, _apply_value = fast_apply(_PolicyLosses), fast_apply(_ValueLoss)

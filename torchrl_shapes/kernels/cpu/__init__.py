@@ -11,7 +11,7 @@ from ..pointers import FLOAT32, FLOAT64, INT64, readable
 from ..threads import share
 from . import dense, score
 from .layer import legal_slots, linear, linear_backward
-from .losses import clipped_objective, reverse_scan, value_loss
+from .losses import clipped_objective, normalized_advantage, reverse_scan, value_loss
 from .memory import CPU, ELEMENT, Addresses, scratch, table
 from .simd import LANES
 
@@ -24,6 +24,7 @@ __all__ = [
     "legal_slots",
     "linear",
     "linear_backward",
+    "normalized_advantage",
     "reverse_scan",
     "sample",
     "softmax",

@@ -3,7 +3,7 @@
 They take tensors by address, since `Tensor.numpy()` would leave the caller's storage unable to be resized.
 """
 
-from math import exp, isfinite
+from math import exp, inf, isfinite, log1p, sqrt
 from typing import Any
 
 import numpy as np
@@ -39,73 +39,68 @@ def reverse_scan(shape: Any, tensors: Any, like: Any, decay_like: Any) -> None:
 
 
 @helper
-def _counts(valid: Any, size: int, columns: int) -> Any:
-    """The valid rows of each column, in a flat table of `size` places. An empty `valid` is all True."""
-    counts = np.empty(columns)
-    for column in range(columns):
-        counts[column] = 0 if valid.size else size // columns
-        for at in range(column, valid.size, columns):
-            counts[column] += valid[at]
-    return counts
+def _count(valid: Any, size: int) -> int:
+    """The valid rows, or 1 if there are none. An empty `valid` is all True."""
+    count = 0 if valid.size else size
+    for at in range(valid.size):
+        count += valid[at]
+    return max(count, 1)
 
 
 @helper
-def _total(numbers: Any) -> Any:
+def _are_finite(numbers: Any) -> bool:
     total = 0.0
     for number in numbers:
         total += number
-    return total
+    return isfinite(total)
 
 
 @loop
 def clipped_objective(
     size: int,
-    tensors: Any,
+    mask: int,
+    tables: Any,
+    slopes: Any,
+    below: float,
+    above: float,
     entropy_coeff: float,
     is_mean: bool,
-    low: float,
-    high: float,
-    slopes: Any,
-    share: Any,
+    ess: Any,
     found: Any,
 ) -> bool:
-    """See `loss_ops`. Returns whether all results are finite.
-
-    Args:
-        slopes: gets the gradient of the objective in `log_prob`, and of the entropy's loss in `entropy`.
-        share: gets the effective sample size of each column.
-        found: gets those two losses, the clip fraction, the KL, the largest and mean ratio, and the entropy.
-    """
-    valid, stored = _flat(tensors[0], boolean, size), _flat(tensors[1], float32, size)
-    advantage, log_prob = _flat(tensors[2], float32, size), _flat(tensors[3], float32, size)
-    entropy, columns = _flat(tensors[4], float32, size), len(share)
-    counts = _counts(valid, size, columns)
-    count = max(_total(counts), 1.0)
+    """Returns whether the results hold. `found` gets the two losses, and then the metrics but for `ess`."""
+    valid, log_prob = _flat(mask, boolean, size), _flat(tables[0], float32, size)
+    entropy, stored = _flat(tables[1], float32, size), _flat(tables[2], float32, size)
+    advantage = _flat(tables[3], float32, size)
+    slope, entropy_slope = _flat(slopes[0], float32, size), _flat(slopes[1], float32, size)
+    count = _count(valid, size)
     scale = 1 / count if is_mean else 1.0
-    bottom, top = exp(low), exp(high)
+    low, high = np.float32(-inf if below >= 1 else log1p(-below)), np.float32(log1p(above))
+    bottom, top = exp(np.float64(low)), exp(np.float64(high))
     gain = entropies = clipped = drift = largest = ratios = 0.0
-    for column in range(columns):
-        first = second = 0.0
-        for at in range(column, size, columns):
-            slopes[0, at] = slopes[1, at] = 0
+    for column in range(len(ess)):
+        rows = first = second = 0.0
+        for at in range(column, size, len(ess)):
             if valid.size and not valid[at]:
+                slope[at] = entropy_slope[at] = 0
                 continue
-            log_ratio, weight = np.float64(log_prob[at] - stored[at]), advantage[at]
-            ratio = exp(log_ratio)
+            log_ratio, weight = log_prob[at] - stored[at], advantage[at]
+            ratio = exp(np.float64(log_ratio))
             held = min(ratio, top) if weight > 0 else max(ratio, bottom)
             gain += held * weight
-            slopes[0, at] = -scale * ratio * weight * (held == ratio)
+            slope[at], entropy_slope[at] = -scale * ratio * weight * (held == ratio), -scale * entropy_coeff
             clipped += (log_ratio < low) | (log_ratio > high)
             drift, largest = drift + log_ratio, max(largest, ratio)
-            first, second = first + ratio, second + ratio * ratio
-            entropies += entropy[at]
-            slopes[1, at] = -scale * entropy_coeff
-        share[column] = first * first / (second * counts[column]) if counts[column] else 0
+            rows, first, second = rows + 1, first + ratio, second + ratio * ratio
+            entropies += entropy[at] if entropy.size else 0
+        if rows and second < 1e-300:  # it has lost digits
+            return False
+        ess[column] = first * first / (second * rows) if rows else 0
         ratios += first
     found[0], found[1] = -scale * gain, -scale * entropy_coeff * entropies
     found[2], found[3], found[4] = clipped / count, -drift / count, largest
     found[5], found[6] = ratios / count, entropies / count
-    return isfinite(_total(found) + _total(share)) and low <= high
+    return _are_finite(found) and bottom <= top
 
 
 @helper
@@ -121,49 +116,64 @@ def _distance(error: float, kind: int) -> tuple[float, float, float]:
 @loop
 def value_loss(
     size: int,
-    tensors: Any,
+    mask: int,
+    tables: Any,
+    derivatives: Any,
     clip: float,
     coeff: float,
     is_mean: bool,
     kind: int,
-    slopes: Any,
-    share: Any,
+    explained: Any,
     found: Any,
 ) -> bool:
-    """See `loss_ops`. Returns whether all results are finite.
-
-    Args:
-        slopes: gets the first and second derivative of the loss in `value`.
-        share: gets the explained variance of each column.
-        found: gets the loss and the clip fraction.
-    """
-    valid, value = _flat(tensors[0], boolean, size), _flat(tensors[1], float32, size)
-    target, old, columns = _flat(tensors[2], float32, size), _flat(tensors[3], float32, size), len(share)
-    counts = _counts(valid, size, columns)
-    count = max(_total(counts), 1.0)
+    """Returns whether the results hold. `found` gets the loss and the clip fraction."""
+    valid, value = _flat(mask, boolean, size), _flat(tables[0], float32, size)
+    target, old = _flat(tables[1], float32, size), _flat(tables[2], float32, size)
+    slope, curvature = _flat(derivatives[0], float32, size), _flat(derivatives[1], float32, size)
+    count, reach = _count(valid, size), np.float32(clip)
     scale = coeff / count if is_mean else coeff
     loss = clipped = 0.0
-    for column in range(columns):
-        errors = targets = residual = spread = 0.0
-        for at in range(column, size, columns):
-            slopes[0, at] = slopes[1, at] = 0
+    for column in range(len(explained)):
+        rows = errors = targets = residual = spread = 0.0
+        for at in range(column, size, len(explained)):
             if valid.size and not valid[at]:
+                slope[at] = curvature[at] = 0
                 continue
-            error = np.float64(value[at] - target[at])
-            term, slope, curvature = _distance(error, kind)
-            moved = np.float64(value[at] - old[at]) if old.size else 0.0
-            if old.size and not abs(moved) <= clip:
-                clipped += 1
-                other = _distance(old[at] + (clip if moved > 0 else -clip) - target[at], kind)[0]
-                if not other <= term:
-                    term, slope, curvature = other, 0.0, 0.0
-            loss, errors, targets = loss + term, errors + error, targets + target[at]
-            slopes[0, at], slopes[1, at] = scale * slope, scale * curvature
-        mean_error, mean_target = errors / counts[column], targets / counts[column]
-        for at in range(column, size, columns):
+            error, share = np.float64(value[at] - target[at]), scale
+            term, first, second = _distance(error, kind)
+            if old.size and not abs(value[at] - old[at]) <= reach:
+                held = old[at] + (reach if value[at] > old[at] else -reach)
+                other = _distance(np.float64(held - target[at]), kind)[0]
+                share *= ((term > other) + (term >= other)) / 2  # as `torch.maximum` shares a gradient
+                term, clipped = term if term >= other else other, clipped + 1
+            rows, loss, errors, targets = rows + 1, loss + term, errors + error, targets + target[at]
+            slope[at], curvature[at] = share * first, share * second
+        mean_error, mean_target = errors / rows, targets / rows
+        for at in range(column, size, len(explained)):
             if not valid.size or valid[at]:
                 residual += (value[at] - target[at] - mean_error) ** 2
                 spread += (target[at] - mean_target) ** 2
-        share[column] = 1 - residual / (spread + _EPSILON * counts[column]) if counts[column] else 0
+        explained[column] = 1 - residual / (spread + _EPSILON * rows) if rows else 0
     found[0], found[1] = scale * loss, clipped / count
-    return isfinite(_total(found) + _total(share))
+    return _are_finite(found) and _are_finite(explained) and clip >= 0
+
+
+@loop
+def normalized_advantage(
+    size: int, columns: int, mask: int, table: int, out: int, floor: float, less: int
+) -> None:
+    valid, advantage = _flat(mask, boolean, size), _flat(table, float32, size)
+    scores = _flat(out, float32, size)
+    for column in range(columns):
+        rows = total = squares = 0.0
+        for at in range(column, size, columns):
+            if not valid.size or valid[at]:
+                rows, total = rows + 1, total + advantage[at]
+        mean = total / max(rows, 1)
+        for at in range(column, size, columns):
+            if not valid.size or valid[at]:
+                squares += (advantage[at] - mean) ** 2
+        deviation = sqrt(squares / max(rows - less, 1))
+        scale = 1 / (floor if deviation < floor else deviation)
+        for at in range(column, size, columns):
+            scores[at] = (advantage[at] - mean) * scale if rows > less else advantage[at]

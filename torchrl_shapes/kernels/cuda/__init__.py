@@ -17,6 +17,9 @@ from ..operands import LARGEST_SCALE, Operands
 from ..pointers import FLOAT32, FLOAT64, readable
 from . import copying, dense, draw, score, tiles
 from .load import Kernel
+from .losses import clipped_objective as clipped_objective
+from .losses import normalized_advantage as normalized_advantage
+from .losses import value_loss as value_loss
 from .tiles import variants as variants
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)

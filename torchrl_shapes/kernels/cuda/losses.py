@@ -1,0 +1,109 @@
+"""Launches the kernels of `objectives.py`. The functions take and return what those of `cpu/losses.py` do."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..pointers import BOOL, FLOAT32, readable
+from . import objectives
+from .load import Kernel
+
+_TILE = 1024
+_ALONE = 4  # so many tiles take one program less time than a second launch would
+
+
+def _launch(kernel: Kernel, size: torch.Size, cols: int, valid: Tensor | None, *arguments: Any) -> None:
+    """Run `kernel` over tables of `size`, viewed as `[rows, cols]`. The first of the `arguments` is one."""
+    table, rows, width = arguments[0], size.numel() // cols, 1 if cols == 1 else 8
+    height = _TILE // width
+    down, across = -(-rows // height), -(-cols // width)
+    if down * across <= _ALONE:
+        down, across, stages = 1, 1, [objectives.BOTH]
+    else:
+        down = min(down, height)
+        across, stages = min(across, _TILE // down), [objectives.FIRST, objectives.SECOND]
+    work = table.new_empty(down * (across + cols) * objectives.SLOTS.value, dtype=torch.float64)
+    if valid is not None:
+        valid = readable("loss mask", valid, BOOL, size, table.device)
+    flags = (work if valid is None else valid).view(torch.uint8), int(valid is not None)
+    run = kernel.unaligned[down, across]
+    options = {"ROWS": height, "COLS": width, "num_warps": 8, "enable_fp_fusion": False}
+    with torch.cuda.device_of(table):
+        for stage in stages:
+            run(stage.value, rows, cols, work, *flags, *arguments, **options)
+
+
+def _setting(setting: Tensor | None, table: Tensor) -> Tensor:
+    """Something float32 to point at, on the device of `table`."""
+    if setting is None:
+        return table
+    if setting.device != table.device:  # it is on the host, and a copy would wait
+        return table.new_full((), setting.item())
+    return readable("setting", setting, (setting.dtype,), (), table.device).float()
+
+
+def clipped_objective(
+    valid: Tensor | None,
+    log_prob: Tensor,
+    entropy: Tensor | None,
+    stored: Tensor,
+    advantage: Tensor,
+    below: Tensor,
+    above: Tensor,
+    entropy_coeff: Tensor | None,
+    is_mean: bool,
+    forbids: bool,
+) -> tuple[dict[str, Tensor], Tensor, tuple[Tensor, ...]]:
+    size, device = log_prob.shape, log_prob.device
+    log_prob = readable("log-prob", log_prob, FLOAT32, size, device)
+    tables = (
+        log_prob,
+        log_prob if entropy is None else readable("entropy", entropy, FLOAT32, size, device),
+        readable("stored log-prob", stored, FLOAT32, size, device),
+        readable("advantage", advantage, FLOAT32, (*size, 1), device),
+    )
+    settings = [_setting(x, log_prob) for x in (below, above, entropy_coeff)]
+    flags = int(entropy is not None), int(is_mean), int(forbids)
+    # No result is a view of another, so that the caller may change each in place.
+    results = [log_prob.new_empty(shape) for shape in (size, size, size[1:], *[()] * 7)]
+    slope, entropy_slope, ess, objective, bonus, clipped, kl, largest, ratio, mean_entropy = results
+    _launch(objectives.clipped_objective, size, ess.numel(), valid, *tables, *settings, *flags, *results)
+    out = {"clip_fraction": clipped, "kl_approx": kl, "ESS": ess, "max_ratio": largest, "mean_ratio": ratio}
+    return out, mean_entropy, (objective, bonus, slope, entropy_slope)
+
+
+def value_loss(
+    valid: Tensor | None,
+    value: Tensor,
+    target: Tensor,
+    old: Tensor | None,
+    clip: Tensor | None,
+    coeff: Tensor | None,
+    is_mean: bool,
+    kind: int,
+) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+    size, device = value.shape, value.device
+    value = readable("value", value, FLOAT32, size, device)
+    inputs = (
+        value,
+        readable("value target", target, FLOAT32, size, device),
+        value if old is None else readable("stored value", old, FLOAT32, size, device),
+        _setting(clip, value),
+        _setting(coeff, value),
+    )
+    flags = int(old is not None), int(coeff is not None), int(is_mean), kind
+    results = [value.new_empty(shape) for shape in (size, size, size[1:], (), ())]
+    slope, curvature, explained, loss, clip_fraction = results
+    _launch(objectives.value_loss, size[:-1], explained.numel(), valid, *inputs, *flags, *results)
+    return clip_fraction, explained, (loss, slope, curvature)
+
+
+def normalized_advantage(
+    valid: Tensor | None, advantage: Tensor, columns: int, floor: float, less: int
+) -> Tensor:
+    size = advantage.shape[:-1]
+    advantage = readable("advantage", advantage, FLOAT32, (*size, 1), advantage.device)
+    scores = advantage.new_empty(advantage.shape)
+    _launch(objectives.normalized_advantage, size, columns, valid, advantage, float(floor), less, scores)
+    return scores

@@ -1,0 +1,63 @@
+"""Compares a back end's kernel for a loss with the reference, before it first serves a device."""
+
+from math import nan
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.autograd import grad
+from torch.testing import assert_close
+
+from . import loss_reference
+
+# Each shape of tile, with one program that goes over several and with several programs.
+_SIZES = (1100,), (130, 9), (4200,), (260, 9)
+
+
+def of_loss(backend: ModuleType, device: torch.device, op: str) -> None:
+    """The reference runs on the CPU, out of reach of the caller's modes, hooks and random stream."""
+    check, generator = _CHECKS[op], torch.Generator("cpu").manual_seed(0)
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
+        for case, size in enumerate(_SIZES):
+            tables = torch.randn(5, *size, 1, generator=generator, device="cpu", dtype=torch.float32)
+            settings = tables.new_tensor([0.2, 0.3, 0.7])
+            valid = tables[4, ..., 0] < 0.5 if case else None
+            tables = tables[:4] if valid is None else tables[:4].masked_fill(~valid[..., None], nan)
+            given, options, wanted = check(case, valid, tables, settings)
+            found = getattr(backend, op)(
+                *(x if x is None else x.detach().to(device) for x in given), *options
+            )
+            assert_close(found, wanted, rtol=1e-4, atol=2e-6, equal_nan=True, check_device=False)
+
+
+_Case = tuple[tuple[Tensor | None, ...], tuple[object, ...], object]  # tensors, other arguments, results
+
+
+def _objective(case: int, valid: Tensor | None, tables: Tensor, settings: Tensor) -> _Case:
+    log_prob, entropy = (x.squeeze(-1).clone().requires_grad_() for x in tables[:2])
+    given = valid, log_prob, entropy, tables[2].squeeze(-1), tables[3]
+    below, above, coeff = settings
+    out = loss_reference.clipped_objective(*given, (below, above), coeff, "mean" if case else "sum", True)
+    losses = out.pop("loss_objective"), out.pop("loss_entropy")
+    wanted = out, out.pop("entropy"), (*losses, *grad(losses, (log_prob, entropy)))
+    return (*given, *settings), (case > 0, True), wanted
+
+
+def _value(case: int, valid: Tensor | None, tables: Tensor, settings: Tensor) -> _Case:
+    value, target, old = tables[0].clone().requires_grad_(), tables[1], tables[2]
+    clip, coeff, kind = settings[1], settings[2], case % 3
+    name, reduction = list(loss_reference.DISTANCES)[kind], "mean" if case else "sum"
+    loss, *metrics = loss_reference.value_loss(valid, target, value, name, old, clip, coeff, reduction, True)
+    (slope,) = grad(loss, value, create_graph=True)
+    wanted = *metrics, (loss, slope, *grad(slope.sum(), value))
+    return (valid, value, target, old, clip, coeff), (case > 0, kind), wanted
+
+
+def _normalized(case: int, valid: Tensor | None, tables: Tensor, settings: Tensor) -> _Case:
+    advantage, floor, less = tables[0] + 100, 1e-6 if case else 2.0, case % 2
+    wanted = loss_reference.standardize(valid, advantage, [0], floor, less, keeps_lone=True)
+    return (valid, advantage), (advantage[0].numel(), floor, less), wanted
+
+
+_CHECKS = {"clipped_objective": _objective, "value_loss": _value, "normalized_advantage": _normalized}
