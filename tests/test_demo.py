@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 import torch
 from torchrl.envs import check_env_specs
 
-from torchrl_shapes import MaskedCategorical, demo
+from torchrl_shapes import MaskedCategorical, demo, wrap
+
+from .devices.simulated import other_device
 
 
 @pytest.mark.slow
@@ -46,7 +49,32 @@ def test_the_best_policy_scores_the_optimum():
     assert demo.greedy_return(demo.make_actor(MaskedCategorical)) < -150
 
 
-@pytest.mark.parametrize("argv", [["--frames", "0"], ["--plot", "no/such/folder/curve.png"]])
+@pytest.mark.parametrize("name", ["simulated", "cuda"] if torch.cuda.is_available() else ["simulated"])
+def test_the_networks_the_loss_and_the_batch_are_on_the_device(name, monkeypatch, capsys):
+    seen = set()
+
+    def watch(module, inputs):
+        tensors = *module.parameters(), *module.buffers(), *inputs[0].values(True, True)
+        seen.update((type(module).__name__, x.device.type) for x in tensors)
+
+    def watched(module):
+        (module := wrap(module)).register_forward_pre_hook(watch)
+        return module
+
+    monkeypatch.setattr(demo, "wrap", watched)
+    monkeypatch.setattr(demo, "train", partial(demo.train, frames_per_batch=64))
+    monkeypatch.setattr(demo, "FRAMES_PER_BATCH", 64)
+    with other_device(name) as device:
+        demo.main(["--frames", "128", "--device", str(device)])
+    assert len(seen) == 2 and {place for _, place in seen} == {device.type}
+    assert "best greedy return" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [["--frames", "0"], ["--plot", "no/such/folder/curve.png"]]
+    + [["--device", name] for name in ("cuda:99", "gpu", "meta", "hpu:99")],
+)
 def test_bad_arguments_stop_it_before_training(argv, capsys):
     with pytest.raises(SystemExit):
         demo.main(argv)

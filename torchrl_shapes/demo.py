@@ -2,7 +2,7 @@
 
 The environment declares its action as ``[1]`` and its mask as ``[1, 6]``; the network gives logits ``[6]``.
 
-    python -m torchrl_shapes.demo [--frames N] [--seed S] [--plot curve.png]
+    python -m torchrl_shapes.demo [--frames N] [--seed S] [--device cuda] [--plot curve.png]
 """
 
 from __future__ import annotations
@@ -97,23 +97,29 @@ def train(
     minibatch: int = 256,
     epochs: int = 4,
     lr: float = 3e-3,
+    device: torch.device | None = None,
 ) -> Iterator[TensorDictBase]:
     """An ordinary on-policy loop, which the notebooks use too. Yields each batch after learning from it.
 
     ``prepare`` adds advantages to a collected batch, and returns it as the rows to draw minibatches from.
+    ``device`` is that of the networks, if they are not on the CPU with the environment. Each batch is moved there.
     """
+
+    def act(tensordict: TensorDictBase) -> TensorDictBase:
+        return policy(tensordict.to(device)).cpu()
+
     optimizer = torch.optim.Adam(loss.parameters(), lr=lr)
     for batch in Collector(
         env,
-        policy,
+        act if device else policy,
         frames_per_batch=frames_per_batch,
         total_frames=batches * frames_per_batch,
         **COLLECTOR_OPTIONS,
     ):
         with torch.no_grad():
-            rows = prepare(batch)
+            rows = prepare(batch.to(device) if device else batch)
         for _ in range(epochs):
-            for index in torch.randperm(len(rows)).split(minibatch):
+            for index in torch.randperm(len(rows), device=device).split(minibatch):
                 terms = loss(rows[index])
                 optimizer.zero_grad()
                 torch.stack(
@@ -124,13 +130,13 @@ def train(
         yield batch
 
 
-def greedy_return(actor: nn.Module) -> float:
+def greedy_return(actor: nn.Module, device: torch.device | None = None) -> float:
     """The exact mean return of the greedy policy over all start states, from Taxi's transition table."""
     taxi: Any = gymnasium.make("Taxi-v4").unwrapped
     masks = torch.stack([torch.from_numpy(taxi.action_mask(state)) for state in range(STATES)]).bool()
     states = TensorDict(observation=torch.arange(STATES), action_mask=masks, batch_size=[STATES])
     with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-        actions = actor(states)["action"].flatten().tolist()
+        actions = actor(states.to(device) if device else states)["action"].flatten().tolist()
     _, successor, reward, ends = torch.tensor([taxi.P[state][a][0] for state, a in enumerate(actions)]).T
     value = torch.zeros(STATES)
     for _ in range(200):  # Taxi's time limit.
@@ -170,26 +176,33 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--frames", type=int, default=100_000, help="frames to train on (default: 100000)")
     parser.add_argument("--seed", type=int, default=0, help="random seed (default: 0)")
+    parser.add_argument("--device", default="cpu", help="for the networks, loss and batch (default: cpu)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save the learning curve as an image")
     args = parser.parse_args(argv)
     if args.frames < 1:
         parser.error("--frames must be 1 or more")
     if args.plot and not args.plot.parent.is_dir():
         parser.error(f"--plot: there is no folder {args.plot.parent}")
+    try:
+        device = torch.zeros((), device=args.device).device
+        torch.zeros((), device=device).item()
+    except (AssertionError, ImportError, RuntimeError) as error:  # Each kind of device fails in its own way.
+        parser.error(f"--device: PyTorch cannot use {args.device!r} here: {str(error).splitlines()[0]}")
     torch.set_num_threads(1)  # Networks this small only lose time to more.
     show_plain_torchrl(args.seed)
 
     print("Training with torchrl_shapes.MaskedCategorical and wrap(ClipPPOLoss(...)):", flush=True)
     torch.manual_seed(args.seed)
-    actor, critic = make_actor(MaskedCategorical), make_critic()
-    loss = wrap(ClipPPOLoss(actor, critic, entropy_coeff=0.01, normalize_advantage=True))
-    gae = wrap(GAE(gamma=0.99, lmbda=0.95, value_network=critic))
+    actor, critic = make_actor(MaskedCategorical).to(device), make_critic().to(device)
+    loss = wrap(ClipPPOLoss(actor, critic, entropy_coeff=0.01, normalize_advantage=True)).to(device)
+    gae = wrap(GAE(gamma=0.99, lmbda=0.95, value_network=critic)).to(device)
     batches = math.ceil(args.frames / FRAMES_PER_BATCH)
-    run = train(make_env(args.seed), actor, loss, lambda batch: gae(batch).reshape(-1), batches=batches)
+    env, elsewhere = make_env(args.seed), None if device.type == "cpu" else device
+    run = train(env, actor, loss, lambda batch: gae(batch).reshape(-1), batches=batches, device=elsewhere)
     curve: dict[int, float] = {}
     with tqdm(total=batches * FRAMES_PER_BATCH, unit="frame", unit_scale=True) as bar:
         for count, _ in enumerate(run, 1):
-            curve[count * FRAMES_PER_BATCH] = score = greedy_return(actor)
+            curve[count * FRAMES_PER_BATCH] = score = greedy_return(actor, elsewhere)
             bar.set_postfix_str(f"greedy return {score:.2f}", refresh=False)
             bar.update(FRAMES_PER_BATCH)
     if args.plot:
