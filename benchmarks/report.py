@@ -3,7 +3,7 @@
 import os
 import platform
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,7 +14,21 @@ from . import plots
 from .board_games import DENSE
 from .contenders import FLOOR, NETWORKS
 from .measure import Timing
-from .suite import ESTIMATING, LAYER, LEGAL, PPO, SAMPLING, TRAINING, WHOLE, Suite, Target
+from .ppo import BY_HAND
+from .suite import (
+    EAGER,
+    ESTIMATING,
+    GRAPHED,
+    LAYER,
+    LEGAL,
+    PPO,
+    SAMPLING,
+    TRAINING,
+    UPDATE,
+    WHOLE,
+    Suite,
+    Target,
+)
 from .whole import BARE, PARTS, SB3
 
 
@@ -22,7 +36,14 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _found(target: Target) -> str:
+    """With no unit, it is a count."""
+    return f"{_number(target.found)}{target.unit}" if target.unit else f"{target.found:.0f}"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
@@ -46,16 +67,17 @@ def _by_measure(suite: Suite) -> list[Target]:
 
 
 def targets(suite: Suite) -> str:
-    """What the project aims for on a CPU, beside what was measured. It is only printed."""
+    """What the project aims for on this device, beside what was measured. It is only printed."""
     rows = [
         [
             target.what,
             target.case,
             f"{'at least' if target.at_least else 'at most'} {target.bound:g}{target.unit}",
-            f"{_number(target.found)}{target.unit}",
+            _found(target),
             "met" if target.met else "**missed**",
         ]
         for target in _by_measure(suite)
+        if suite.quick or target.device == suite.device
     ]
     return _table(["measure", "case", "target", "measured", "result"], rows)
 
@@ -104,7 +126,7 @@ def _speed_ups(suite: Suite, work: str, peers: Sequence[str], case: str = f"{LEG
     """The cases of `work` that match `case`, with our time and our speed-up over each peer."""
     rows = [
         [shape, _number(1e3 * times["ours"].median), *(_ratio(name, times) for name in peers)]
-        for (shape, detail), times in suite.times[work].items()
+        for (shape, detail), times in suite.times.get(work, {}).items()
         if re.fullmatch(case, detail)
     ]
     return _table(["size", "ours, ms", *(f"over {name}" for name in peers)], rows)
@@ -124,7 +146,7 @@ def _whole_training(suite: Suite) -> str:
             *(f"{suite.shares[shape][part]:.0%}" for part in PARTS[:2]),
             f"{times[BARE].median / times['ours'].median:.0%}",
         ]
-        for (shape, _), times in suite.times[WHOLE].items()
+        for (shape, _), times in suite.times.get(WHOLE, {}).items()
     ]
     header = ["actions, environments, minibatch", "ours, ms a batch", f"over {SB3}", "over TorchRL"]
     return _table([*header, *PARTS[:2], BARE], rows)
@@ -138,24 +160,26 @@ def _learning(suite: Suite) -> str:
     table = _table(
         ["on Taxi", "median seconds", "each seed's greedy return, over the last five batches"], rows
     )
-    return f"![Greedy return on Taxi against time, for us and {SB3}](learning.png)\n\n{table}"
+    return f"![Greedy return on Taxi against time, for us and {SB3}](learning.png)\n\n{table}" if rows else ""
 
 
 def _memory(suite: Suite) -> str:
-    names = list(next(iter(suite.memory.values())))
+    names = list(next(iter(suite.memory.values()), ()))
     rows = [[shape, *(f"{peaks[name]:.2f}" for name in names)] for shape, peaks in suite.memory.items()]
     return _table(["logits", *names], rows)
 
 
 def _others(suite: Suite, wanted: str = "") -> str:
     found = [x for x in _by_measure(suite) if x.is_alone and re.search(wanted, x.what)]
-    return _table(
-        ["measure", "case", "result"], [[x.what, x.case, f"{_number(x.found)}{x.unit}"] for x in found]
-    )
+    return _table(["measure", "case", "result"], [[x.what, x.case, _found(x)] for x in found])
 
 
-def _sections(level: str, head: str, sections: dict[str, str]) -> str:
-    return "\n\n".join([head, *(f"{level} {title}\n\n{body}" for title, body in sections.items())])
+def _sections(level: str, suite: Suite, sections: dict[str, str]) -> str:
+    """Those that have figures, after the machine and what was not measured."""
+    head = _machine(suite.device)
+    if suite.unfinished:
+        head += f" The run stopped before it finished these: {', '.join(suite.unfinished)}."
+    return "\n\n".join([head, *(f"{level} {title}\n\n{body}" for title, body in sections.items() if body)])
 
 
 def full(suite: Suite) -> str:
@@ -170,24 +194,30 @@ def full(suite: Suite) -> str:
     head = (
         "# Full results\n\n`python -m benchmarks` writes this file, and "
         "[Performance](../../docs/performance.md) has its method.\nOur median time has its 10th and 90th "
-        f"percentiles beside it, and each peer's has its ratio to ours.\n\n{_machine(suite.device)}"
+        "percentiles beside it, and each peer's has its ratio to ours.\n\n"
     )
-    return _sections("##", head, sections)
+    return head + _sections("##", suite, sections)
 
 
 def summary(suite: Suite) -> str:
     """One table for each question that a user asks."""
-    peers, sections = ["TorchRL", "sb3-contrib", "PyTorch eager", "torch.compile"], {}
-    if suite.device == "cpu":
-        sections["How fast is a whole training?"] = _whole_training(suite)
-        sections["Does it learn as well?"] = _learning(suite)
+    peers = ["TorchRL", "sb3-contrib", "PyTorch eager", "torch.compile"]
+    sampling = _speed_ups(suite, SAMPLING, peers)
     plot = f"![Time a call, for us and each peer](performance-{suite.device}.png)"
-    sections |= {
-        "How fast are the log-prob, the entropy and their gradient?": _speed_ups(suite, TRAINING, peers),
-        "How fast is sampling?": f"{_speed_ups(suite, SAMPLING, peers)}\n\n{plot}",
-        "How fast are ClipPPO's loss and backward?": _speed_ups(
-            suite, PPO, ["TorchRL", "PPO by hand", NETWORKS]
+    sections = {
+        "How fast is an update with Adam?": _speed_ups(suite, UPDATE, ["TorchRL", BY_HAND], EAGER),
+        "How fast is it when each is in a CUDA graph?": _speed_ups(
+            suite, UPDATE, ["TorchRL", BY_HAND], GRAPHED
         ),
+        "What does the graph gain, and how near are the kernels to a copy?": _others(
+            suite, "graphed|bandwidth"
+        ),
+        "How fast is a whole training?": _whole_training(suite),
+        "Does it learn as well?": _learning(suite),
+        "How fast are the log-prob, the entropy and their gradient?": _speed_ups(suite, TRAINING, peers),
+        "How fast is sampling?": sampling and f"{sampling}\n\n{plot}",
+        "How fast are ClipPPO's loss and backward?": _speed_ups(suite, PPO, ["TorchRL", BY_HAND, NETWORKS]),
+        "How much work is a ClipPPO step?": _others(suite, "Python calls|launches"),
         "How fast is GAE with a critic?": _speed_ups(
             suite, ESTIMATING, ["TorchRL"], "a critic, short episodes"
         ),
@@ -198,8 +228,8 @@ def summary(suite: Suite) -> str:
     }
     if suite.device == "cpu":
         sections["What does the rest cost?"] = _others(suite, "DQN|ReadActionMask|process_group|import|first")
-    sections["Where do we lose?"] = losses(suite)
-    return _sections("###", _machine(suite.device), sections)
+    sections["Where do we lose?"] = losses(suite) if suite.times else ""
+    return _sections("###", suite, sections)
 
 
 def write(suite: Suite, root: Path) -> None:
@@ -209,6 +239,7 @@ def write(suite: Suite, root: Path) -> None:
     page = docs / ("performance.md" if device == "cpu" else "cuda.md")
     start, end, text = f"<!-- {device}:start -->", f"<!-- {device}:end -->", page.read_text()
     page.write_text(f"{text[: text.index(start)]}{start}\n{summary(suite)}\n{text[text.index(end) :]}")
-    plots.calls(suite, docs / f"performance-{device}.png")
+    if SAMPLING in suite.times:
+        plots.calls(suite, docs / f"performance-{device}.png")
     if suite.curves:
         plots.learning(suite.curves, docs / "learning.png")

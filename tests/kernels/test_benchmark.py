@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import contenders, report
+from benchmarks import contenders, counts, gpu, report
 from benchmarks.measure import Timing
-from benchmarks.suite import Suite, Target
+from benchmarks.suite import UPDATE, Suite, Target
 
+from ..devices.simulated import HAS_TRITON
 from .cases import run_python
 
 
@@ -22,6 +23,36 @@ def test_a_quick_run_rewrites_only_its_part_of_the_page(tmp_path):
     new = re.split("<!-- cpu:.* -->", page.read_text())
     assert new[::2] == [head, tail] and new[1] != old and "### How fast is a whole training?" in new[1]
     assert all((docs / name).stat().st_size > 10_000 for name in ("performance-cpu.png", "learning.png"))
+    assert all(words in new[1] for words in ("our Python calls", "a copy's bandwidth", "a graphed update"))
+
+
+def test_a_run_that_is_out_of_time_writes_what_it_has(tmp_path, monkeypatch, capsys):
+    (tmp_path / "benchmarks" / "results").mkdir(parents=True)
+    (page := tmp_path / "docs" / "performance.md").parent.mkdir()
+    page.write_text("<!-- cpu:start -->\n<!-- cpu:end -->")
+    suite, kernels = Suite("cpu", True), gpu.kernels
+    monkeypatch.setattr(gpu, "kernels", lambda batch: setattr(suite, "deadline", 0) or kernels(batch))
+    suite.run()
+    assert "a graphed update, over TorchRL's eager one, [256, 6]: " in capsys.readouterr().out
+    assert list(suite.times) == [UPDATE]
+    report.write(suite, tmp_path)
+    for text in page.read_text(), (tmp_path / "benchmarks" / "results" / "cpu.md").read_text():
+        assert "stopped before it finished these: bandwidth, ppo, " in text
+        assert "PPO by hand" in text and "sampling" not in text
+
+
+def test_an_update_in_a_graph_is_the_eager_one():
+    eager, graphed = gpu.updates(contenders.make_batch(8, (6,), 0.5, "cpu"))
+    contenders.require_agreement(eager | {f"{name}, graphed": call for name, call in graphed.items()})
+    assert graphed["ours"]()[0] > graphed["ours"]()[0]
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+def test_the_counts_hold_our_work_and_not_the_networks():
+    launches, calls = counts.launches(True), counts.python_calls(True)
+    assert launches["triton forward"] == launches["triton backward"] == 1
+    assert not {"addmm", "mm", "tanh", "tanh_backward"} & set(launches)
+    assert calls == counts.python_calls(True) and calls.total() > counts.python_calls(False).total() > 0
 
 
 def test_a_contender_that_disagrees_stops_the_run():
