@@ -102,7 +102,7 @@ def train(
     """An ordinary on-policy loop, which the notebooks use too. Yields each batch after learning from it.
 
     ``prepare`` adds advantages to a collected batch, and returns it as the rows to draw minibatches from.
-    ``device`` is that of the networks, if they are not on the CPU with the environment. Each batch is moved there.
+    ``device`` is that of the networks, if they are not on the CPU. Each batch is moved there.
     """
 
     def act(tensordict: TensorDictBase) -> TensorDictBase:
