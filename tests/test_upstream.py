@@ -18,7 +18,7 @@ from torchrl.objectives.multiagent import QMixerLoss
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import ShapeError, ShapeWarning, _private, _versions, wrap
-from torchrl_shapes.objectives.estimators import SUPPORTED
+from torchrl_shapes.objectives.estimators.forward import SUPPORTED
 
 from .objectives.cases import LOSSES, POLICY_LOSSES, Case
 from .objectives.test_estimators import rollout

@@ -1,7 +1,6 @@
 """The private names of PyTorch, TensorDict, TorchRL and Numba that we rely on, and what each must mean."""
 
 from collections.abc import Callable
-from math import inf, log1p
 from typing import Any
 
 import torch
@@ -176,6 +175,16 @@ def holds(network: torch.nn.Module, params: TensorDictBase) -> bool:
     return True
 
 
+def registries(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
+    """The very dicts in which `module` keeps its children, and then its hooks."""
+    return module._modules, module._forward_hooks, module._forward_pre_hooks
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The hooks that now pack and unpack what autograd saves. An inner pair replaces them."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def direct_modules(module: torch.nn.Module) -> list[torch.nn.Module]:
     """`module.children()`, which takes several times as long."""
     return [child for child in module._modules.values() if child is not None]
@@ -213,24 +222,14 @@ def drop_repeated_wrappers(cls: type[LossModule]) -> None:
         cls.forward = cls.forward.__wrapped__
 
 
-def clip_bounds(loss: LossModule) -> tuple[Any, Any]:
-    """The bounds of ClipPPO's log-ratio. An epsilon over 1 has no lower one, where TorchRL has NaN."""
-    low, high = getattr(loss, CLIP_BOUNDS)
-    return low.masked_fill(low.isnan(), -inf) if isinstance(low, Tensor) else low, high
-
-
-def constant_clip_bounds(loss: LossModule) -> tuple[float, float] | None:
-    """`clip_bounds`, or None unless they are two constant numbers."""
-    epsilon = loss._buffers.get("clip_epsilon")
-    is_usual = epsilon is not None and type(loss)._clip_bounds is ClipPPOLoss._clip_bounds
-    if is_usual and _is_number(epsilon) and (size := epsilon.item()) < 1:
-        return log1p(-size), log1p(size)  # TorchRL's property takes three ops
-    low, high = clip_bounds(loss)
-    return (float(low), float(high)) if _is_number(low) and _is_number(high) else None
-
-
-def _is_number(x: Tensor | float) -> bool:
-    return not isinstance(x, Tensor) or (x.numel() == 1 and x.is_cpu and not x.requires_grad)
+def clip_epsilons(loss: LossModule) -> tuple[Tensor, Tensor]:
+    """How far ClipPPO's ratio may fall below 1, and rise above it. Its own property takes three ops."""
+    if type(loss)._clip_bounds is not ClipPPOLoss._clip_bounds:
+        low, high = (torch.as_tensor(x).expm1() for x in loss._clip_bounds)
+        return (-low).nan_to_num(1), high
+    if getattr(loss, "_asymmetric_clip", False):
+        return loss.clip_epsilon_low, loss.clip_epsilon_high
+    return (epsilon := loss.clip_epsilon), epsilon
 
 
 def estimator_params(loss: LossModule) -> TensorDictBase | None:

@@ -262,10 +262,11 @@ def _collected(program):
     for name in names.get(program.network, ()):
         batch[name], batch["next", name] = torch.randn(2, *size, 1, FEATURES)
 
-    masks = torch.rand(2, *rows, ACTIONS) < 0.6
+    masks = torch.rand(envs, steps + 1, *rows[2:], ACTIONS) < 0.6
     masks[..., ::2] |= ~masks[..., 1::2]  # each pair has a legal action
-    batch[key("action_mask")], batch["next", key("action_mask")] = masks.to(program.mask_dtype)
-    scores = torch.rand(2, *rows, ACTIONS) + masks[0]
+    for name, mask in (key("action_mask"), masks[:, :-1]), (("next", key("action_mask")), masks[:, 1:]):
+        batch[name] = mask.to(program.mask_dtype, copy=True)
+    scores = torch.rand(2, *rows, ACTIONS) + masks[:, :-1]
     actions = {
         "one-hot": {"action": nn.functional.one_hot(scores[0].argmax(-1), ACTIONS)},
         "multi": {"action": scores[0].unflatten(-1, (2, 2)).argmax(-1)},

@@ -21,7 +21,18 @@ ROOT = Path(__file__).parents[2]
 FIRST, COUNT = map(int, os.environ.get("EQUIVALENCE_SEEDS", "0 400").split())
 
 # For each change in the changelog, whether it reaches this number of this program.
-INTENDED = {}
+INTENDED = {
+    "a team's number counts once for each step": lambda program, _: (
+        program.is_team and ("agent" in program.excluded or program.has_turns or program.loss == "own reduction")
+    ),
+    '"shifted_valid" alone decides how advantages are normalised': lambda program, name: (
+        program.estimator == "shifted GAE" and program.options.get("normalize_advantage") and "critic" not in name
+    ),
+    "16-bit logits give float32 results": lambda program, _: program.logits_dtype != torch.float32,
+    "a MaskedComposite logs each head's entropy": lambda program, name: (
+        program.head == "structured" and name.startswith("composite_entropy")
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +66,8 @@ def test_random_programs_give_the_same_numbers(released):
                 try:
                     assert_close(found.get(name), expected.get(name), atol=1e-4, rtol=1e-3, equal_nan=True)
                 except (AssertionError, TypeError):
-                    faults.append(f"{program}: {name} is {found.get(name)}, and was {expected.get(name)}")
+                    now, before = (x.get(name, torch.empty(0)).flatten()[:4].tolist() for x in (found, expected))
+                    faults.append(f"{name} starts {now}, and started {before}, in {program}")
                     break
     assert not faults, "\n".join(faults)
     assert compared > 0.7 * sum(map(len, ran.values()))

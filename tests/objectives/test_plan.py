@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from torchrl_shapes import LossSpec, ShapeError, wrap
-from torchrl_shapes.objectives import adapter
+from torchrl_shapes.objectives.batch import planning as adapter
 
 from ..versions import since
 from .cases import Case, assert_same, results

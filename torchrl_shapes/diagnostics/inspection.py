@@ -20,19 +20,39 @@ from ..distributions.categorical import MaskedCategorical
 from ..distributions.composite import MaskedComposite, Played
 from ..distributions.one_hot import MaskedOneHotCategorical
 from ..errors import ShapeError
-from ..objectives import networks, policy
-from ..objectives.adapter import Adapter
-from ..objectives.align import AlignedBatch, align, conform, conformed
+from ..objectives.batch import networks
+from ..objectives.batch.align import (
+    Batch,
+    action_mask,
+    align,
+    blank,
+    conform,
+    conformed,
+    with_entries,
+)
+from ..objectives.batch.kind import (
+    loss_masks,
+    policy_name,
+    spec_keys,
+)
+from ..objectives.batch.layout import lay_out
+from ..objectives.batch.networks import (
+    picks_action,
+    plain,
+    run_step,
+    steps,
+)
+from ..objectives.batch.plan import Entry, Head, Plan, Role
+from ..objectives.batch.planning import plan_for
+from ..objectives.batch.recurrent import with_starts
 from ..objectives.generic.context import within
 from ..objectives.generic.install import install_proxies
-from ..objectives.generic.wrapped import AlignedLoss
-from ..objectives.heads import masked_part
-from ..objectives.masking import Cleaning
-from ..objectives.networks import picks_action, plain, run_step, steps
-from ..objectives.plan import Entry, Head, Plan, Role, make_plan
+from ..objectives.generic.run import AlignedLoss
+from ..objectives.policy import run as policy
+from ..objectives.policy.heads import masked_part
 from ..objectives.processes import alone as alone
 from ..objectives.spec import resolve
-from ..objectives.wrapping import adapter_of
+from ..objectives.wrapping import kind_for
 from ..rows import quietly
 from ..shapes import Shape
 
@@ -45,7 +65,7 @@ def is_wrapped(loss: LossModule) -> bool:
 
 def is_supported(loss: LossModule) -> bool:
     """Whether `loss` is wrapped, or could be with no spec."""
-    return is_wrapped(loss) or (adapter_of(type(loss)) is not None and can_wrap(type(loss)))
+    return is_wrapped(loss) or (kind_for(type(loss)) is not None and can_wrap(type(loss)))
 
 
 def unwrap(loss: LossModule) -> Any:
@@ -58,7 +78,7 @@ def unwrap(loss: LossModule) -> Any:
 def mask_keys(loss: LossModule, batch: TensorDictBase) -> list[NestedKey]:
     """The loss masks that `batch` holds, for any loss."""
     with suppress(ShapeError):
-        return [key for key in Adapter().mask_keys(loss, batch) if key in batch]
+        return [key for key in loss_masks(loss, batch) if key in batch]
     return []
 
 
@@ -110,29 +130,34 @@ class Inspection:
         self, batch: TensorDictBase, loss: LossModule, head: Head | None = None, restart: bool = True
     ) -> None:
         self._loss, self._batch, self._outputs = loss, batch, batch.empty()
-        self._adapter: Any = None if loss is None else loss._shapes_adapter
+        self._kind: Any = None if loss is None else loss._shapes_kind
         self._refusals: list[ShapeError] = []
         self._plan: Plan | None = None
-        self._aligned: AlignedBatch | None = None
+        self._aligned: Batch | None = None
         self._dist: Any = None
         sound = batch.copy()
         if loss is not None:
             install_proxies(loss)
         if loss is not None and restart:
             with suppress(ShapeError):  # the run of the whole loss meets it again
-                sound = loss._shapes_adapter.prepared(loss, sound)
+                sound = loss._shapes_kind.prepare(loss, sound)
         with self._noting_refusals():
             self._plan = plan = _default_plan(sound, head) if head is not None else self._own_plan(sound)
+            if restart and plan.memories:
+                with suppress(ShapeError):
+                    sound = with_starts(plan.memories, sound, [])
             for entry in plan.entries:
                 with self._noting_refusals():
                     conformed(plan, entry, tensor := sound.pop(entry.key))
                     sound.set(entry.key, tensor)
+            entries, masks = (tuple(x for x in some if x.key in sound) for some in (plan.entries, plan.masks))
+            # Other findings name the rows that have no legal action.
             plan = plan._replace(
-                entries=tuple(entry for entry in plan.entries if entry.key in sound),
-                masks=tuple(key for key in plan.masks if key in sound),
+                entries=entries, masks=masks, float_masks=(), finite_logits=False, restarts_next=False
             )
-            how = Cleaning(True) if loss is None else loss._shapes_adapter.cleaning(loss, sound, plan)
-            self._aligned = align(sound, plan, how)
+            self._aligned = blank(
+                align(plan._replace(turn=plan.turn if plan.turn in entries else None), sound, restarts=False)
+            )
             self._aligned.checks_actions = False
         if self._aligned is not None and all(head.key in sound for head in self.heads):
             self._meet_networks(self._aligned)
@@ -153,27 +178,27 @@ class Inspection:
     @property
     def valid(self) -> Tensor | None:
         """Bool `[*S]`, or None if no row is excluded."""
-        return None if self._aligned is None else self._aligned.valid
+        return None if self._aligned is None else self._aligned.critic_rows
 
     @property
     def policy_mask(self) -> Tensor | None:
         """Like `valid`, for the rows whose action the policy's terms count."""
-        return None if self._aligned is None else self._aligned.policy_mask
+        return None if self._aligned is None else self._aligned.policy_rows
 
     @property
     def takes_turn_key(self) -> bool:
         """Whether the loss has a critic and could be told of turns."""
-        return getattr(self._adapter, "takes_turn_key", False) and self._loss.critic_network is not None
+        return getattr(self._kind, "is_on_policy", False) and self._loss.critic_network is not None
 
     @property
     def policy(self) -> nn.Module | None:
-        name = None if self._adapter is None else self._adapter.policy(self._loss)
+        name = None if self._kind is None else policy_name(self._kind, self._loss)
         return None if name is None else getattr(self._loss, name)
 
     @property
     def needs_samples(self) -> bool:
         """Whether the loss takes the stored actions for samples from its policy."""
-        return self._adapter is not None and bool(self._adapter.keys(self._loss, "log_probs"))
+        return self._kind is not None and bool(spec_keys(self._kind, self._loss, "log_probs"))
 
     @property
     def is_recurrent(self) -> bool:
@@ -260,10 +285,10 @@ class Inspection:
 
     def parameter_keys(self) -> dict[str, NestedKey]:
         """By name, the entries that a single-headed policy builds its distribution from, or the Q-values."""
-        if self._adapter is None or self.is_composite:
+        if self._kind is None or self.is_composite:
             return {}
         if self.policy is None:
-            found = [x for x in self._adapter.networks(self._loss) if x.kind == "q"]
+            found = [x for x in self._kind.networks(self._loss) if x.kind == "q"]
             return {"logits": found[0].outputs[0].key} if found else {}
         last = steps(self.policy)[-1]
         if not isinstance(last, ProbabilisticTensorDictModule):
@@ -282,10 +307,10 @@ class Inspection:
     def dead_ends(self) -> tuple[NestedKey, Tensor] | None:
         """The next mask's key, and the rows `[*S]` where it is empty though the loss bootstraps."""
         aligned = self._aligned
-        if aligned is None or self._adapter is None or not self.heads or self.heads[0].mask is None:
+        if aligned is None or self._kind is None or not self.heads or self.heads[0].mask is None:
             return None
         key, terminated = join("next", self.heads[0].mask), resolve(self._loss, ("next", "terminated"))
-        wanted = [x for x in self._adapter.scalars(self._loss) if x.key == terminated and x.per_agent]
+        wanted = [x for x in aligned.plan.wanted if x.key == terminated and x.per_agent]
         ended, mask = aligned.entries.get(terminated), self._batch.get(key, None)
         with suppress(ShapeError):
             if wanted and ended is not None and mask is not None:
@@ -298,11 +323,8 @@ class Inspection:
         if self._aligned is None or self._dist is None or not self.needs_samples:
             return None
         with suppress(ShapeError), _as_in_a_loss(recurrent):  # no log-prob is stored
-            dist, key = (
-                _distribution(self._aligned, self.policy),
-                self._adapter.log_prob(self._loss, self._batch),
-            )
-            return keep(self.policy_mask, policy.log_ratio(self._aligned, dist, key).nan_to_num(0, 0, 0))
+            log_ratio = policy.log_ratio(self._aligned, _distribution(self._aligned, self.policy))
+            return keep(self.policy_mask, log_ratio.nan_to_num(0, 0, 0))
         return None
 
     def stored_keys(self) -> list[NestedKey]:
@@ -322,21 +344,21 @@ class Inspection:
                 self._refusals.append(error)
 
     def _own_plan(self, batch: TensorDictBase) -> Plan:
-        """The loss's plan, with log-probs summed and with what its estimator would read."""
-        loss, adapter = self._loss, self._adapter
-        heads, composite = adapter.heads(loss, batch)
-        wanted, advantage = adapter.wanted(loss, batch, heads), resolve(loss, "advantage")
-        if advantage in [entry.key for entry in wanted] and advantage not in batch:
-            wanted += [Entry(resolve(loss, ("next", name)), role, (1,)) for name, role in _STEP.items()]
-        return make_plan(batch, heads, composite, wanted, adapter.lone_agent)
+        """The loss's plan, with what its estimator would read."""
+        plan, advantage = plan_for(self._kind, self._loss, batch), resolve(self._loss, "advantage")
+        if advantage in batch or advantage not in [entry.key for entry in plan.wanted]:
+            return plan
+        signals = [Entry(resolve(self._loss, ("next", name)), role, (1,)) for name, role in _STEP.items()]
+        return lay_out(plan._replace(wanted=(*plan.wanted, *signals)), batch, self._kind.lone_agent)
 
-    def _meet_networks(self, aligned: AlignedBatch) -> None:
-        if self._adapter is None:
+    def _meet_networks(self, aligned: Batch) -> None:
+        if self._kind is None:
             head = self.heads[0]
             if head.kind in ("index", "one-hot"):
                 with self._noting_refusals():
                     mask = self._batch[head.mask]
-                    aligned.action_mask(
+                    action_mask(
+                        aligned,
                         head.mask,
                         mask,
                         aligned.plan.batch,
@@ -344,7 +366,7 @@ class Inspection:
                         mask.shape[-1],
                     )
             return
-        for name, kind, *_ in self._adapter.networks(self._loss):
+        for name, kind, *_ in self._kind.networks(self._loss):
             network = getattr(self._loss, name)
             if not isinstance(network, nn.Module):
                 continue
@@ -355,7 +377,7 @@ class Inspection:
                 if kind == "policy":
                     self._dist = _distribution(aligned, network)
                 else:
-                    within(self._loss._shapes_context, aligned, network, aligned.tensordict())
+                    within(self._loss._shapes_context, aligned, network, with_entries(aligned))
 
     def _legal_actions(self, head: Head, n: int | None) -> MaskedDistribution | None:
         """A distribution that knows the legal actions of `head`."""
@@ -374,7 +396,7 @@ class Inspection:
             if (n := n if scores is None else scores.shape[-1]) is None:
                 return None
             mask = torch.ones(*batch, n, dtype=torch.bool, device=self._batch[head.key].device)
-        mask = self._aligned.action_mask(head.mask or "mask", mask, batch, entry.agents, mask.shape[-1])
+        mask = action_mask(self._aligned, head.mask or "mask", mask, batch, entry.agents, mask.shape[-1])
         return (MaskedCategorical if head.kind == "index" else MaskedOneHotCategorical)(
             mask.float(), mask=mask
         )
@@ -389,10 +411,10 @@ def _default_plan(batch: TensorDictBase, head: Head) -> Plan:
         entries.append(Entry(sibling("mask"), "mask"))
     entries += [Entry(sibling(name), "scalar", (1,)) for name in ("advantage", "value_target", "state_value")]
     entries += [Entry(join("next", sibling(name)), role, (1,)) for name, role in _STEP.items()]
-    return make_plan(batch, (head,), False, entries)
+    return lay_out(Plan((head,), False, tuple(entries)), batch)
 
 
-def _distribution(batch: AlignedBatch, actor: TensorDictModuleBase) -> Distribution:
+def _distribution(batch: Batch, actor: TensorDictModuleBase) -> Distribution:
     return quietly(policy.distribution, batch, plain(actor), batch.inputs.copy())
 
 

@@ -4,7 +4,7 @@ from . import threads  # noqa: F401  # not lazily: it must see any later fork
 from .backends import last_backend, use_backend
 from .dense_ops import cross_entropy, kl_divergence, softmax
 from .linear_ops import linear
-from .loss_ops import clipped_objective, value_loss
+from .loss_ops import clipped_objective, normalized_advantage, value_loss
 from .operands import Operands, Origin
 from .prepare_ops import is_learned, prepare, preparer, tempered
 from .scan import reverse_scan
@@ -20,6 +20,7 @@ __all__ = [
     "kl_divergence",
     "last_backend",
     "linear",
+    "normalized_advantage",
     "prepare",
     "preparer",
     "reverse_scan",

@@ -1,6 +1,6 @@
 """Wrapped losses and value estimators."""
 
-from .estimators import SUPPORTED as ESTIMATORS
+from .estimators.forward import SUPPORTED as ESTIMATORS
 from .generic.context import valid_mean
 from .spec import LossSpec
 from .wrapping import ClipPPOLoss, wrap_module

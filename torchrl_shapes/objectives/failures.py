@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from .._tensors import label, regular
 from ..errors import ShapeError
-from .networks import MEMORIES
+from .batch.networks import MEMORIES
 
 EXPLAINABLE = (AssertionError, IndexError, RuntimeError, ValueError)
 

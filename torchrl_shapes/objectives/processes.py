@@ -5,7 +5,7 @@ group's rows, times the number of processes. Which collectives run never depends
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -18,7 +18,7 @@ from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
 from .._private import REDUCE
-from .._tensors import keep, spread
+from .._tensors import keep
 from ..errors import ShapeWarning
 
 _is_alone = ContextVar("is_alone", default=False)
@@ -104,53 +104,27 @@ def alone() -> Iterator[None]:
         _is_alone.reset(token)
 
 
-class Tally:
-    """The sums of one call of a loss. Its `counts` of rows travel with the first of them."""
+class Tally(Group):
+    """The group during one call of a loss. Its `counts` of rows travel with its first sum."""
 
     def __init__(self, group: Group, counts: Tensor) -> None:
-        self.group, self.counts = group, counts.double()
+        self.processes, self.size, self.counts = group.processes, group.size, counts.double()
         self.totals: Tensor | None = None
 
     def total(self, tensor: Tensor) -> Tensor:
         if self.totals is not None:
-            return self.group.total(tensor)
-        both = self.group.total(torch.cat([self.counts, tensor.double().flatten()]))
+            return super().total(tensor)
+        both = super().total(torch.cat([self.counts, tensor.double().flatten()]))
         self.totals = both[: len(self.counts)].detach()
         return both[len(self.counts) :].reshape(tensor.shape)
 
-    def weighted(self, loss: Tensor, reduction: str, which: int) -> Tensor:
+    def share(self, loss: Tensor, reduction: str, which: int) -> Tensor:
         """This process's part of a `loss` that it reduced over `counts[which]` rows."""
         if reduction != "mean":
-            return loss * self.group.size if reduction == "sum" else loss
+            return loss * self.size if reduction == "sum" else loss
         if self.totals is None:
-            self.totals = self.group.total(self.counts)
-        return self.group.weighted(loss, self.counts[which], self.totals[which])
-
-
-def moments(
-    group: Group | Tally, valid: Tensor | None, tensor: Tensor, dims: Sequence[int]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, the mean and the sum of squared deviations over `dims`, among the group's valid rows."""
-    used, wide = torch.ones_like(tensor, dtype=torch.float64), keep(valid, tensor.double())
-    used = used if valid is None else used * spread(valid, used)
-    own = torch.stack([x.sum([*dims], keepdim=True) for x in (used, wide, wide.square())])
-    count, total, squares = group.total(own).unbind()
-    mean = total / count.clamp_min(1)
-    return count, mean, squares - total * mean
-
-
-def standardize(
-    group: Group | Tally,
-    valid: Tensor | None,
-    tensor: Tensor,
-    dims: Sequence[int],
-    floor: float,
-    less: int = 1,
-) -> tuple[Tensor, Tensor]:
-    """`maths.standardize` over the whole group, and the count that it was taken over."""
-    count, mean, squares = moments(group, valid, tensor, dims)
-    deviation = (squares / (count - less).clamp_min(1)).clamp_min(floor**2).sqrt()
-    return (keep(valid, tensor - mean) / deviation).to(tensor.dtype), count
+            self.totals = super().total(self.counts)
+        return self.weighted(loss, self.counts[which], self.totals[which])
 
 
 def reduce_loss(

@@ -70,10 +70,21 @@ def resolve(loss: LossModule, key: Any) -> Any:
     """The entry that a key of a spec stands for."""
     names = getattr(loss, "tensor_keys", None)
     if isinstance(key, str):
-        return getattr(names, key, None) or key
+        return joined(getattr(names, key, None) or key)
     if isinstance(key, list):
         return [resolve(loss, each) for each in key]
     return join("next", resolve(loss, key[1])) if len(key) == 2 and key[0] == "next" else key
+
+
+def joined(key: Any) -> Any:
+    """A key, or a list of keys, in the one form that TensorDict gives each."""
+    return (
+        [join(x) for x in key]
+        if isinstance(key, list)
+        else join(key)
+        if isinstance(key, tuple) and key
+        else key
+    )
 
 
 def _wrong(name: str, found: Any, wanted: str) -> ShapeError:

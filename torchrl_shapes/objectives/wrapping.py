@@ -1,8 +1,9 @@
 """The wrapping of a loss or an estimator, and the making of a wrapped loss's class."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torchrl.objectives
@@ -15,26 +16,33 @@ from torchrl.objectives.value import ValueEstimatorBase, VTrace
 from .._private import REDUCE, drop_repeated_wrappers, inner_loss
 from .._versions import BCLoss, IPPOLoss, MAPPOLoss, exists, require, require_wrappable
 from ..errors import ShapeWarning
-from . import actor_critic, estimators, processes
-from .adapter import Adapter
+from . import processes
+from .batch.kind import (
+    LossKind,
+    required,
+)
+from .estimators import forward as estimators
 from .generic import q_learning
 from .generic.cloning import Cloning
 from .generic.context import LossContext
 from .generic.distributional import DistributionalDQN
 from .generic.qmix import QMix
-from .generic.wrapped import FORWARD, AlignedLoss, AlignedLossModule
+from .generic.run import FORWARD, AlignedLoss, AlignedLossModule
+from .on_policy import objectives
+from .on_policy.forward import OnPolicy, with_our_methods
 from .spec import LossSpec, check_against_loss, check_turn_key
-from .subclass import Wrapped, around, beneath, builder, is_torchrls, subclass, wrapped_class
+from .subclass import Wrapped, around, beneath, builder, is_torchrls, shallow_copy, subclass, wrapped_class
 
 _Module = TypeVar("_Module")
-_ADAPTERS: dict[type, Adapter] = {
-    IPPOLoss: actor_critic.MultiAgentPPO(),
-    MAPPOLoss: actor_critic.MultiAgentPPO(),
-    torchrl.objectives.A2CLoss: actor_critic.A2C(),
-    torchrl.objectives.ClipPPOLoss: actor_critic.ClipPPO(),
-    torchrl.objectives.KLPENPPOLoss: actor_critic.KLPenaltyPPO(),
-    torchrl.objectives.PPOLoss: actor_critic.PPO(),
-    torchrl.objectives.ReinforceLoss: actor_critic.Reinforce(),
+_KINDS: dict[type, LossKind] = {
+    # These two normalise advantages along an agent axis, so there is one even for a single agent.
+    IPPOLoss: OnPolicy(objectives.clip_ppo, lone_agent="if any entry has it"),
+    MAPPOLoss: OnPolicy(objectives.clip_ppo, lone_agent="if any entry has it"),
+    torchrl.objectives.A2CLoss: OnPolicy(objectives.a2c),
+    torchrl.objectives.ClipPPOLoss: OnPolicy(objectives.clip_ppo),
+    torchrl.objectives.KLPENPPOLoss: OnPolicy(objectives.kl_penalty, reads_outputs=True),
+    torchrl.objectives.PPOLoss: OnPolicy(objectives.ppo),
+    torchrl.objectives.ReinforceLoss: OnPolicy(objectives.reinforce),
     BCLoss: Cloning(),
     QMixerLoss: QMix(),
     torchrl.objectives.DiscreteCQLLoss: q_learning.CQL(),
@@ -57,9 +65,9 @@ def wrap_module(
     group = None if process_group is None else processes.Group(process_group)
     if isinstance(module, estimators.SUPPORTED):
         _attach_estimator(module, spec, turn_key)
-    elif isinstance(module, Wrapped) or adapter_of(type(module)) or (spec and isinstance(module, nn.Module)):
-        if group is not None and (adapter := adapter_of(type(module))):
-            require(adapter.masks_since, f"process_group in {type(module).__name__}", "use PPO")
+    elif isinstance(module, Wrapped) or kind_for(type(module)) or (spec and isinstance(module, nn.Module)):
+        if group is not None and (kind := kind_for(type(module))):
+            require(kind.masks_since, f"process_group in {type(module).__name__}", "use PPO")
         _attach(module, spec, turn_key)
     else:
         raise TypeError(_unknown(module))
@@ -68,9 +76,9 @@ def wrap_module(
     return module
 
 
-def adapter_of(cls: type) -> Adapter | None:
-    """The adapter of the nearest base class that has one."""
-    return next((_ADAPTERS[base] for base in cls.__mro__ if base in _ADAPTERS), None)
+def kind_for(cls: type) -> LossKind | None:
+    """The kind of the nearest base class that has one."""
+    return next((_KINDS[base] for base in cls.__mro__ if base in _KINDS), None)
 
 
 def _attach_estimator(
@@ -93,7 +101,7 @@ def _attach(loss: LossModule, spec: LossSpec | None, turn_key: NestedKey | None)
     """Wrap `loss` in place. A new `spec` or `turn_key` replaces an earlier one."""
     require_wrappable(type(loss))  # before anything is changed
     if turn_key is not None:
-        check_turn_key(turn_key, loss, getattr(adapter_of(type(loss)), "takes_turn_key", False))
+        check_turn_key(turn_key, loss, getattr(kind_for(type(loss)), "is_on_policy", False))
     if spec is not None:
         check_against_loss(spec, loss)
         loss.__dict__["_shapes_spec"] = spec
@@ -111,10 +119,10 @@ def _attach(loss: LossModule, spec: LossSpec | None, turn_key: NestedKey | None)
 
 @builder.register(nn.Module)
 def _wrapped_loss(cls: type[LossModule]) -> type:
-    adapter, base = adapter_of(cls) or Adapter(), cls
-    if has_our_forward := isinstance(adapter, actor_critic.ActorCritic):
-        base = actor_critic.with_our_methods(cls, next(x for x in cls.__mro__ if x in _ADAPTERS))
-    elif type(adapter) is not Adapter and not is_torchrls(
+    kind, base = kind_for(cls) or LossKind(), cls
+    if has_our_forward := isinstance(kind, OnPolicy):
+        base = with_our_methods(cls, next(x for x in cls.__mro__ if x in _KINDS))
+    elif type(kind) is not LossKind and not is_torchrls(
         cls.forward
     ):  # `super().forward` is a call of its own
         bases: list[LossModule] = [x for x in cls.__mro__ if issubclass(x, LossModule)]
@@ -123,13 +131,23 @@ def _wrapped_loss(cls: type[LossModule]) -> type:
     if hasattr(LossModule, REDUCE) and issubclass(cls, LossModule) and not has_our_forward:
         base = beneath(base, LossModule, **{REDUCE: processes.reduce_loss})
     mixin = AlignedLossModule if issubclass(cls, LossModule) else AlignedLoss
-    attributes: dict[str, object] = {"_plain_class": cls, "_shapes_adapter": adapter}
+    attributes: dict[str, object] = {"_plain_class": cls, "_shapes_kind": kind}
     if isinstance(listed := getattr(cls, "in_keys", None), property) and (getter := listed.fget):
-        attributes["in_keys"] = listed.getter(lambda loss: adapter.in_keys(loss, getter))
-    wrapped = subclass(base, (mixin,), adapter.hooks, **attributes)
+        attributes["in_keys"] = listed.getter(lambda loss: _in_keys(loss, getter))
+    wrapped = subclass(base, (mixin,), kind.hooks, **attributes)
     if issubclass(cls, LossModule):
         drop_repeated_wrappers(wrapped)
     return wrapped
+
+
+def _in_keys(loss: LossModule, listed: Callable[[LossModule], list[NestedKey]]) -> list[NestedKey]:
+    """The wrapped loss's `in_keys`, from those that its own class has `listed`."""
+    if isinstance(loss, torchrl.objectives.A2CLoss) and isinstance(actions := loss.tensor_keys.action, list):
+        keys = listed(shallow_copy(loss, {"action": actions[0]})) + actions[1:]  # it cannot list several
+    else:
+        keys = listed(loss)
+    absent = [key for key in dict.fromkeys(required(loss)) if key not in keys]
+    return [*keys, *absent] if absent else keys
 
 
 def _unknown(module: object) -> str:
@@ -142,7 +160,7 @@ def _unknown(module: object) -> str:
         )
     known = [
         ", ".join(sorted(cls.__name__ for cls in some if exists(cls)))
-        for some in (_ADAPTERS, estimators.SUPPORTED)
+        for some in (_KINDS, estimators.SUPPORTED)
     ]
     return (
         f"wrap cannot align a {type(module).__name__} on its own. Describe a loss, which must be an "
@@ -153,7 +171,7 @@ def _unknown(module: object) -> str:
 
 
 class ClipPPOLoss(wrapped_class(torchrl.objectives.ClipPPOLoss)):  # type: ignore[misc]
-    """TorchRL's `ClipPPOLoss`, with the same arguments, already wrapped.
+    """TorchRL's `ClipPPOLoss`, already wrapped. It takes the same arguments, and a `loss_mask_key`.
 
     It takes a batch with the action and its log-prob `[*batch]`, and the advantage and value target
     `[*batch, 1]`. Size-1 axes after the batch dims do not matter.
@@ -174,3 +192,7 @@ class ClipPPOLoss(wrapped_class(torchrl.objectives.ClipPPOLoss)):  # type: ignor
         >>> ClipPPOLoss(actor)(batch)["loss_objective"].detach()
         tensor(-1.)
     """
+
+    def __init__(self, *args: Any, loss_mask_key: NestedKey | None = "auto", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.loss_mask_key = loss_mask_key

@@ -15,10 +15,9 @@ from ..shapes import Shape
 from ..values import may_check
 from .candidate import Candidate
 from .search import choose_order
-from .step_info import DONE, TRAJ_IDS, Array, StepInfo
+from .starts import fragment_starts
+from .step_info import DONE, SOURCE, TRAJ_IDS, Array, StepInfo
 
-# Where `to_sequences` took each step from. Every step holds it, so it survives shuffling and replay buffers.
-SOURCE = ("collector", "source")
 _INDEX = (*SOURCE, "index")
 
 _Data = TypeVar("_Data", Tensor, TensorDictBase)
@@ -124,15 +123,12 @@ def find_fragments(
 
 
 def _of_sequences(batch: TensorDictBase) -> Fragments:
-    """A row is one fragment, unless rows were joined: then an episode ends, or the source goes back."""
-    index = batch[_INDEX]
+    """A row is one fragment, unless rows were joined."""
     valid = any_agent(batch[PADDING].bool(), tuple(batch.batch_size))
-    done = batch[DONE].reshape(*index.shape, -1).bool().all(-1)
-    before, after, never = index[..., :-1], index[..., 1:], torch.zeros_like(done[..., :1])
-    joined = (before >= 0) & (after > before) & ~done[..., :-1]
+    done = batch[DONE].reshape(*valid.shape, -1).bool().all(-1)
     # A state may run on into padding, and a restart there would make a recurrent module split the row.
-    follows = torch.cat([never, joined | (after < 0)], -1)
-    ends = valid & ~torch.cat([joined & valid[..., 1:], never], -1)
+    follows = ~fragment_starts(batch) & (torch.arange(valid.shape[-1], device=valid.device) > 0)
+    ends = valid & (done | ~(follows & valid).roll(-1, -1))
     return Fragments(batch.ndim - 1, valid, done, ends, follows=follows, is_on_device=True)
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .._tensors import PADDING, as_tensor, leading_dims, leaves, lookup, take_rows
 from ..errors import ShapeError
-from .fragments import SOURCE, find_fragments
-from .step_info import DONE, TRAJ_IDS
+from .fragments import find_fragments
+from .step_info import DONE, SOURCE, TRAJ_IDS
 
 Batch = TypeVar("Batch")
 

@@ -22,11 +22,13 @@ from ..shapes import Shape, squeezed
 
 TRAJ_IDS = ("collector", "traj_ids")
 DONE = ("next", "done")
+# Where `to_sequences` took each step from. Every step holds it, so it survives shuffling and replay buffers.
+SOURCE = ("collector", "source")
 
 Array = NDArray[Any]
 
-_FLAG_NAMES = ("done", "terminated", "truncated")
-_OBSERVATION_NAMES = {"observation", "obs", "pixels"}
+FLAG_NAMES = ("done", "terminated", "truncated")
+OBSERVATION_NAMES = {"observation", "obs", "pixels"}
 _CHUNK = 1 << 19  # Elements handled at once, which bounds the memory that images take.
 
 
@@ -97,7 +99,7 @@ class StepInfo:
         self._data, self.size, self._ndim, self.rows = data, size, len(size), math.prod(size)
         # MultiStep's next entries lie several steps ahead.
         is_one_step = lookup(data, "steps_to_next_obs") is None
-        named = [("next", *key) for key in _keys(lookup(data, "next")) if key[-1] in _FLAG_NAMES]
+        named = [("next", *key) for key in _keys(lookup(data, "next")) if key[-1] in FLAG_NAMES]
         keys = [*named, done_key, traj_key, PADDING, "is_init", "step_count", ("next", "step_count")]
         facts = {key: self._tensor(key) for key in keys}
         self._facts, self.observations = _fetched(facts, list(self._observations()) if is_one_step else [])
@@ -166,7 +168,7 @@ class StepInfo:
 
     def _observations(self) -> Iterator[Carried]:
         for key in _keys(self._data):
-            if not _OBSERVATION_NAMES.intersection(key):
+            if not OBSERVATION_NAMES.intersection(key):
                 continue
             now, after = self._tensor(key), self._tensor(("next", *key))
             if now is None or after is None or now.numel() != after.numel():

@@ -1,4 +1,4 @@
-"""The adapter for `BCLoss`. A discrete action is scored by its log-likelihood, under the policy's mask."""
+"""In `BCLoss`, a discrete action is scored by its log-likelihood, under the policy's mask."""
 
 import warnings
 from collections.abc import Callable
@@ -16,11 +16,23 @@ from ..._tensors import join
 from ..._versions import with_params
 from ...errors import ShapeWarning
 from ...shapes import squeezed, width
-from ..actions import check_stored
-from ..adapter import Adapter, Network, Output
-from ..align import AlignedBatch
-from ..networks import plain, steps
-from ..plan import Head, declared_agents
+from ..batch.align import (
+    Batch,
+    meet,
+    run_network,
+)
+from ..batch.kind import (
+    LossKind,
+    Network,
+    Output,
+)
+from ..batch.layout import declared_agents
+from ..batch.networks import (
+    plain,
+    steps,
+)
+from ..batch.plan import Entry, Head, Plan
+from ..policy.actions import check_stored
 from ..spec import LossSpec
 from .proxies import PolicyProxy
 
@@ -36,14 +48,12 @@ class _PredictingProxy(PolicyProxy):
 
     __slots__ = ()
 
-    def _align_output(
-        self, batch: AlignedBatch, output: Output, tensor: Tensor, out: TensorDictBase
-    ) -> Tensor:
+    def _align_output(self, batch: Batch, output: Output, tensor: Tensor, out: TensorDictBase) -> Tensor:
         expert = _expert(batch)
         return tensor.reshape(expert.shape) if squeezed(tensor.shape) == squeezed(expert.shape) else tensor
 
 
-def _expert(batch: AlignedBatch) -> Tensor:
+def _expert(batch: Batch) -> Tensor:
     """The stored action, aligned. One number a row keeps the shape `S` if it came so."""
     entry = batch.plan.action(batch.plan.heads[0].key)
     aligned = batch.entries[entry.key]
@@ -60,16 +70,13 @@ def _prediction_key(loss: LossModule) -> NestedKey | None:
     return keys[0] if keys else None
 
 
-class Cloning(Adapter):
+class Cloning(LossKind):
     spec = LossSpec(policy="actor_network")
 
     def networks(self, loss: LossModule) -> list[Network]:
         policy, *others = super().networks(loss)
         outputs = () if (key := _prediction_key(loss)) is None else (Output(key),)
         return [Network(policy.name, "policy", outputs, _PredictingProxy), *others]
-
-    def needs_steps(self, loss: LossModule, batch: TensorDictBase) -> bool:
-        return False
 
     def prepare(self, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
         """A `pad_mask` that marks whole actions excludes their rows, like a loss mask."""
@@ -80,24 +87,16 @@ class Cloning(Adapter):
             return batch
         return batch.copy().set(_NOT_PADDED, ~pad)
 
-    def mask_keys(self, loss: LossModule, batch: TensorDictBase) -> list[NestedKey]:
-        return [*super().mask_keys(loss, batch), _NOT_PADDED]
-
-    def heads(self, loss: LossModule, data: TensorDictBase) -> tuple[tuple[Head, ...], bool]:
-        """An actor with no distribution predicts logits for an integer action."""
-        heads, composite = super().heads(loss, data)
-        action = data.get(heads[0].key, None)
+    def reads(self, loss: LossModule, data: TensorDictBase) -> Plan:
+        plan = super().reads(loss, data)
+        action = data.get(plan.heads[0].key, None)
         is_index = isinstance(action, Tensor) and not action.is_floating_point()
-        if is_index and _is_likelihood(loss) and not _is_probabilistic(loss):
-            return (Head(heads[0].key, None, "index"),), composite
-        return heads, composite
+        if is_index and _is_likelihood(loss) and not _is_probabilistic(loss):  # the actor predicts logits
+            plan = plan._replace(heads=(Head(plan.heads[0].key, None, "index"),))
+        wanted = (*plan.wanted, Entry(_NOT_PADDED, "mask"))
+        return plan._replace(wanted=wanted, sums_log_probs=plan.composite, needs_steps=False)
 
-    def sums_log_probs(self, composite: bool) -> bool:
-        return composite
-
-    def run(
-        self, loss: LossModule, batch: AlignedBatch, method: Callable[..., Any], data: TensorDictBase
-    ) -> Any:
+    def run(self, loss: LossModule, batch: Batch, method: Callable[..., Any], data: TensorDictBase) -> Any:
         if batch.for_user:
             return method(loss, data)
         pad_key = loss.tensor_keys.pad_mask
@@ -122,9 +121,7 @@ def _marks_rows(pad: Tensor, action: Tensor, ndim: int) -> bool:
     return flags in ((), rest[:-1] if action.is_floating_point() else rest)
 
 
-def _scorer(
-    loss: LossModule, batch: AlignedBatch
-) -> Callable[[Any, AlignedBatch, TensorDictBase], Tensor] | None:
+def _scorer(loss: LossModule, batch: Batch) -> Callable[[Any, Batch, TensorDictBase], Tensor] | None:
     """What gives the expert's log-likelihood, or None where TorchRL's own terms are right."""
     head = batch.plan.heads[0]
     if not _is_probabilistic(loss):
@@ -152,7 +149,7 @@ def _names_parameters(loss: LossModule) -> bool:
     return any(key in loss.actor_network.out_keys for key in ("loc", "scale", "logits", "probs"))
 
 
-def _log_likelihood(loss: LossModule, batch: AlignedBatch, data: TensorDictBase) -> Tensor:
+def _log_likelihood(loss: LossModule, batch: Batch, data: TensorDictBase) -> Tensor:
     dist = loss.actor_network.get_dist(data.copy())
     if batch.plan.composite:
         return torch.stack([part.log_prob(batch.entries[key]) for key, part in dist.dists.items()]).sum(0)
@@ -161,23 +158,23 @@ def _log_likelihood(loss: LossModule, batch: AlignedBatch, data: TensorDictBase)
     return dist.log_prob(batch.entries[key])
 
 
-def _second_axis_is_rows(batch: AlignedBatch) -> bool:
+def _second_axis_is_rows(batch: Batch) -> bool:
     return len(batch.plan.batch + declared_agents(batch.inputs, batch.plan.heads[0].key)) > 1
 
 
-def _log_softmax(loss: LossModule, batch: AlignedBatch, data: TensorDictBase) -> Tensor:
+def _log_softmax(loss: LossModule, batch: Batch, data: TensorDictBase) -> Tensor:
     """TorchRL takes the classes from the second axis, which in a batch `[B, T]` is time."""
     head, size, agents = batch.plan.heads[0], batch.plan.batch, batch.plan.agents
     key, expert = _prediction_key(loss), batch.entries[head.key]
-    logits = batch.run(plain(loss.actor_network), batch.inputs.copy())[key]
+    logits = run_network(batch, plain(loss.actor_network), batch.inputs.copy())[key]
     if expert.is_floating_point():  # a weight for each class
-        logits = batch.conform(key, logits, size, agents, tuple(expert.shape[len(size + agents) :]), False)
+        logits = meet(batch, key, logits, size, agents, tuple(expert.shape[len(size + agents) :]), False)
         return (expert * torch.where(expert != 0, logits.log_softmax(-1), 0)).sum(-1)
     if squeezed(agents) and logits.shape[2:] == agents and not _second_axis_is_rows(batch):
         if logits.shape[1:-1] == agents:
             warnings.warn(_TWO_CLASS_AXES.format(list(logits.shape)), ShapeWarning, stacklevel=2)
         logits = logits.movedim(1, -1)
-    logits = batch.conform(key, logits, size, agents, (width(logits.shape, size, agents),), share=False)
+    logits = meet(batch, key, logits, size, agents, (width(logits.shape, size, agents),), share=False)
     check_stored(batch, head, logits.shape[-1])
     index = expert.clamp(0, logits.shape[-1] - 1).unsqueeze(-1)
     return logits.log_softmax(-1).gather(-1, index).squeeze(-1)

@@ -22,11 +22,14 @@ from torch.utils.module_tracker import ModuleTracker
 from ..._tensors import any_agent, join, label, lookup, parts, stacked
 from ..._versions import LOSS_MASK_KEYS
 from ...errors import ShapeError, ShapeWarning
+from ...kernels.loss_reference import mean
 from ...rows import quietly
 from ...shapes import Shape, squeezed
 from ...values import excusing, read_mask
-from ..align import AlignedBatch, conform
-from ..maths import mean
+from ..batch.align import (
+    Batch,
+    conform,
+)
 
 _Result = TypeVar("_Result")
 
@@ -35,14 +38,14 @@ class LossContext(threading.local):
     """Where the proxies of a loss's networks find this thread's batch. Between calls they do nothing."""
 
     def __init__(self) -> None:
-        self.batch: AlignedBatch | None = None
+        self.batch: Batch | None = None
         self.inner_calls = 0  # how often a user's `forward` reached the one below it
-        self.replayed: weakref.ref[AlignedBatch] | None = None  # the batch whose backward pass began last
+        self.replayed: weakref.ref[Batch] | None = None  # the batch whose backward pass began last
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return LossContext, ()
 
-    def current(self) -> AlignedBatch | None:
+    def current(self) -> Batch | None:
         """The running batch, or the one for which `checkpoint` now runs a network again."""
         if self.batch is None:
             return self.replayed() if self.replayed is not None and _ENGINE.is_bw else None
@@ -58,7 +61,7 @@ _ENGINE = ModuleTracker()
 
 def within(
     context: LossContext,
-    batch: AlignedBatch | None,
+    batch: Batch | None,
     function: Callable[..., _Result],
     /,
     *args: object,
@@ -69,7 +72,9 @@ def within(
     context.batch, context.replayed = running.batch, running.replayed = batch, None
     try:
         with (
-            nullcontext() if is_compiling() else excusing(batch.intact if batch and batch.for_user else None)
+            nullcontext()
+            if is_compiling()
+            else excusing(batch.critic_rows if batch and batch.for_user else None)
         ):
             return quietly(function, *args, **kwargs)
     finally:
@@ -86,7 +91,7 @@ def is_under_checkpoint() -> bool:
     return False
 
 
-def replay_in_backward(context: LossContext, batch: AlignedBatch, out: Any) -> None:
+def replay_in_backward(context: LossContext, batch: Batch, out: Any) -> None:
     """Make `batch` the current one once a gradient reaches `out`, a result of its call.
 
     Autograd runs later nodes first, so it finishes with one call of a loss before it starts on another.
@@ -102,7 +107,7 @@ def replay_in_backward(context: LossContext, batch: AlignedBatch, out: Any) -> N
             replay_in_backward(context, batch, result)
 
 
-def with_batch_size(batch: AlignedBatch, data: TensorDictBase) -> TensorDictBase:
+def with_batch_size(batch: Batch, data: TensorDictBase) -> TensorDictBase:
     """`data`, or a shallow copy with the batch dims that a bare `TensorDict(observation=x)` left out."""
     whole = batch.whole or batch
     size, found = whole.plan.batch, dict(stacked(data)) if data.ndim < len(whole.plan.batch) else {}
@@ -117,8 +122,8 @@ def with_batch_size(batch: AlignedBatch, data: TensorDictBase) -> TensorDictBase
     return sized
 
 
-def rows_in(batch: AlignedBatch, data: TensorDictBase) -> AlignedBatch | None:
-    """`batch`, for the rows that a user's method gives to a network. None if their axes are unknown."""
+def rows_in(batch: Batch, data: TensorDictBase) -> Batch | None:
+    """`batch`, for the rows that a user's method gives to a network. None if their axes are users."""
     if not batch.for_user or data is batch.inputs:
         return batch
     if data.batch_size == batch.plan.batch and _is_part(data, batch):
@@ -130,7 +135,7 @@ def rows_in(batch: AlignedBatch, data: TensorDictBase) -> AlignedBatch | None:
     return None if (agents := _agents_in(data, whole)) is None else _narrowed(whole, data, agents)
 
 
-def _is_part(data: TensorDictBase, batch: AlignedBatch) -> bool:
+def _is_part(data: TensorDictBase, batch: Batch) -> bool:
     """Whether `data` holds some of the very tensors of `batch`, as `batch["next"]` does."""
     if data.batch_size[: batch.inputs.ndim] != batch.inputs.batch_size:
         return False
@@ -142,7 +147,7 @@ def _is_part(data: TensorDictBase, batch: AlignedBatch) -> bool:
     return any([x is y for _, x in stacked(data) for y in held])  # noqa: C419
 
 
-def _agents_in(data: TensorDictBase, batch: AlignedBatch) -> Shape | None:
+def _agents_in(data: TensorDictBase, batch: Batch) -> Shape | None:
     """The agent axes that follow the batch dims of `data`, or None if nothing shows them."""
     plan, size = batch.plan, tuple(data.batch_size)
     agents = plan.agents
@@ -159,10 +164,11 @@ def _agents_in(data: TensorDictBase, batch: AlignedBatch) -> Shape | None:
     return agents if agents in found else None
 
 
-def _masks_of(data: TensorDictBase, batch: AlignedBatch) -> tuple[dict[NestedKey, Tensor], list[NestedKey]]:
+def _masks_of(data: TensorDictBase, batch: Batch) -> tuple[dict[NestedKey, Tensor], list[NestedKey]]:
     """The loss masks for the rows of `data`, and the keys of those that exclude rows and cannot be found."""
-    masks = {key: mask for key in batch.plan.mask_keys if (mask := data.get(key, None)) is not None}
-    lost = [] if batch.valid is None else [key for key in batch.plan.masks if key not in masks]
+    keys = [entry.key for entry in batch.plan.wanted if entry.role == "mask"]
+    masks = {key: mask for key in keys if (mask := data.get(key, None)) is not None}
+    lost = [] if batch.critic_rows is None else [x.key for x in batch.plan.masks if x.key not in masks]
     if not lost or not _is_part(data, batch):
         return masks, lost
     for key in lost:
@@ -172,11 +178,11 @@ def _masks_of(data: TensorDictBase, batch: AlignedBatch) -> tuple[dict[NestedKey
     return masks, []
 
 
-def _narrowed(batch: AlignedBatch, data: TensorDictBase, agents: Shape) -> AlignedBatch:
+def _narrowed(batch: Batch, data: TensorDictBase, agents: Shape) -> Batch:
     """`batch` for the rows of `data`. No row is excluded unless that is known."""
     plan, size, valid = batch.plan, tuple(data.batch_size), None
     masks, lost = _masks_of(data, batch)
-    if batch.valid is not None and not lost:
+    if batch.critic_rows is not None and not lost:
         for mask in masks.values():
             if mask.shape == size + agents:
                 valid = mask.bool() if valid is None else valid & mask.bool()
@@ -188,9 +194,8 @@ def _narrowed(batch: AlignedBatch, data: TensorDictBase, agents: Shape) -> Align
         inputs=data,
         entries={key: data.get(key, tensor) for key, tensor in batch.entries.items()},
         whole=batch,
-        valid=valid,
-        intact=valid,
-        on_turn=None,
+        critic_rows=valid,
+        policy_rows=valid,
     )
 
 

@@ -1,4 +1,4 @@
-"""The adapter for `DistributionalDQNLoss`, whose network gives log-probs `[*batch, atoms, n]`."""
+"""For `DistributionalDQNLoss`, whose network gives log-probs `[*batch, atoms, n]`."""
 
 from collections.abc import Callable
 from math import prod
@@ -14,10 +14,19 @@ from ..._tensors import join, label
 from ...errors import ShapeError
 from ...modules import greedy_action
 from ...shapes import squeezed
-from ..actions import check_stored
-from ..adapter import Network, Output
-from ..align import AlignedBatch
-from ..plan import Entry, not_an_index
+from ..batch.align import (
+    Batch,
+    action_mask,
+    meet,
+)
+from ..batch.kind import (
+    Network,
+    Output,
+)
+from ..batch.layout import not_an_index
+from ..batch.plan import Entry, Plan
+from ..policy.actions import check_stored
+from ..spec import resolve
 from .q_learning import QLearning
 from .q_values import QProxy
 
@@ -36,9 +45,7 @@ class _DistributionalProxy(QProxy):
         out = QProxy.__call__(self, data.reshape(size).copy(), **kwargs)
         return data.update(out.select(*self._plain.out_keys, strict=False).reshape(-1))
 
-    def _run_step(
-        self, batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase
-    ) -> TensorDictBase:
+    def _run_step(self, batch: Batch, module: TensorDictModuleBase, data: TensorDictBase) -> TensorDictBase:
         key, size = self._outputs[0].key, tuple(data.batch_size)
         if (
             isinstance(module, DistributionalDQNnet) and key in module.in_keys
@@ -49,18 +56,16 @@ class _DistributionalProxy(QProxy):
         log_probs, mask = self._log_probs(batch, data), module.action_mask_key
         if mask is None:
             return module(data.set(key, log_probs))
-        mask = batch.action_mask(mask, data[mask], size, (), log_probs.shape[-1])
+        mask = action_mask(batch, mask, data[mask], size, (), log_probs.shape[-1])
         return data.update({key: log_probs, module.out_keys[0]: greedy_action(module, log_probs, mask)})
 
-    def _log_probs(self, batch: AlignedBatch, data: TensorDictBase) -> Tensor:
+    def _log_probs(self, batch: Batch, data: TensorDictBase) -> Tensor:
         key, atoms = self._outputs[0].key, len(self._plain.support)
         tensor = data[key]
         n = squeezed(tensor.shape[data.ndim :])[1:2] or (1,)
-        return batch.conform(key, tensor, tuple(data.batch_size), (), (atoms, *n), share=False)
+        return meet(batch, key, tensor, tuple(data.batch_size), (), (atoms, *n), share=False)
 
-    def _align_output(
-        self, batch: AlignedBatch, output: Output, tensor: Tensor, out: TensorDictBase
-    ) -> Tensor:
+    def _align_output(self, batch: Batch, output: Output, tensor: Tensor, out: TensorDictBase) -> Tensor:
         aligned = self._log_probs(batch, out)
         check_stored(batch, batch.plan.heads[0], aligned.shape[-1])
         return aligned
@@ -73,15 +78,11 @@ class DistributionalDQN(QLearning):
             for x in super().networks(loss)
         ]
 
-    def prepare(self, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
-        return self._with_next_starts(loss, batch)
+    def reads(self, loss: LossModule, data: TensorDictBase) -> Plan:
+        plan = super().reads(loss, data)._replace(restarts_next=True)
+        return plan._replace(wanted=(*plan.wanted, Entry(resolve(loss, "steps_to_next_obs"), "scalar", (1,))))
 
-    def scalars(self, loss: LossModule) -> list[Entry]:
-        return [*super().scalars(loss), Entry(loss.tensor_keys.steps_to_next_obs, "scalar", (1,))]
-
-    def run(
-        self, loss: LossModule, batch: AlignedBatch, method: Callable[..., Any], data: TensorDictBase
-    ) -> Any:
+    def run(self, loss: LossModule, batch: Batch, method: Callable[..., Any], data: TensorDictBase) -> Any:
         if batch.for_user:
             return method(loss, data)
         keys, size, head = loss.tensor_keys, batch.plan.batch, batch.plan.heads[0]
@@ -104,7 +105,7 @@ class DistributionalDQN(QLearning):
         if head.mask is not None and (mask := data.get(join("next", head.mask), None)) is not None:
             # A state with no legal action is worth 0, like a terminal one.
             width = (squeezed(mask.shape[len(size) :]) or (1,))[-1]
-            is_empty = ~batch.action_mask(join("next", head.mask), mask, size, (), width).any(-1).reshape(
+            is_empty = ~action_mask(batch, join("next", head.mask), mask, size, (), width).any(-1).reshape(
                 -1, 1
             )
             ended = rows.get(("next", keys.terminated), rows["next", keys.done])

@@ -9,9 +9,21 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import TD0Estimator, ValueEstimatorBase
 
-from ..adapter import Network
-from ..align import AlignedBatch, conform
-from ..networks import memories, plain
+from ..._tensors import keep
+from ..batch.align import (
+    Batch,
+    conform,
+    restored,
+    set_entry,
+    with_entries,
+)
+from ..batch.kind import (
+    Network,
+)
+from ..batch.networks import (
+    memories,
+    plain,
+)
 from .context import LossContext, rows_in, within
 from .proxies import NetworkProxy, PolicyProxy
 from .q_values import QProxy
@@ -47,7 +59,7 @@ def proxy(network: TensorDictModuleBase, context: LossContext, known: Network) -
 
 def install_proxies(loss: LossModule) -> None:
     """Put a proxy in front of each network that has none, since the user may have replaced it."""
-    for known in loss._shapes_adapter.networks(loss):
+    for known in loss._shapes_kind.networks(loss):
         network = getattr(loss, known.name)
         if (found := proxy(network, loss._shapes_context, known)) is not network:
             # Past `nn.Module.__setattr__`: a registered network stays in `state_dict`, once.
@@ -64,32 +76,29 @@ class EstimatorProxy:
         return getattr(self._estimator, name)
 
     def __call__(self, data: TensorDictBase, *args: object, **kwargs: object) -> TensorDictBase:
-        loss, context = self._loss, self._loss._shapes_context
+        context = self._loss._shapes_context
         batch = context.batch
-        out = within(context, None, self._estimator, batch.restore(data).copy(), *args, **kwargs)
+        out = within(context, None, self._estimator, restored(batch, data).copy(), *args, **kwargs)
         data.update(out.exclude(*batch.entries))
-        for entry in loss._shapes_adapter.scalars(loss):
-            if entry.role != "scalar" or not entry.event or entry.key not in out:
-                continue
-            if data.batch_size == batch.plan.batch:
-                batch.add_scalar(entry.key, out[entry.key])
-                data.set(entry.key, batch.entries[entry.key])
-            else:  # a subclass picked rows
-                data.set(
-                    entry.key,
-                    conform(entry.key, out[entry.key], tuple(data.batch_size), batch.plan.agents, (1,)),
-                )
+        for entry in batch.plan.wanted:
+            if entry.role == "scalar" and entry.event and entry.key in out:
+                given = out[entry.key]
+                aligned = conform(entry.key, given, tuple(data.batch_size), batch.plan.agents, (1,))
+                if data.batch_size == batch.plan.batch:  # else a subclass picked rows
+                    aligned = aligned if batch.for_user else keep(batch.critic_rows, aligned)
+                    set_entry(batch, entry.key, aligned, given)
+                data.set(entry.key, aligned)
         return data
 
     def value_estimate(self, data: TensorDictBase, *args: object, **kwargs: object) -> Tensor:
         loss, estimator = self._loss, self._estimator
-        batch: AlignedBatch = loss._shapes_context.batch
+        batch: Batch = loss._shapes_context.batch
         network, method = self._critic_proxy(), estimator.value_estimate
         is_recurrent = batch.inputs.get("is_init", None) is not None and bool(memories(network))
         if not isinstance(estimator, TD0Estimator) or is_recurrent:
             if data.batch_size == batch.plan.batch and rows_in(batch, data) is batch:
                 # The loss may have left out the entries that show the order of the steps.
-                data = batch.tensordict().update(data)
+                data = with_entries(batch).update(data)
             if isinstance(estimator, TD0Estimator) and data.shape[-1:] == (1,) and "time" not in data.names:
                 data = data.copy().refine_names(..., "time")  # sequences of one step, in any order
         elif (
@@ -99,9 +108,9 @@ class EstimatorProxy:
         ):
             # Rows are independent and already aligned, so there is nothing left to arrange.
             method = partial(estimator._plain_class.value_estimate, estimator)
-        agents = batch.plan.agents if loss._shapes_adapter.target_is_per_agent else ()
+        agents = batch.plan.agents if loss._shapes_kind.target_is_per_agent else ()
         target = conform("value_target", method(data, *args, **kwargs), tuple(data.batch_size), agents, (1,))
-        batch.logged["target"] = target.detach()
+        batch.target = target.detach()
         return target
 
     def _critic_proxy(self) -> Any:
@@ -111,7 +120,7 @@ class EstimatorProxy:
             isinstance(network, NetworkProxy) and network._context is loss._shapes_context
         ):
             return network
-        candidates = loss._shapes_adapter.networks(loss)
+        candidates = loss._shapes_kind.networks(loss)
         same = [x for x in candidates if plain(getattr(loss, x.name)) is plain(network)]
         for known in same or candidates[-1:] * (not loss._shapes_context.batch.for_user):
             network = self._estimator.__dict__["value_network"] = proxy(network, loss._shapes_context, known)

@@ -10,10 +10,22 @@ from torch import Tensor
 from ..._tensors import label, written
 from ...errors import ShapeError
 from ...shapes import squeezed
-from .. import policy, recurrent
-from ..adapter import Output
-from ..align import AlignedBatch
-from ..networks import Proxy, run_step
+from ..batch import recurrent
+from ..batch.align import (
+    Batch,
+    meet,
+    restored,
+    run_network,
+)
+from ..batch.kind import (
+    Output,
+)
+from ..batch.networks import (
+    Proxy,
+    run_step,
+)
+from ..policy import run as policy
+from ..policy.parameters import guarded
 from .context import LossContext, rows_in, with_batch_size, within
 
 
@@ -43,7 +55,7 @@ class NetworkProxy(Proxy):
 
     def _for_user(
         self,
-        batch: AlignedBatch,
+        batch: Batch,
         aligned: Any,
         plain: Any,
         data: TensorDictBase,
@@ -51,7 +63,7 @@ class NetworkProxy(Proxy):
         *args: object,
         **kwargs: object,
     ) -> Any:
-        """Run `aligned` for a user's method, or `plain` if the axes of its `data` are unknown."""
+        """Run `aligned` for a user's method, or `plain` if the axes of its `data` are users."""
 
         def run(inputs: TensorDictBase) -> Any:
             if (part := rows_in(batch, inputs)) is None:
@@ -59,25 +71,28 @@ class NetworkProxy(Proxy):
             return within(self._context, part, aligned, self, part, inputs, *args, **kwargs)
 
         if (sized := with_batch_size(batch, data)) is data:
-            return recurrent.restarting(self._plain, data, run)
-        before, out = sized.copy(), recurrent.restarting(self._plain, sized, run)
+            return recurrent.restarting(self._plain, data, run, batch.flags)
+        before, out = sized.copy(), recurrent.restarting(self._plain, sized, run, batch.flags)
         data.update(written(before, sized))
         return data if out is sized else out
 
-    def _call_aligned(
-        self, batch: AlignedBatch, data: TensorDictBase, /, *args: object, **kwargs: object
-    ) -> Any:
-        inputs = batch.restore(data, getattr(self._plain, "in_keys", None)) if batch.changes else data
+    def _call_aligned(self, batch: Batch, data: TensorDictBase, /, *args: object, **kwargs: object) -> Any:
+        inputs = restored(batch, data, getattr(self._plain, "in_keys", None)) if batch.changes else data
         before = None if inputs is data else inputs.copy()
-        out = batch.run(
-            self._plain, inputs, lambda x: run_step(partial(self._run_network, batch), x, *args, **kwargs)
+        out = run_network(
+            batch,
+            self._plain,
+            inputs,
+            lambda x: run_step(partial(self._run_network, batch), x, *args, **kwargs),
         )
         if out is inputs and before is not None:
             keys = getattr(self._plain, "out_keys", None)
             out = data.update(out.select(*keys, strict=False) if keys else written(before, out))
         for output in self._outputs:
             if isinstance(tensor := out.get(output.key, None), Tensor):
-                aligned = batch.guarded(self._align_output(batch, output, tensor, out), tuple(out.batch_size))
+                aligned = guarded(
+                    batch, self._align_output(batch, output, tensor, out), tuple(out.batch_size)
+                )
                 if aligned is not tensor:
                     out.set(output.key, aligned)
             elif output.field:
@@ -89,21 +104,19 @@ class NetworkProxy(Proxy):
         if batch.for_user and not self._outputs:  # a policy that is called for its parameters
             for key in getattr(self._plain, "out_keys", ()):
                 if isinstance(tensor := out.get(key, None), Tensor):
-                    out.set(key, batch.guarded(tensor, tuple(out.batch_size)))
+                    out.set(key, guarded(batch, tensor, tuple(out.batch_size)))
         return out
 
-    def _run_network(self, batch: AlignedBatch, data: TensorDictBase, *args: object, **kwargs: object) -> Any:
+    def _run_network(self, batch: Batch, data: TensorDictBase, *args: object, **kwargs: object) -> Any:
         return self._plain(data, *args, **kwargs)
 
-    def _align_output(
-        self, batch: AlignedBatch, output: Output, tensor: Tensor, out: TensorDictBase
-    ) -> Tensor:
+    def _align_output(self, batch: Batch, output: Output, tensor: Tensor, out: TensorDictBase) -> Tensor:
         """Values become `S + [1]`."""
         is_central = tensor.shape[out.ndim :] in ((), (1,)) and squeezed(batch.plan.agents)
         agents = (
             batch.plan.agents if output.per_agent or (output.per_agent is None and not is_central) else ()
         )
-        return batch.conform(output.key, tensor, tuple(out.batch_size), agents, (1,))
+        return meet(batch, output.key, tensor, tuple(out.batch_size), agents, (1,))
 
 
 class PolicyProxy(NetworkProxy):
@@ -120,10 +133,10 @@ class PolicyProxy(NetworkProxy):
         )
 
     def _aligned_dist(
-        self, batch: AlignedBatch, tensordict: TensorDictBase, /, *args: object, **kwargs: object
+        self, batch: Batch, tensordict: TensorDictBase, /, *args: object, **kwargs: object
     ) -> Any:
         reads = getattr(self._plain, "in_keys", None) or list(batch.entries)
-        inputs = batch.restore(tensordict, reads)
+        inputs = restored(batch, tensordict, reads)
         dist = policy.distribution(batch, self._plain, inputs, *args, **kwargs)
         if inputs is not tensordict:
             # A critic may read what the actor's trunk wrote.

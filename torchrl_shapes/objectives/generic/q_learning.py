@@ -1,6 +1,6 @@
-"""Adapters for DQN and for discrete CQL, SAC and IQL."""
+"""What DQN and discrete CQL, SAC and IQL read, and their metrics over the valid rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,91 +13,61 @@ from torchrl.objectives.value import TD0Estimator
 from ..._private import IQL_ENSEMBLE, SAC_ENSEMBLE
 from ..._tensors import any_agent, join, lookup, spread, stacked
 from ...errors import ShapeError
-from ..adapter import Adapter
-from ..align import AlignedBatch
-from ..maths import mean, widened
-from ..plan import Entry
-from ..recurrent import with_next_starts
-from ..spec import LossSpec
+from ...kernels.loss_reference import mean
+from ..batch.align import Batch
+from ..batch.kind import (
+    LossKind,
+)
+from ..batch.plan import Entry, Plan
+from ..spec import LossSpec, resolve
 from ..subclass import is_torchrls, shallow_copy
 
 
-def _replace_metrics(out: TensorDictBase, metrics: Mapping[str, Any]) -> None:
-    """Put `metrics` in place of those that `out` has."""
-    for name, found in list(out.items()):
-        if name in metrics:
-            (out.set_non_tensor if isinstance(found, NonTensorData) else out.set)(name, metrics[name])
+def _replace_metrics(out: TensorDictBase, valid: Tensor | None, **per_row: Tensor | None) -> None:
+    """Put the mean over the valid rows in place of each of these metrics that `out` has."""
+    for name, found in list(out.items()) if valid is not None else ():
+        if (terms := per_row.get(name)) is not None:
+            metric = (
+                mean(valid, terms.detach(), [0])[0] if name == "td_error" else mean(valid, terms.detach())
+            )
+            (out.set_non_tensor if isinstance(found, NonTensorData) else out.set)(name, metric)
 
 
-def _means(valid: Tensor, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
-    """The mean over valid rows of each tensor that is not None. Those with one number a row share a pass."""
-    given = {name: x.detach() for name, x in tensors.items() if x is not None}
-    names = [name for name, x in given.items() if x.numel() == valid.numel()]
-    found = {name: mean(valid, x) for name, x in given.items() if name not in names}
-    if names:
-        table = torch.stack([widened(given[name]).reshape(-1) for name in names])
-        totals = torch.where(valid.reshape(-1), table, 0).sum(1) / valid.sum().clamp_min(1)
-        for name, total in zip(names, totals.unbind(), strict=True):
-            found[name] = total.to(given[name].dtype) if given[name].is_floating_point() else total
-    return found
-
-
-class QLearning(Adapter):
+class QLearning(LossKind):
     spec = LossSpec(
         q_networks=["value_network"],
         scalars=[("next", "reward"), ("next", "done"), ("next", "terminated")],
         writes=["priority"],
     )
 
-    def scalars(self, loss: LossModule) -> list[Entry]:
-        is_weighted = hasattr(loss.tensor_keys, "priority_weight") and loss.use_prioritized_weights
-        return super().scalars(loss) + (
-            [Entry(loss.tensor_keys.priority_weight, "scalar")] if is_weighted else []
-        )
-
-    def needs_steps(self, loss: LossModule, batch: TensorDictBase) -> bool:
-        return loss.value_type not in (ValueEstimators.TD0, TD0Estimator)
-
-    def _with_next_starts(self, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
-        """For a loss that runs a network on the next observations alone."""
-        return batch if batch.get("is_init", None) is None else with_next_starts(self.modules(loss), batch)
+    def reads(self, loss: LossModule, data: TensorDictBase) -> Plan:
+        plan = super().reads(loss, data)
+        if hasattr(loss.tensor_keys, "priority_weight") and loss.use_prioritized_weights:
+            plan = plan._replace(wanted=(*plan.wanted, Entry(resolve(loss, "priority_weight"), "scalar")))
+        return plan._replace(needs_steps=loss.value_type not in (ValueEstimators.TD0, TD0Estimator))
 
 
 class DQN(QLearning):
-    def prepare(self, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
-        return self._with_next_starts(loss, batch) if loss.double_dqn else batch
+    def reads(self, loss: LossModule, data: TensorDictBase) -> Plan:
+        return super().reads(loss, data)._replace(restarts_next=loss.double_dqn)
 
 
 class CQL(QLearning):
     methods = ("value_loss", "cql_loss")
     handed_on = ("pred_val",)
 
-    def mask_metrics(
-        self, loss: LossModule, batch: AlignedBatch, data: TensorDictBase, out: TensorDictBase
-    ) -> None:
-        if (valid := batch.valid) is None:
-            return
-        per_row = {
-            "pred_value": data.get(loss.tensor_keys.pred_val, None),
-            "target_value": batch.logged.get("target"),
-        }
-        found = _means(valid, per_row)
-        if (error := data.get(loss.tensor_keys.priority, None)) is not None:
-            found["td_error"] = mean(valid, error.detach(), [0])[0]
-        _replace_metrics(out, found)
+    def mask_metrics(self, loss: LossModule, batch: Batch, data: TensorDictBase, out: TensorDictBase) -> None:
+        value, error = (data.get(key, None) for key in (loss.tensor_keys.pred_val, loss.tensor_keys.priority))
+        _replace_metrics(out, batch.critic_rows, pred_value=value, target_value=batch.target, td_error=error)
 
 
 class _WithEnsemble(QLearning):
     """Its Q-networks run through a function that maps over their parameters."""
 
+    ensembles = ("qvalue_network",)
     vmap_fix = "Give the Q-networks no recurrent module, or build it with python_based=True."
 
-    def modules(self, loss: LossModule) -> list[Any]:
-        return [*super().modules(loss), loss.qvalue_network]
-
-    def run(
-        self, loss: LossModule, batch: AlignedBatch, method: Callable[..., Any], data: TensorDictBase
-    ) -> Any:
+    def run(self, loss: LossModule, batch: Batch, method: Callable[..., Any], data: TensorDictBase) -> Any:
         try:
             return method(loss, data)
         except RuntimeError as error:
@@ -117,29 +87,22 @@ class SAC(_WithEnsemble):
     finite_logits = True
     vmap_fix = "Pass deactivate_vmap=True to the loss."
 
-    def prepare(self, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
-        return self._with_next_starts(loss, batch)
+    def reads(self, loss: LossModule, data: TensorDictBase) -> Plan:
+        return super().reads(loss, data)._replace(restarts_next=True)
 
-    def run(
-        self, loss: LossModule, batch: AlignedBatch, method: Callable[..., Any], data: TensorDictBase
-    ) -> Any:
+    def run(self, loss: LossModule, batch: Batch, method: Callable[..., Any], data: TensorDictBase) -> Any:
         if loss.skip_done_states and batch.plan.agents and is_torchrls(method):
             loss, data = _not_skipping(loss, batch, data)
         out = super().run(loss, batch, method, data)
-        if method.__name__ == "actor_loss" and batch.valid is not None:
-            batch.logged["entropy"] = -out[1]["log_prob"]
+        if method.__name__ == "actor_loss" and batch.critic_rows is not None:
+            batch.entropy = -out[1]["log_prob"]
         return out
 
-    def mask_metrics(
-        self, loss: LossModule, batch: AlignedBatch, data: TensorDictBase, out: TensorDictBase
-    ) -> None:
-        if batch.valid is not None:
-            _replace_metrics(out, _means(batch.valid, {"entropy": batch.logged.get("entropy")}))
+    def mask_metrics(self, loss: LossModule, batch: Batch, data: TensorDictBase, out: TensorDictBase) -> None:
+        _replace_metrics(out, batch.critic_rows, entropy=batch.entropy)
 
 
-def _not_skipping(
-    loss: LossModule, batch: AlignedBatch, data: TensorDictBase
-) -> tuple[LossModule, TensorDictBase]:
+def _not_skipping(loss: LossModule, batch: Batch, data: TensorDictBase) -> tuple[LossModule, TensorDictBase]:
     """TorchRL skips done states by indexing the batch, which cannot pick single agents.
 
     So the networks run on all rows. Where a next state is done, they get the step's own in place of NaN.
@@ -163,9 +126,6 @@ class IQL(_WithEnsemble):
     )
     methods = ("actor_loss", "qvalue_loss", "value_loss")
 
-    def mask_metrics(
-        self, loss: LossModule, batch: AlignedBatch, data: TensorDictBase, out: TensorDictBase
-    ) -> None:
+    def mask_metrics(self, loss: LossModule, batch: Batch, data: TensorDictBase, out: TensorDictBase) -> None:
         log_prob = data.get(loss.tensor_keys.log_prob, None)
-        if batch.valid is not None and log_prob is not None:
-            _replace_metrics(out, _means(batch.valid, {"entropy": -log_prob}))
+        _replace_metrics(out, batch.critic_rows, entropy=None if log_prob is None else -log_prob)

@@ -11,11 +11,22 @@ from torchrl.modules import QValueModule
 from ... import values
 from ..._tensors import label, spread
 from ...shapes import squeezed, width
-from ..actions import check_stored
-from ..adapter import Output
-from ..align import AlignedBatch
-from ..networks import memories, state_keys, steps
-from ..plan import not_an_index
+from ..batch.align import (
+    Batch,
+    action_mask,
+    meet,
+    run_network,
+)
+from ..batch.kind import (
+    Output,
+)
+from ..batch.layout import not_an_index
+from ..batch.networks import (
+    memories,
+    state_keys,
+    steps,
+)
+from ..policy.actions import check_stored
 from .proxies import NetworkProxy
 
 
@@ -24,7 +35,7 @@ class QProxy(NetworkProxy):
 
     __slots__ = ()
 
-    def _run_network(self, batch: AlignedBatch, data: TensorDictBase, *args: object, **kwargs: object) -> Any:
+    def _run_network(self, batch: Batch, data: TensorDictBase, *args: object, **kwargs: object) -> Any:
         if not isinstance(self, nn.Module):
             return self._plain(data, *args, **kwargs)
         # A pass over a sequence blanks the stored next states, which double DQN goes on to read.
@@ -41,16 +52,12 @@ class QProxy(NetworkProxy):
             data = self._run_step(batch, module, data)
         return data
 
-    def _run_step(
-        self, batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase
-    ) -> TensorDictBase:
+    def _run_step(self, batch: Batch, module: TensorDictModuleBase, data: TensorDictBase) -> TensorDictBase:
         if isinstance(module, QValueModule):
             return _pick(batch, module, data)
-        return batch.run(module, data)  # on its own, since a mask would hide NaN in the Q-values
+        return run_network(batch, module, data)  # on its own, since a mask would hide NaN in the Q-values
 
-    def _align_output(
-        self, batch: AlignedBatch, output: Output, tensor: Tensor, out: TensorDictBase
-    ) -> Tensor:
+    def _align_output(self, batch: Batch, output: Output, tensor: Tensor, out: TensorDictBase) -> Tensor:
         if output != self._outputs[0]:
             return NetworkProxy._align_output(self, batch, output, tensor, out)
         aligned = _q_values(batch, output.key, tensor, out)
@@ -58,7 +65,7 @@ class QProxy(NetworkProxy):
         return aligned
 
 
-def _q_values(batch: AlignedBatch, key: NestedKey, tensor: Tensor, data: TensorDictBase) -> Tensor:
+def _q_values(batch: Batch, key: NestedKey, tensor: Tensor, data: TensorDictBase) -> Tensor:
     """`tensor` as `S + [n]`."""
     size, agents, head = tuple(data.batch_size), batch.plan.agents, batch.plan.heads[0]
     n = width(tensor.shape, size, agents)
@@ -70,18 +77,18 @@ def _q_values(batch: AlignedBatch, key: NestedKey, tensor: Tensor, data: TensorD
     ):
         shape = batch.plan.shape(batch.plan.action(head.key))
         raise not_an_index(head.key, shape, f"the batch of {label(key)} {list(tensor.shape)}")
-    return batch.conform(key, tensor, size, agents, (n,), share=False)
+    return meet(batch, key, tensor, size, agents, (n,), share=False)
 
 
-def _pick(batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase) -> TensorDictBase:
+def _pick(batch: Batch, module: TensorDictModuleBase, data: TensorDictBase) -> TensorDictBase:
     """Run a `QValueModule` on aligned Q-values and mask. A Q-value near `-inf` forbids its action too."""
     key, mask_key, size = module.action_value_key, module.action_mask_key, tuple(data.batch_size)
     given = {name: data.get(name) for name in module.in_keys}
     q = _q_values(batch, key, given[key], data)
     inputs, legal = {key: q}, None
     if mask_key is not None:
-        inputs[mask_key] = legal = batch.action_mask(
-            mask_key, given[mask_key], size, batch.plan.agents, q.shape[-1]
+        inputs[mask_key] = legal = action_mask(
+            batch, mask_key, given[mask_key], size, batch.plan.agents, q.shape[-1]
         )
     if not _has_legal_finite_values(q, legal):
         legal = ~(q <= _lowest(q)) if legal is None else legal & ~(q <= _lowest(q))
@@ -92,9 +99,9 @@ def _pick(batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBas
             inputs[mask_key] = legal | ~some
     moved = {name: tensor for name, tensor in inputs.items() if tensor is not given[name]}
     data = module(data.update(moved) if moved else data)
-    if legal is not None and (intact := batch.filled_rows(size)) is not None:
+    if legal is not None and (valid := batch.scored_in(size)) is not None:
         # An excluded row may pick a masked slot, and the square of the lowest float has a NaN gradient.
-        data.set(key, torch.where(spread(intact, legal) | legal, data[key], 0))
+        data.set(key, torch.where(spread(valid, legal) | legal, data[key], 0))
     if mask_key in moved:
         data.set(mask_key, given[mask_key])
     # The action's spec may have given it a size-1 axis.

@@ -1,11 +1,11 @@
-"""The adapter for `QMixerLoss`: Q-values are each agent's, and everything after the mixer is the team's."""
+"""In `QMixerLoss`, Q-values are each agent's, and everything after the mixer is the team's."""
 
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
@@ -14,8 +14,12 @@ from ..._tensors import PADDING, any_agent, label
 from ..._versions import HAS_LOSS_MASKS
 from ...errors import ShapeWarning
 from ...values import may_check, read_mask
-from ..adapter import Network, Output
-from ..plan import Entry
+from ..batch.kind import (
+    Network,
+    Output,
+    loss_masks,
+)
+from ..batch.plan import Entry, Plan
 from ..processes import group_of
 from .q_learning import QLearning
 
@@ -32,8 +36,8 @@ def _reduce(
 ) -> Tensor:
     """TorchRL gives its reduction no batch here, and so counts the padding."""
     batch = loss._shapes_context.batch
-    if batch is not None and batch.valid is not None and not args:
-        kwargs.setdefault("mask", any_agent(batch.valid, batch.plan.batch))
+    if batch is not None and batch.critic_rows is not None and not args:
+        kwargs.setdefault("mask", any_agent(batch.critic_rows, batch.plan.batch))
     return method(loss, terms, *args, **kwargs)
 
 
@@ -74,16 +78,13 @@ class QMix(QLearning):
     def prepare(self, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
         """A step counts if it does for any agent. The mixer reads the others' Q-values all the same."""
         batch, valid = _without_placeholder(loss, batch), None
-        for key in super().mask_keys(loss, batch):
+        for key in loss_masks(loss, batch):
             if (mask := batch.get(key, None)) is not None:
                 mask = any_agent(read_mask(mask, label(key))[0], tuple(batch.batch_size))
                 valid = mask if valid is None else valid & mask
         return batch if valid is None else batch.copy().set(_TEAM_MASK, valid)
 
-    def mask_keys(self, loss: LossModule, batch: TensorDictBase) -> list[NestedKey]:
-        # Padding is named too, since only there may rows be replaced while returns run through the others.
-        is_read = PADDING in super().mask_keys(loss, batch) and (mask := batch.get(PADDING, None)) is not None
-        return [_TEAM_MASK, PADDING] if is_read and mask.numel() == batch.numel() else [_TEAM_MASK]
-
-    def scalars(self, loss: LossModule) -> list[Entry]:
-        return [entry._replace(per_agent=False) for entry in super().scalars(loss)]
+    def reads(self, loss: LossModule, data: TensorDictBase) -> Plan:
+        plan = super().reads(loss, data)
+        others = [x._replace(per_agent=False) for x in plan.wanted if x.role != "mask"]
+        return plan._replace(wanted=(Entry(_TEAM_MASK, "mask"), *others))

@@ -1,6 +1,6 @@
 """Runs a policy's networks, and scores the stored actions under its distribution."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -14,29 +14,18 @@ from tensordict.nn import (
 from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
-from .._private import children
-from .._tensors import join, regular
-from .._versions import sampled
-from ..distributions.base import MaskedDistribution
-from ..distributions.categorical import MaskedCategorical
-from ..distributions.composite import MaskedComposite
-from ..distributions.multi import MaskedMultiCategorical
-from ..distributions.one_hot import MaskedOneHotCategorical
-from ..errors import ShapeError
-from ..kernels import Operands
-from ..kernels.bits import as_table, private_copy
-from .align import AlignedBatch
+from ..._tensors import regular
+from ..._versions import sampled
+from ...distributions.categorical import MaskedCategorical
+from ...distributions.composite import MaskedComposite
+from ...errors import ShapeError
+from ...rows import Rows, require_tensors
+from ..batch.align import Batch, run_network
+from ..batch.networks import components, constructor, is_composite, runs_only_steps, steps
+from ..subclass import shallow_copy
 from .heads import Joint, adapt, build_many, build_one, compose
-from .networks import (
-    components,
-    constructor,
-    is_composite,
-    runs_only_steps,
-    steps,
-)
-from .subclass import shallow_copy
+from .parameters import aligned_parameters
 
-_FUSED = (MaskedCategorical, MaskedOneHotCategorical, MaskedMultiCategorical)
 _TORCHRL_BUILD = (
     ProbabilisticTensorDictSequential.build_dist_from_params,
     ProbabilisticTensorDictModule.build_dist_from_params,
@@ -45,7 +34,7 @@ STORE_LOG_PROB = "Collect with return_log_prob=True, or name the entry with set_
 
 
 def distribution(
-    batch: AlignedBatch, actor: TensorDictModuleBase, data: TensorDictBase, *args: object, **kwargs: object
+    batch: Batch, actor: TensorDictModuleBase, data: TensorDictBase, *args: object, **kwargs: object
 ) -> Distribution:
     """What `actor.get_dist(data)` gives, but built from aligned parameters."""
     if runs_only_steps(actor) and not args and not kwargs:
@@ -54,14 +43,14 @@ def distribution(
     if isinstance(actor, nn.Module) and hasattr(type(actor), "build_dist_from_params"):
         # An override that calls `super()` then gets its distribution from us.
         other = shallow_copy(actor, build_dist_from_params=partial(stored_distribution, batch, actor))
-    dist = batch.run(actor, data, lambda inputs: other.get_dist(inputs, *args, **kwargs))
+    dist = run_network(batch, actor, data, lambda inputs: other.get_dist(inputs, *args, **kwargs))
     if other is not actor:  # it may have kept a count
         vars(actor).update({name: x for name, x in vars(other).items() if name != "build_dist_from_params"})
     return adapt(batch, dist, tuple(data.batch_size))
 
 
 def stored_distribution(
-    batch: AlignedBatch, actor: TensorDictModuleBase, tensordict: TensorDictBase
+    batch: Batch, actor: TensorDictModuleBase, tensordict: TensorDictBase
 ) -> Distribution:
     """The same for `actor.build_dist_from_params(tensordict)`."""
     if getattr(getattr(actor, "build_dist_from_params", None), "__func__", None) in _TORCHRL_BUILD:
@@ -69,70 +58,57 @@ def stored_distribution(
     return adapt(batch, actor.build_dist_from_params(tensordict), tuple(tensordict.batch_size))
 
 
-def operands(
-    batch: AlignedBatch, actor: TensorDictModuleBase, data: TensorDictBase
-) -> tuple[tuple[Operands, Tensor] | None, Callable[[], Distribution]]:
-    """Run `actor`. Returns the arguments of `kernels.score`, if any, and a function for the distribution.
+def scores(batch: Batch, data: TensorDictBase) -> tuple[Tensor, Tensor]:
+    """Run the usual actor, which needs no distribution. Returns the log-prob and the entropy, `[*S]`.
 
-    The usual actor needs no distribution, as long as its logits and mask need no aligning.
+    They may be anything in an excluded row, and the log-prob of a bad action is NaN or `-inf`.
     """
     plan, head = batch.plan, batch.plan.heads[0]
-    action = batch.entries.get(head.key)
-    if head.logits is None or action is None or batch.filled_rows(plan.batch) is not None:
-        dist = distribution(batch, actor, data)
-    else:
-        *networks, last = children(actor)
-        for network in networks:
-            data = batch.run(network, data)
-        logits, mask = regular(data, head.logits), data.get(head.mask, None)
-        build = partial(build_one, batch, last, data, head.key)
-        is_paired = type(logits) is type(mask) is Tensor and logits.shape == mask.shape and logits.numel()
-        if is_paired and mask.dtype == torch.bool and logits.shape[:-1] == action.shape:
-            table = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
-            given = Operands(table, as_table(private_copy(mask)), 1, (table.shape[1],))
-            return (given, action.reshape(-1, 1)), build
-        dist = build()
-    if not isinstance(dist, MaskedDistribution) or type(dist) not in _FUSED or dist._indices is not None:
-        return None, lambda: dist
-    if dist._rows.narrow:  # the kernel would not round its results to half precision
-        return None, lambda: dist
-    if action is None or action.requires_grad:  # the distribution's caller refuses it
-        return None, lambda: dist
-    return (dist._rows.operands(), dist._decode(action).reshape(-1, len(dist._rows.nvec))), lambda: dist
+    for network in plan.actor or ():
+        data = run_network(batch, network, data)
+    logits, mask, action = regular(data, head.logits), data.get(head.mask, None), batch.entries[head.key]
+    require_tensors(logits, mask)
+    is_paired = logits.shape == mask.shape and logits.shape[:-1] == action.shape and mask.dtype == torch.bool
+    if not is_paired or (batch.policy_rows is not None and not plan.is_row_wise):
+        keys = {"logits": head.logits, "mask": head.mask}
+        logits, mask = aligned_parameters(batch, data, keys, head.key, MaskedCategorical).values()
+    log_prob, entropy = (rows := Rows(logits, mask)).score(action.unsqueeze(-1))
+    return log_prob, rows.entropy() if entropy is None else entropy
 
 
-def log_prob(batch: AlignedBatch, dist: Distribution) -> Tensor:
+def log_prob(batch: Batch, dist: Distribution) -> Tensor:
     """The joint log-prob `[*S]` of the stored actions."""
     if isinstance(dist, MaskedComposite):
         return _total(batch, list(dist._log_probs(batch.entries).values()))
     return _total(batch, [part.log_prob(batch.entries[key]) for key, part in _heads(batch, dist).items()])
 
 
-def stored_log_prob(batch: AlignedBatch, key: NestedKey | list[NestedKey]) -> Tensor | None:
-    """The joint log-prob `[*S]` that is stored at `key`, or else for each head. None if there is none."""
+def stored_log_prob(batch: Batch) -> Tensor | None:
+    """The joint log-prob `[*S]` that is stored at the loss's key, or else for each head. None if neither."""
+    key, entries = batch.plan.log_prob, batch.entries
     for keys in key if isinstance(key, list) else [key], [head.log_prob for head in batch.plan.heads]:
-        found = [x for each in keys if each and (x := batch.entries.get(join(each))) is not None]
-        if len(found) == len(keys):
-            return _total(batch, found)
+        if all(map(entries.__contains__, keys)):
+            return _total(batch, [entries[each] for each in keys])
     return None
 
 
-def missing_log_prob(batch: AlignedBatch, key: NestedKey | list[NestedKey]) -> str:
+def missing_log_prob(batch: Batch) -> str:
     """What `stored_log_prob` did not find. A log-prob is planned with its action, so that comes first."""
     for head in batch.plan.heads:
         batch.plan.action(head.key)
-    absent = [each for each in (key if isinstance(key, list) else [key]) if join(each) not in batch.entries]
+    key = batch.plan.log_prob
+    absent = [each for each in (key if isinstance(key, list) else [key]) if each not in batch.entries]
     return f"The batch has no {', '.join(map(repr, absent))}."
 
 
-def log_ratio(batch: AlignedBatch, dist: Distribution, key: NestedKey | list[NestedKey]) -> Tensor:
+def log_ratio(batch: Batch, dist: Distribution) -> Tensor:
     """`log_prob` less `stored_log_prob`."""
-    if (stored := stored_log_prob(batch, key)) is None:
-        raise ShapeError(missing_log_prob(batch, key), fix=STORE_LOG_PROB)
+    if (stored := stored_log_prob(batch)) is None:
+        raise ShapeError(missing_log_prob(batch), fix=STORE_LOG_PROB)
     return log_prob(batch, dist) - stored
 
 
-def divergence(batch: AlignedBatch, first: Distribution, second: Distribution, samples: int) -> Tensor:
+def divergence(batch: Batch, first: Distribution, second: Distribution, samples: int) -> Tensor:
     """`KL(first, second)`, `[*S]`. For a composite, or where there is no formula, `samples` estimate it."""
     with suppress(NotImplementedError):
         return _total(batch, [distributions.kl_divergence(first, second)])
@@ -143,11 +119,11 @@ def divergence(batch: AlignedBatch, first: Distribution, second: Distribution, s
     return _total(batch, terms)
 
 
-def _heads(batch: AlignedBatch, dist: Distribution) -> Mapping[NestedKey, Distribution]:
+def _heads(batch: Batch, dist: Distribution) -> Mapping[NestedKey, Distribution]:
     return dist.dists if isinstance(dist, Joint) else {batch.plan.heads[0].key: dist}
 
 
-def _total(batch: AlignedBatch, terms: list[Tensor]) -> Tensor:
+def _total(batch: Batch, terms: list[Tensor]) -> Tensor:
     """The sum over the heads, and over any axis that a head has after `S`."""
     rows = batch.plan.batch + batch.plan.agents
     first, *others = [x.reshape(*rows, -1).sum(-1) if x.ndim > len(rows) else x for x in terms]
@@ -155,31 +131,31 @@ def _total(batch: AlignedBatch, terms: list[Tensor]) -> Tensor:
 
 
 def _from_steps(
-    batch: AlignedBatch, actor: TensorDictModuleBase, data: TensorDictBase, run: bool = True
+    batch: Batch, actor: TensorDictModuleBase, data: TensorDictBase, run: bool = True
 ) -> Distribution:
     """Run `actor` on `data`, or with `run=False` read its stored outputs, and build its distribution.
 
     A head that depends on an earlier head sees the stored action, not a fresh sample.
     """
     found: dict[NestedKey, Distribution] = {}
-    modules = steps(actor)
+    layers = steps(actor)
     keys = [head.key for head in batch.plan.heads]
     if getattr(actor, "return_composite", False):
         data = data.copy()
-    for module in modules:
+    for module in layers:
         if not isinstance(module, ProbabilisticTensorDictModule):
             tolerant = getattr(actor, "partial_tolerant", False)
             if run and not (tolerant and any(data.get(key, None) is None for key in module.in_keys)):
-                data = batch.run(module, data)
+                data = run_network(batch, module, data)
             continue
-        if not batch.plan.composite and module is modules[-1]:
+        if not batch.plan.composite and module is layers[-1]:
             return build_one(batch, module, data, keys[0])
         own = [part[0] for part in components(module)] if is_composite(module) else module.dist_sample_keys
         if own[0] in keys and isinstance(data.get(module.in_keys[0], None), TensorDictBase):
             found.update(build_many(batch, module, data))
         elif own[0] in keys:
             found[own[0]] = build_one(batch, module, data, own[0])
-        if run and module is not modules[-1]:
+        if run and module is not layers[-1]:
             stored = {key: batch.inputs.get(key, None) for key in own}
             # A latent that the loss does not score is drawn again, since gradients flow through it.
             is_latent = own[0] not in keys and getattr(constructor(module)[0], "has_rsample", False)

@@ -1,7 +1,7 @@
 """What a wrapped loss does around a method that is not ours: plan, align, run, write back."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection
@@ -10,45 +10,57 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
-from ..._tensors import written
+from ..._tensors import any_agent, dense, keep, written
 from ..._versions import require
 from ...errors import ShapeError
-from .. import estimators, failures
-from ..adapter import Adapter
-from ..align import AlignedBatch
+from .. import failures
+from ..batch import padding
+from ..batch.align import (
+    Batch,
+    align,
+    blank,
+    flagged,
+    restored,
+    with_entries,
+)
+from ..batch.kind import (
+    LossKind,
+    spec_keys,
+)
+from ..batch.planning import plan_for
+from ..estimators.forward import SUPPORTED
+from ..processes import group_of
 from ..subclass import Hook, Wrapped, around, has_users_code, is_torchrls, wrapped_class
 from .context import LossContext, replay_in_backward, within
 from .install import EstimatorProxy, install_proxies
-from .unnamed import stored_inputs
+from .stored_inputs import stored_inputs
 
 
 def run(loss: LossModule, method: Callable[..., Any], caller: TensorDictBase, source: TensorDictBase) -> Any:
     """Run `method(loss, batch)` on `source` aligned, and write to `caller` what the caller is to get."""
-    adapter, for_user = loss._shapes_adapter, not is_torchrls(method)
+    kind, for_user = loss._shapes_kind, not is_torchrls(method)
     install_proxies(loss)
     try:  # a user's method may run a recurrent module step by step, so there each proxy sees to the restarts
-        batch = adapter.align(loss, adapter.prepared(loss, source, restarts=not for_user), for_user)
+        source = kind.prepare(loss, dense(source))
+        batch = blank(align(plan_for(kind, loss, source), source, for_user, restarts=not for_user))
     except ShapeError as error:
-        if not for_user or type(adapter) is Adapter:
+        if not for_user or type(kind) is LossKind:
             raise
         return _let_subclass_prepare(loss, method, caller, error)
 
-    if not for_user and batch.valid is not None:
-        require(adapter.masks_since, f"A loss mask in {type(loss).__name__}", "pass only the rows that count")
-    batch.finite_logits = adapter.finite_logits
-    data = batch.handed_over = _handed_over(loss, batch)
+    if not for_user and batch.critic_rows is not None:
+        require(kind.masks_since, f"A loss mask in {type(loss).__name__}", "pass only the rows that count")
+    batch.group, writes = group_of(loss), spec_keys(kind, loss, "writes")
+    data = batch.data = _handed_over(loss, batch, writes)
     before = data.copy() if for_user else None
     try:
-        with stored_inputs(loss, batch):
-            out = within(loss._shapes_context, batch, adapter.run, loss, batch, method, data)
+        out = _run_method(loss, batch, kind.run, loss, batch, method, data)
     except failures.EXPLAINABLE as error:
         failures.explain(error)
         raise
 
-    if batch.is_checkpointed:
-        replay_in_backward(loss._shapes_context, batch, out)
     is_forward = method.__name__ == "forward"
-    if is_forward and batch.on_turn is not None and not batch.ran_inner_forward:
+    if is_forward and batch.plan.turn is not None and not batch.ran_inner_forward:
         raise ShapeError(
             f"turn_key acts in super().forward, which the forward of {type(loss).__name__} never calls.",
             fix="Call super().forward, or wrap the loss without turn_key and mask the policy's terms.",
@@ -56,12 +68,31 @@ def run(loss: LossModule, method: Callable[..., Any], caller: TensorDictBase, so
         )
     if before is not None and not caller.is_locked:  # what a user's method wrote
         caller.update(written(before, data))
-    for key in adapter.keys(loss, "writes") + ([] if is_forward else _handed_on(loss)):
+    for key in writes + ([] if is_forward else _handed_on(loss)):
         if (tensor := data.get(key, None)) is not None:
-            caller.set(key, batch.zeroed(tensor), inplace=caller.is_locked)
+            rows = batch.critic_rows
+            rows = (
+                rows
+                if rows is None or tensor.shape[: rows.ndim] == rows.shape
+                else any_agent(rows, batch.plan.batch)
+            )
+            caller.set(key, keep(rows, tensor), inplace=caller.is_locked)
     if is_tensor_collection(out) and not batch.ran_inner_forward:
-        adapter.mask_metrics(loss, batch, data, out)
-    return batch.flagged(out)
+        kind.mask_metrics(loss, batch, data, out)
+    return flagged(batch.flags, out)
+
+
+def _run_method(
+    loss: LossModule, batch: Batch, method: Callable[..., Any], *args: object, **kwargs: object
+) -> Any:
+    """The one way into code that is not ours. A user's may run any network on the excluded rows."""
+    run = partial(within, loss._shapes_context, batch, method, *args, **kwargs)
+    with stored_inputs(loss, batch):
+        rows = batch.critic_rows if batch.for_user else None
+        out = run() if rows is None else padding.guarded(loss, run, batch.inputs, rows, batch.flags)
+    if batch.is_checkpointed:
+        replay_in_backward(loss._shapes_context, batch, out)
+    return out
 
 
 def _let_subclass_prepare(
@@ -82,11 +113,11 @@ def _let_subclass_prepare(
 
 
 def _handed_on(loss: LossModule) -> list[NestedKey]:
-    return [getattr(loss.tensor_keys, name) for name in loss._shapes_adapter.handed_on]
+    return [getattr(loss.tensor_keys, name) for name in loss._shapes_kind.handed_on]
 
 
-def _handed_over(loss: LossModule, batch: AlignedBatch) -> TensorDictBase:
-    data, writes = batch.tensordict(), loss._shapes_adapter.keys(loss, "writes")
+def _handed_over(loss: LossModule, batch: Batch, writes: list[NestedKey]) -> TensorDictBase:
+    data = with_entries(batch)
     # A loss may write these in place, which would reach into the caller's tensors.
     for key in writes + _handed_on(loss):
         if (tensor := data.get(key, None)) is not None:
@@ -100,15 +131,15 @@ def _handed_over(loss: LossModule, batch: AlignedBatch) -> TensorDictBase:
 class AlignedLoss(Wrapped):
     """The mixin of every wrapped loss. Its names have a prefix, since they share the user's namespace."""
 
-    _shapes_adapter: Adapter
+    _shapes_kind: LossKind
     _shapes_context: LossContext
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         """Each method that takes a batch, unless it is ours, gets that batch aligned."""
         super().__init_subclass__(**kwargs)
-        if not hasattr(cls, "_shapes_adapter"):
+        if not hasattr(cls, "_shapes_kind"):
             return
-        for name, hook in (dict.fromkeys(cls._shapes_adapter.methods, _PART) | {"forward": FORWARD}).items():
+        for name, hook in (dict.fromkeys(cls._shapes_kind.methods, _PART) | {"forward": FORWARD}).items():
             if not getattr(method := getattr(cls, name), "is_hooked", False):
                 setattr(cls, name, around(method, hook))
         if has_users_code(cls):
@@ -126,22 +157,18 @@ class AlignedLoss(Wrapped):
         self.__dict__["_shapes_context"] = LossContext()
 
     def _shapes_run_step(
-        self: LossModule, batch: AlignedBatch, step: str, *args: object, **kwargs: object
+        self: LossModule, batch: Batch, step: str, *args: object, **kwargs: object
     ) -> object:
         """Run a method that a user wrote, as a step of our `forward`."""
         install_proxies(self)
-        with stored_inputs(self, batch):
-            out = within(self._shapes_context, batch, getattr(self, step), *args, **kwargs)
-        if batch.is_checkpointed:
-            replay_in_backward(self._shapes_context, batch, out)
-        return out
+        return _run_method(self, batch, getattr(self, step), *args, **kwargs)
 
 
 class AlignedLossModule(AlignedLoss):
     @property
     def value_estimator(self) -> object:
         estimator = super().value_estimator  # type: ignore[misc]
-        if isinstance(estimator, estimators.SUPPORTED) and not isinstance(estimator, Wrapped):
+        if isinstance(estimator, SUPPORTED) and not isinstance(estimator, Wrapped):
             estimator.__class__ = wrapped_class(estimator.__class__)
         for name in "_shapes_group", "_shapes_turn_key":
             if name in vars(self):
@@ -155,7 +182,7 @@ def _enter_ours(loss: LossModule, method: Callable[..., Any], data: TensorDictBa
     outer = context.batch
     if method.__name__ == "forward":
         _note_inner_forward(context)
-    return within(context, None, method, loss, data if outer is None else outer.restore(data), outer)
+    return within(context, None, method, loss, data if outer is None else restored(outer, data), outer)
 
 
 def _note_inner_forward(context: LossContext) -> None:
@@ -173,17 +200,22 @@ def _enter_forward(loss: LossModule, method: Callable[..., Any], data: TensorDic
         return run(loss, method, data, data)
     if outer is not None or is_torchrls(method):
         _note_inner_forward(context)
-    return run(loss, method, data, data if outer is None else outer.restore(data))
+    return run(loss, method, data, data if outer is None else restored(outer, data))
 
 
 def _enter_part(loss: LossModule, method: Callable[..., Any], data: TensorDictBase) -> Any:
     """Around the other public methods that take a batch. On the running call's batch, they are part of it."""
     outer = loss._shapes_context.batch
-    if outer is None or (outer.entries and not outer.owns(data)):
+    if outer is None or (outer.entries and not _is_from(outer, data)):
         return run(loss, method, data, data)
-    if outer.intact is not None and outer.for_user:
-        return run(loss, method, data, outer.restore(data))
-    return loss._shapes_adapter.run(loss, outer, method, data)
+    if outer.critic_rows is not None and outer.for_user:
+        return run(loss, method, data, restored(outer, data))
+    return loss._shapes_kind.run(loss, outer, method, data)
+
+
+def _is_from(batch: Batch, data: TensorDictBase) -> bool:
+    """Whether `data` is what `batch` handed over, or a shallow copy. A lazy stack's entries are ever new."""
+    return data is batch.data or any(data.get(key, None) is tensor for key, tensor in batch.entries.items())
 
 
 def _taking_a_batch(enter: Callable[..., Any]) -> Hook:
@@ -202,7 +234,7 @@ def _taking_a_batch(enter: Callable[..., Any]) -> Hook:
             hasattr(loss, "in_keys") and all(isinstance(x, Tensor) for x in given.values())
         ):
             return _from_tensors(loss, *args, hook=hook, method=method, **kwargs)
-        if type(loss._shapes_adapter) is not Adapter:  # it builds the batch that it gives to TorchRL's method
+        if type(loss._shapes_kind) is not LossKind:  # it builds the batch that it gives to TorchRL's method
             return method(loss, *args, **kwargs)
         raise TypeError(f"A wrapped {type(loss).__name__} must get a TensorDict, with its batch size set.")
 

@@ -4,30 +4,30 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor
 
-from .._tensors import join, parts, stacked
-from ..distributions.composite import MaskedComposite
-from ..errors import ShapeError
-from ..shapes import Shape
-from .align import AlignedBatch
-from .masking import with_valid_row
-from .parameters import without_stray_axes
+from ..._tensors import join, parts, stacked
+from ...distributions.composite import MaskedComposite
+from ...errors import ShapeError
+from ...shapes import Shape
+from ..batch.align import (
+    Batch,
+)
+from ..batch.padding import with_valid_row
+from .parameters import guarded, without_stray_axes
 
 
-def build(
-    batch: AlignedBatch, module: ProbabilisticTensorDictModule, data: TensorDictBase
-) -> MaskedComposite:
+def build(batch: Batch, module: ProbabilisticTensorDictModule, data: TensorDictBase) -> MaskedComposite:
     """From the parameters in `data`, with a valid row's in each excluded one."""
     size, agents, at = tuple(data.batch_size), batch.plan.agents, module.in_keys[0]
-    params, valid = data.get(at, None), batch.filled_rows(size)
+    params, valid = data.get(at, None), batch.scored_in(size)
     if isinstance(params, TensorDictBase) and (
-        params.shape != size + agents or batch.policy_mask is not None
+        params.shape != size + agents or batch.policy_rows is not None
     ):
         found = dict(stacked(params))
         if params.shape != size + agents:
             found = without_stray_axes(found, size, agents)
             found = {key: _for_each_agent(key, x, size, agents) for key, x in found.items()}
         found = {
-            key: batch.guarded(x if valid is None else with_valid_row(x, valid), size)
+            key: guarded(batch, x if valid is None else with_valid_row(x, valid), size)
             for key, x in found.items()
         }
         data = TensorDict({join(at): TensorDict(found, size + agents)}, size)
@@ -42,7 +42,7 @@ def _for_each_agent(key: NestedKey, x: Tensor, size: Shape, agents: Shape) -> Te
     return x if is_own else x.reshape(size + (1,) * len(agents) + rest).expand(size + agents + rest)
 
 
-def adopt(batch: AlignedBatch, dist: MaskedComposite, size: Shape) -> MaskedComposite:
+def adopt(batch: Batch, dist: MaskedComposite, size: Shape) -> MaskedComposite:
     if dist.batch_shape != (rows := size + batch.plan.agents):
         raise ShapeError(
             f"The policy's MaskedComposite has batch shape {list(dist.batch_shape)}, but the rows are "
@@ -50,7 +50,7 @@ def adopt(batch: AlignedBatch, dist: MaskedComposite, size: Shape) -> MaskedComp
             fix="Keep its params in a nested TensorDict whose batch size includes the agents.",
         )
     dist._valid, dist._refuses_forbidden = (
-        batch.filled_rows(size),
+        batch.scored_in(size),
         batch.checks_actions and not batch.for_user,
     )
     return dist

@@ -21,18 +21,34 @@ from torchrl.objectives.value import (
     VTrace,
 )
 
-from .. import _private, _versions
-from .._tensors import PADDING, keep, spread, written
-from .._versions import SHIFTED_VALID, MultiAgentGAE
-from ..errors import ShapeError
-from ..rows import quietly
-from . import critic, failures, maths, networks, policy, recurrent
-from .adapter import Adapter
+from ... import _private, _versions
+from ..._tensors import PADDING, keep, spread, written
+from ..._versions import SHIFTED_VALID, MultiAgentGAE
+from ...errors import ShapeError
+from ...rows import quietly
+from .. import failures
+from ..batch import networks, recurrent
+from ..batch.align import (
+    align,
+    blank,
+    flagged,
+)
+from ..batch.kind import (
+    LossKind,
+    other_entries,
+    turn_keys,
+)
+from ..batch.networks import (
+    plain,
+)
+from ..batch.plan import Entry, Plan
+from ..batch.planning import plan_for
+from ..policy import run as policy
+from ..spec import LossSpec, joined
+from ..subclass import Wrapped, beneath, builder, dispatching, is_torchrls, subclass
+from . import critic, maths
 from .critic import Params
-from .networks import plain
 from .signals import Steps, overrides
-from .spec import LossSpec
-from .subclass import Wrapped, beneath, builder, dispatching, is_torchrls, subclass
 
 SUPPORTED = (GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace)
 
@@ -63,23 +79,24 @@ def _v_trace(steps: Steps, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
     return steps.restored(advantage), steps.restored(target)
 
 
-class _Behaviour(Adapter):
+class _Behaviour(LossKind):
     """What V-trace reads of the policy that collected a batch."""
 
-    spec = LossSpec(policy="actor_network", log_probs=["sample_log_prob"])
+    spec = LossSpec(policy="actor_network")
 
-    def action(self, loss: VTrace) -> list[NestedKey]:
-        return list(getattr(loss.actor_network, "dist_sample_keys", ["action"]))
+    def reads(self, loss: VTrace, data: TensorDictBase) -> Plan:
+        stored, own = (
+            joined(loss.tensor_keys.sample_log_prob),
+            getattr(loss.actor_network, "log_prob_keys", []),
+        )
+        log_prob = own[0] if not isinstance(stored, list) and stored not in data and len(own) == 1 else stored
+        heads, composite = networks.policy_heads(loss.actor_network, _actions(loss), log_prob)
+        wanted = Entry(PADDING, "mask"), *other_entries(loss, data, heads, [stored])
+        return Plan(heads, composite, wanted, log_prob)
 
-    def log_prob(self, loss: VTrace, data: TensorDictBase) -> NestedKey | list[NestedKey]:
-        stored, own = loss.tensor_keys.sample_log_prob, getattr(loss.actor_network, "log_prob_keys", [])
-        return own[0] if not isinstance(stored, list) and stored not in data and len(own) == 1 else stored
 
-    def mask_keys(self, loss: VTrace, batch: TensorDictBase) -> list[NestedKey]:
-        return [PADDING]
-
-    def sums_log_probs(self, composite: bool) -> bool:
-        return True
+def _actions(estimator: VTrace) -> list[NestedKey]:
+    return list(getattr(estimator.actor_network, "dist_sample_keys", ["action"]))
 
 
 _BEHAVIOUR = _Behaviour()
@@ -92,10 +109,12 @@ def _log_ratio(steps: Steps) -> Tensor:
     actor = plain(estimator.actor_network)
     if networks.memories(actor):
         inputs, _, _, restore = recurrent.in_time_order(actor, inputs, steps.fragments)
-    batch = _BEHAVIOUR.align(estimator, inputs, reads_any=True)
+    batch = blank(
+        align(plan_for(_BEHAVIOUR, estimator, inputs)._replace(inputs=None), inputs, restarts=False)
+    )
     with set_recurrent_mode(True):
         dist = quietly(policy.distribution, batch, actor, batch.inputs.copy())
-    log_ratio = keep(batch.on_turn, policy.log_ratio(batch, dist, _BEHAVIOUR.log_prob(estimator, inputs)))
+    log_ratio = flagged(batch.flags, keep(batch.policy_rows, policy.log_ratio(batch, dist)))
     return (log_ratio if restore is None else restore(log_ratio)).unsqueeze(-1)
 
 
@@ -225,7 +244,7 @@ class _OwnVTrace(OwnEstimates):
     @property
     def in_keys(self: VTrace) -> list[NestedKey]:
         given = [*super().in_keys, *self.actor_network.in_keys]  # type: ignore[misc]
-        given += _BEHAVIOUR.action(self) + _BEHAVIOUR.turn_keys(self)
+        given += _actions(self) + turn_keys(self, _actions(self))
         return list(
             dict.fromkeys(key for some in given for key in (some if isinstance(some, list) else [some]))
         )

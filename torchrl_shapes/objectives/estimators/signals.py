@@ -5,17 +5,22 @@ from tensordict import NestedKey, TensorDictBase, is_tensorclass
 from torch import Tensor
 from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator, ValueEstimatorBase, VTrace
 
-from .. import _private, _versions
-from .._tensors import PADDING, any_agent, dense, join, keep, label, spread
-from .._versions import SHIFTED_VALID, MultiAgentGAE
-from ..errors import ShapeError
-from ..shapes import Shape, squeezed
-from ..time import DONE, Fragments, find_fragments
-from . import critic, maths, networks, processes
-from .align import conform
+from ... import _private, _versions
+from ..._tensors import PADDING, any_agent, dense, join, keep, label, spread
+from ..._versions import SHIFTED_VALID, MultiAgentGAE
+from ...errors import ShapeError
+from ...kernels.loss_reference import standardize, widened
+from ...shapes import Shape, squeezed
+from ...time import DONE, Fragments, find_fragments
+from .. import processes
+from ..batch import networks
+from ..batch.align import (
+    conform,
+)
+from ..batch.layout import declared_agents
+from ..subclass import is_torchrls
+from . import critic, maths
 from .critic import Params
-from .plan import declared_agents
-from .subclass import is_torchrls
 
 _TRUNCATED = ("next", "truncated")
 
@@ -116,7 +121,7 @@ class Steps:
     def transitions(self, auto_resets: bool = False) -> maths.Transitions:
         """The aligned signals in time order. With `auto_resets`, no return bootstraps past a done step."""
         estimator, signals, fragments = self.estimator, self.signals, self.fragments
-        reward, done = keep(self.marked, maths.widened(signals[self.reward_key])), signals[self.done_key]
+        reward, done = keep(self.marked, widened(signals[self.reward_key])), signals[self.done_key]
         if getattr(estimator, "average_rewards", False):
             reward = self.standardized(reward, 1e-4 if isinstance(estimator, TDLambdaEstimator) else 1e-5)
         discount = estimator.gamma.to(reward.device)
@@ -126,7 +131,7 @@ class Steps:
             value = signals[estimator.tensor_keys.value]
             reward = reward + discount * keep(self.marked, value) * signals[_TRUNCATED]
         ends = done if auto_resets else signals[self.terminated_key]
-        bootstrap = keep(self.marked, maths.widened(signals[self.next_value_key]).masked_fill(ends, 0))
+        bootstrap = keep(self.marked, widened(signals[self.next_value_key]).masked_fill(ends, 0))
         stops = self.arranged(done | spread(self.cuts, done))
         if self.marked is not None:
             marked = self.arranged(self.marked)
@@ -152,15 +157,15 @@ class Steps:
         """Standard scores over the valid steps: within any groups, and in `MultiAgentGAE` for each agent."""
         dims, groups = list(range(tensor.ndim)), _versions.group_ids(self.estimator, self.batch)
         own = dims.pop(self.estimator.agent_dim) if isinstance(self.estimator, MultiAgentGAE) else None
-        if groups is None and (others := processes.group_of(self.estimator)) is not None:
-            return processes.standardize(others, self.valid, tensor, dims, floor, less)[0]
         if groups is None:
-            return maths.standardize(self.valid, tensor, dims, floor, less)
+            total = getattr(processes.group_of(self.estimator), "total", None)
+            scores = standardize(self.valid, tensor, dims, floor, less, over_processes=total)
+            return keep(self.valid, scores)
         groups = spread(groups, tensor)
         if own is not None:
             agent = torch.arange(tensor.shape[own], device=tensor.device)
             groups = groups * len(agent) + agent.view(-1, *[1] * (tensor.ndim - own - 1))
-        return maths.standardize_groups(self.valid, tensor, groups, floor)
+        return keep(self.valid, standardize(self.valid, tensor, groups, floor))
 
     def zeros(self) -> Tensor:
         """The result for a batch with no steps."""

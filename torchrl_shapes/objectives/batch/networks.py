@@ -1,6 +1,6 @@
 """What the structure of a network shows without running it: its actions, its memory, and if it mixes rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,14 +17,14 @@ from tensordict.nn import (
 from torch import distributions, nn
 from torchrl.modules import GRUModule, LSTMModule
 
-from .._private import children, direct_modules, has_hooks, is_users, submodules
-from .._tensors import join, parts, suffixed
-from .._versions import TransformerModule
-from ..distributions.categorical import MaskedCategorical
-from ..distributions.composite import MaskedComposite
-from ..distributions.multi import MaskedMultiCategorical
-from ..distributions.plackett_luce import MaskedPlackettLuce
-from ..layers import MaskedLinear
+from ..._private import children, direct_modules, has_hooks, is_users, submodules
+from ..._tensors import join, parts, suffixed
+from ..._versions import TransformerModule
+from ...distributions.categorical import MaskedCategorical
+from ...distributions.composite import MaskedComposite
+from ...distributions.multi import MaskedMultiCategorical
+from ...distributions.plackett_luce import MaskedPlackettLuce
+from ...layers import MaskedLinear
 from .plan import Head
 
 _ONE_HOT = (
@@ -289,12 +289,6 @@ def is_bidirectional(network: TensorDictModuleBase) -> bool:
     return any([isinstance(x, nn.RNNBase) and x.bidirectional for x in submodules(network)])  # noqa: C419
 
 
-def has_batch_norm(*networks: Any) -> bool:
-    """Whether one of them takes statistics over all rows, the excluded ones too."""
-    found = [x for network in networks for x in submodules(network) if isinstance(x, BATCH_NORMS)]
-    return any([x.training for x in found])  # noqa: C419
-
-
 def is_random(network: TensorDictModuleBase) -> bool:
     """Whether a row-wise network gives the same row another output each time."""
     return any(isinstance(x, nn.Dropout) and x.training for x in submodules(network))
@@ -305,12 +299,12 @@ def memories(*networks: Any) -> list[Any]:
     return [x for network in networks for x in submodules(network) if isinstance(x, MEMORIES)]
 
 
-def stateless(memories: list[TensorDictModuleBase]) -> list[Any]:
+def stateless(memories: Sequence[TensorDictModuleBase]) -> list[Any]:
     """Those of `memories` that can start only at the first step of an episode."""
     return [module for module in memories if not isinstance(module, _WITH_STATE)]
 
 
-def state_keys(memories: list[TensorDictModuleBase]) -> dict[NestedKey, NestedKey]:
+def state_keys(memories: Sequence[TensorDictModuleBase]) -> dict[NestedKey, NestedKey]:
     """Where `memories` read each state, and where they write it after a step."""
     return {
         key: after

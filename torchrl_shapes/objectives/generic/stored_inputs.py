@@ -18,14 +18,19 @@ from ..._private import submodules
 from ..._tensors import label, parts
 from ..._versions import attributes
 from ...errors import ShapeError
-from ..align import AlignedBatch
-from ..networks import plain
+from ..batch.align import (
+    Batch,
+    as_stored,
+)
+from ..batch.networks import (
+    plain,
+)
 from .context import is_under_checkpoint, running
 
 _READING_ALIGNED = (LossModule, TensorDictSequential, ValueEstimatorBase)
 
 
-def stored_inputs(loss: LossModule, batch: AlignedBatch) -> AbstractContextManager[object]:
+def stored_inputs(loss: LossModule, batch: Batch) -> AbstractContextManager[object]:
     """A context in which each network of `loss` reads what we aligned as it was stored."""
     if not batch.changes:
         return nullcontext()
@@ -56,7 +61,7 @@ def _held(loss: LossModule) -> list[nn.Module]:
 
 
 @contextmanager
-def _hooked(readers: list[TensorDictModuleBase], batch: AlignedBatch) -> Iterator[None]:
+def _hooked(readers: list[TensorDictModuleBase], batch: Batch) -> Iterator[None]:
     swapped: list[tuple[TensorDictBase, dict[NestedKey, tuple[Tensor, Tensor]]]] = []
 
     def is_ours(args: tuple[object, ...]) -> bool:  # another thread may be running the network too
@@ -66,7 +71,7 @@ def _hooked(readers: list[TensorDictModuleBase], batch: AlignedBatch) -> Iterato
     def swap(module: TensorDictModuleBase, args: tuple[TensorDictBase, ...]) -> None:
         if not is_ours(args):
             return
-        data, stored = args[0], batch.as_stored(args[0], module.in_keys)
+        data, stored = args[0], as_stored(batch, args[0], module.in_keys)
         swapped.append((data, {key: (data.get(key), tensor) for key, tensor in stored.items()}))
         if stored and is_under_checkpoint():
             name = label(next(iter(stored)))

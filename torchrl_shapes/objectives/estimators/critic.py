@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
 from math import prod
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -20,20 +20,19 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import hold_out_net
 from torchrl.objectives.value import ValueEstimatorBase
 
-from .._tensors import PADDING, any_agent, join, keep, label, rows_differ, stacked, take
-from .._versions import with_params
-from ..errors import ShapeError
-from ..shapes import Shape
-from ..time import Fragments
-from ..values import is_free_to_read
-from . import networks
-from .masking import run_despite_padding, without_non_finite, without_padding
-from .recurrent import in_time_order
+from ..._tensors import any_agent, join, keep, label, rows_differ, stacked, take
+from ..._versions import with_params
+from ...errors import ShapeError
+from ...shapes import Shape
+from ...time import Fragments
+from ...values import is_free_to_read
+from ..batch import networks, padding
+from ..batch.align import flagged
+from ..batch.recurrent import in_time_order
 
 Params: TypeAlias = TensorDictBase | None
 Values = tuple[Tensor, Tensor]
 Critic = Callable[[TensorDictBase], Tensor]
-_Result = TypeVar("_Result")
 _PIECE = 4096  # rows for one call, so that the activations stay in the cache
 
 
@@ -73,7 +72,7 @@ def values(
         with _using(next_params, network):
             return found[0], route(data)[1]
 
-    return _despite_padding(evaluate, network, _inputs(estimator, batch), fragments.valid)
+    return _despite_padding(evaluate, network, _inputs(estimator, batch), fragments)
 
 
 def next_values(
@@ -82,12 +81,11 @@ def next_values(
     """The values of the next observations alone, for `value_estimate`."""
     network = estimator.value_network
     if needs_order(network):
-        data = _inputs(estimator, batch)
-        evaluate = lambda x: _recurrent(estimator, fragments, x, only_next=True)[1]  # noqa: E731
+        data, evaluate = _inputs(estimator, batch), partial(_recurrent, estimator, fragments, only_next=True)
     else:
-        data, evaluate = step_mdp(batch, keep_other=False), partial(_call, estimator)
+        data, evaluate = step_mdp(batch, keep_other=False), lambda x: (_call(estimator, x),) * 2  # type: ignore[assignment]
     with _using(params, network):
-        return _despite_padding(evaluate, network, data, fragments.valid)
+        return _despite_padding(evaluate, network, data, fragments)[1]
 
 
 def _using(params: Params, network: TensorDictModuleBase) -> AbstractContextManager[object]:
@@ -106,22 +104,21 @@ def _inputs(estimator: ValueEstimatorBase, batch: TensorDictBase) -> TensorDictB
 
 
 def _despite_padding(
-    evaluate: Callable[[TensorDictBase], _Result],
+    evaluate: Callable[[TensorDictBase], Values],
     network: TensorDictModuleBase,
     data: TensorDictBase,
-    valid: Tensor | None,
-) -> _Result:
-    if valid is None:
+    fragments: Fragments,
+) -> Values:
+    if (valid := fragments.valid) is None:
         return evaluate(data)
-    is_row_wise = networks.is_row_wise(network)
-    data = without_non_finite(data, valid, is_row_wise, not (is_row_wise or networks.has_batch_norm(network)))
-    if is_row_wise or not is_free_to_read(valid):
-        return evaluate(data)
-
-    def replaced(given: TensorDictBase) -> TensorDictBase:
-        return without_padding(without_non_finite(given, valid, True), {PADDING: valid}, valid, True)
-
-    return run_despite_padding(network, evaluate, data, replaced)
+    if networks.is_row_wise(network):
+        needed = padding.needed_steps(data, valid, needs_order(network), False, fragments.axis)
+        return evaluate(padding.with_copies(data, valid, needed))
+    flags: list[Tensor] = []
+    value, after = padding.run_as_stored(
+        network, evaluate, padding.without_nan(data, valid), valid, False, flags
+    )
+    return flagged(flags, value), flagged(flags, after)
 
 
 def _call(estimator: ValueEstimatorBase, data: TensorDictBase) -> Tensor:

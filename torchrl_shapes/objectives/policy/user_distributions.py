@@ -4,7 +4,8 @@ We cannot know which shapes such code expects, so it gets its inputs as they wer
 not fit the batch like that does it get them aligned. What comes out is always aligned.
 
 They fit if there is one log-prob for each row. The trial has batch sizes that occur nowhere else, so that no
-wrong broadcast can fit by chance, and it stops before an outer product is computed. Its result is kept.
+wrong broadcast can fit by chance, and it stops before an outer product is computed. The plan keeps
+its result.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,32 +15,30 @@ from functools import partial
 from itertools import count
 from math import prod
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import TensorDictModuleBase
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Categorical, Distribution, OneHotCategorical
 from torch.overrides import TorchFunctionMode
 
-from .._private import is_users
-from .._tensors import keep, label
-from ..distributions.base import MaskedDistribution
-from ..errors import ShapeError
-from ..shapes import Shape, squeezed
-from ..values import excusing
-from .align import AlignedBatch, zero_invalid
-from .masking import with_valid_row
+from ..._private import is_users
+from ..._tensors import keep, label
+from ...distributions.base import MaskedDistribution
+from ...errors import ShapeError
+from ...shapes import Shape, squeezed
+from ...values import excusing
+from ..batch.align import (
+    Batch,
+    zero_excluded,
+)
+from ..batch.padding import with_valid_row
 from .parameters import aligned_parameters, stored_parameters, without_stray_axes
 
 Arguments = dict[str, Any]
 Build = Callable[[Arguments], Distribution]
 ONE_CHOICE: Any = (MaskedDistribution, Categorical, OneHotCategorical)
-
-# For each module that builds a distribution, the results of `_fitting_inputs`.
-_verdicts: WeakKeyDictionary[nn.Module, dict[object, tuple[int, Shape]]] = WeakKeyDictionary()
 
 
 class Expected(NamedTuple):
@@ -88,8 +87,7 @@ def scores_itself(dist: Distribution) -> bool:
 
 
 def arguments(
-    batch: AlignedBatch,
-    module: TensorDictModuleBase,
+    batch: Batch,
     data: TensorDictBase,
     keys: dict[str, NestedKey],
     key: NestedKey,
@@ -100,20 +98,19 @@ def arguments(
     size = tuple(data.batch_size)
     stored, expected = stored_parameters(batch, data, keys), expected_of(batch, key, size)
 
-    def aligned(noting: AlignedBatch, mask_as_bool: bool) -> Arguments:
+    def aligned(noting: Batch, mask_as_bool: bool) -> Arguments:
         filled = data.copy().update({keys[name]: x for name, x in stored.items() if isinstance(x, Tensor)})
-        noting = replace(noting, intact=None, on_turn=None)  # the excluded rows are harmless by now
+        noting = replace(noting, critic_rows=None, policy_rows=None)  # the excluded rows are harmless by now
         return aligned_parameters(noting, filled, keys, key, cls, mask_as_bool)
 
     # From the least change to the most.
-    ways: list[Callable[[AlignedBatch], Arguments]] = [
+    ways: list[Callable[[Batch], Arguments]] = [
         lambda _: stored,
         lambda noting: aligned(noting, mask_as_bool=False),
         lambda noting: aligned(noting, mask_as_bool=True),
         lambda _: without_stray_axes(stored, size, expected.agents),
-        lambda noting: without_stray_axes(aligned(noting, mask_as_bool=True), size, expected.agents),
     ]
-    scratch, refusal = replace(batch, met={}, invalid=[]), None
+    scratch, refusal = replace(batch, met={}, flags=[]), None
     try:
         is_aligned = _layouts(stored) == _layouts(ways[1](scratch)) == _layouts(ways[3](scratch))
     except ShapeError as error:
@@ -123,7 +120,7 @@ def arguments(
         return stored, expected.stored
     try:
         trials = [partial(way, scratch) for way in ways]
-        at, takes = _fitting_inputs(module, (key, id(cls)), build, trials, expected)
+        at, takes = _fitting_inputs(batch.plan.trials, key, build, trials, expected)
     except Exception as error:
         name = getattr(cls, "__name__", "distribution")
         raise refusal or _fits_in_no_way(name, _layouts(stored, keys), expected, error) from error
@@ -138,33 +135,39 @@ def _layouts(params: Arguments, keys: Mapping[str, NestedKey] | None = None) -> 
     }
 
 
-def expected_of(batch: AlignedBatch, key: NestedKey, size: Shape) -> Expected:
+def expected_of(batch: Batch, key: NestedKey, size: Shape) -> Expected:
     entry, whole = batch.plan.action(key), batch if batch.whole is None else batch.whole
     action, rest = whole.entries[key], entry.agents + entry.event
-    if whole.intact is not None:
-        action = zero_invalid(whole.plan, entry, action, whole.intact)
-    if (kept := whole.intact if whole.on_turn is None else whole.on_turn) is not None:
+    if (kept := whole.policy_rows) is not None:
         # Zeros may be no action, as in a slate.
-        action = torch.where(kept.any(), with_valid_row(action, kept), action)
+        action = torch.where(
+            kept.any(), with_valid_row(action, kept), zero_excluded(whole.plan, entry, action, kept)
+        )
     if action.shape != size + rest:  # a user's method picked rows, and any action will do
         action = action.reshape(-1, *entry.event)[0].expand(size + rest)
     stored = entry.stored if prod(entry.stored) == prod(rest) else rest
-    return Expected(size, entry.agents, entry.event, stored, action, batch.for_user or batch.finite_logits)
+    return Expected(
+        size, entry.agents, entry.event, stored, action, batch.for_user or batch.plan.finite_logits
+    )
 
 
 @torch.compiler.disable
 def _fitting_inputs(
-    owner: nn.Module, name: object, build: Build, ways: Sequence[Callable[[], Arguments]], expected: Expected
+    known: dict[Any, Any] | None,
+    name: object,
+    build: Build,
+    ways: Sequence[Callable[[], Arguments]],
+    expected: Expected,
 ) -> tuple[int, Shape]:
     """The first of `ways` with which `build` fits, and the shape after the batch dims to give its action.
 
-    That takes a trial, whose result is kept under `owner` and `name` for later batches of this layout.
+    That takes a trial, whose result is kept in `known` under `name` for later batches of this layout.
     If none fits, the first way's error is raised.
     """
     given = [x for x in ways[0]().values() if isinstance(x, Tensor)]
     rests = [(x.shape[len(expected.size) :], x.dtype) for x in given]
     key = name, expected.agents, expected.stored, expected.is_exact, len(expected.size), *rests
-    known = _verdicts.setdefault(owner, {})
+    known = {} if known is None else known
     if key not in known:
         taken = {1, *expected.agents, *expected.event, *(n for rest, _ in rests for n in rest)}
         with torch.no_grad(), torch.random.fork_rng([]):
@@ -203,7 +206,7 @@ def _first_fit(
     raise errors[0]
 
 
-def action_shape(dist: Distribution, expected: Expected) -> Shape:
+def action_shape(batch: Batch, dist: Distribution, expected: Expected) -> Shape:
     """The shape after the batch dims to give the action, for a distribution that the actor has built."""
     aligned = expected.agents + expected.event
     if expected.stored != aligned and not is_compiling():

@@ -1,7 +1,7 @@
 """Tells recurrent modules where fragments start, through `"is_init"`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,41 +10,50 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._tensors import any_agent, keep, label, spread, written
-from ..errors import ShapeError, ShapeWarning
-from ..time import Fragments, are_sequences, find_fragments
-from ..values import name_rows
+from ..._tensors import any_agent, keep, label, spread, written
+from ...errors import ShapeError, ShapeWarning
+from ...time import Fragments, are_sequences, find_fragments, fragment_starts
+from ...values import may_check, name_rows
 from .networks import memories, state_keys, stateless
 
 
-def with_starts(networks: list[TensorDictModuleBase], data: TensorDictBase) -> TensorDictBase:
-    """`data`, or a shallow copy on which no state of `networks` runs on from one fragment into another."""
-    found, is_init = memories(*networks), data.get("is_init")
-    if not found or not data.ndim or data.shape[-1] < 2:
+def with_starts(
+    found: Sequence[TensorDictModuleBase], data: TensorDictBase, flags: list[Tensor]
+) -> TensorDictBase:
+    """`data`, or a shallow copy on which no state of the modules `found` runs from one fragment into another.
+
+    The restarts are the same on every device. The host looks at the steps only to refuse them, or to warn.
+    """
+    if not data.ndim or data.shape[-1] < 2:
         return data
-    if is_compiling() and (stateless(found) or not are_sequences(data)):
-        return data
-    breaks = _breaks(data, found)
-    return data.copy().set("is_init", is_init.bool() | spread(breaks, is_init))
+    is_init = data.get("is_init")
+    if not is_compiling() and (may_check(is_init) or not are_sequences(data)):
+        _require_time_last(data)
+    require_restartable(found, data, starts := fragment_starts(data), flags)
+    starts = starts & (torch.arange(data.shape[-1], device=starts.device) > 0)
+    return data.copy().set("is_init", is_init.bool() | spread(starts, is_init))
 
 
 def restarting(
-    network: TensorDictModuleBase, data: TensorDictBase, run: Callable[[TensorDictBase], Any]
+    network: TensorDictModuleBase,
+    data: TensorDictBase,
+    run: Callable[[TensorDictBase], Any],
+    flags: list[Tensor],
 ) -> Any:
     """`run(data)`, with the starts of fragments marked if `network` now reads sequences."""
     is_init = data.get("is_init", None)
     if is_init is None or "next" not in data or not any(x.recurrent_mode for x in memories(network)):
         return run(data)
-    marked = with_starts([network], data)
+    marked = with_starts(memories(network), data, flags)
     before, out = marked.copy(), run(marked)
     data.update(written(before, marked))
     return data if out is marked else out
 
 
-def with_next_starts(networks: list[TensorDictModuleBase], data: TensorDictBase) -> TensorDictBase:
+def with_next_starts(found: Sequence[TensorDictModuleBase], data: TensorDictBase) -> TensorDictBase:
     """The same for a pass over the next observations alone, which start one step into each fragment."""
-    found, is_init = memories(*networks), data.get("is_init")
-    if not found or not data.ndim:
+    is_init = data.get("is_init")
+    if not data.ndim:
         return data
     if stateless(found):
         raise ShapeError(
@@ -85,28 +94,26 @@ def in_time_order(network: TensorDictModuleBase, data: TensorDictBase, fragments
     starts = starts.movedim(axis, last)
     valid = None if fragments.valid is None else fragments.arrange(fragments.valid).movedim(axis, last)
     rows = fragments.arrange(data).permute(*range(axis), *range(axis + 1, last + 1), axis).copy()
-    require_restartable(memories(network), rows, keep(valid, starts))
+    require_restartable(memories(network), rows, keep(valid, starts), [])
     given = rows.get("is_init", None)
     is_init = starts if given is None else starts | any_agent(given.bool(), tuple(rows.batch_size))
     rows["is_init"] = is_init.unsqueeze(-1)
     return InTimeOrder(rows, starts, valid, lambda result: fragments.restore(result.movedim(last, axis)))
 
 
-def _breaks(data: TensorDictBase, found: list[TensorDictModuleBase]) -> Tensor:
-    """Bool `[*batch]`: the step is real, and does not continue the one before it in its row."""
-    fragments = find_fragments(data, device=data.get("is_init").device, with_follows=True)
+def _require_time_last(data: TensorDictBase) -> None:
+    fragments = find_fragments(data, with_follows=True)
     if fragments.is_interleaved or (fragments.axis != data.ndim - 1 and data.shape[fragments.axis] > 1):
         raise ShapeError(
             "A recurrent module reads time along the last axis, but the steps of batch size "
             f"{list(data.shape)} do not follow each other there.",
             fix="Cut the batch as collected with to_sequences, and shuffle whole sequences.",
         )
-    assert fragments.follows is not None
-    require_restartable(found, data, breaks := keep(fragments.valid, ~fragments.follows))
-    return breaks & (torch.arange(data.shape[-1], device=breaks.device) > 0)
 
 
-def require_restartable(found: list[TensorDictModuleBase], data: TensorDictBase, starts: Tensor) -> None:
+def require_restartable(
+    found: Sequence[Any], data: TensorDictBase, starts: Tensor, flags: list[Tensor]
+) -> None:
     """Raise if a module with no stored state would have to start inside an episode, at `starts [*batch]`."""
     if not (modules := stateless(found)):
         return
@@ -115,6 +122,8 @@ def require_restartable(found: list[TensorDictModuleBase], data: TensorDictBase,
     inside = starts & ~is_init
     if not any(module.validate_windows for module in modules):  # the user answers for each row's start
         inside[..., 0] = False
+    if is_compiling():
+        return flags.append(inside)
     fix = "Give it whole episodes: collect with InitTracker, and sample trajectories from their first step."
     if inside.any():
         raise ShapeError(

@@ -4,28 +4,75 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from .._tensors import any_agent, keep, label, regular
-from ..distributions.base import MaskedDistribution
-from ..errors import ShapeError
-from ..shapes import Shape, fit, squeezed, width
-from .align import AlignedBatch
-from .masking import FINITE_NEG_INF, GuardGradient, with_valid_row
-from .networks import kind_of
-from .plan import Entry, not_an_index
+from ..._tensors import any_agent, keep, label, regular, spread
+from ...distributions.base import MaskedDistribution
+from ...errors import ShapeError
+from ...shapes import Shape, fit, squeezed, width
+from ..batch.align import (
+    Batch,
+    action_mask,
+    meet,
+)
+from ..batch.layout import not_an_index
+from ..batch.networks import (
+    kind_of,
+)
+from ..batch.padding import with_valid_row
+from ..batch.plan import Entry
 
 # Parameters that are known to hold one number for each component of an action.
 _ELEMENTWISE = ("loc", "scale", "concentration", "concentration0", "concentration1", "rate", "df", "param")
+# Its exponential is exactly 0, and it stays finite in half precision, so its product with 0 is never NaN.
+FINITE_NEG_INF = -1e4
 
 
-def stored_parameters(
-    batch: AlignedBatch, data: TensorDictBase, keys: Mapping[str, NestedKey]
-) -> dict[str, Any]:
+class _GuardGradient(torch.autograd.Function):
+    """The identity, but a gradient that is not finite becomes 0 where `valid` is False."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, valid: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.where(ctx.saved_tensors[0] | grad.isfinite(), grad, 0), None
+
+
+def guarded(batch: Batch, output: Tensor, size: Shape) -> Tensor:
+    """A network's `output [*S, ...]`, safe from the NaN that the loss's maths may make in excluded rows."""
+    whole = batch.whole or batch
+    if (
+        whole.critic_rows is None
+        or not output.requires_grad
+        or (whole.plan.is_row_wise and not batch.for_user)
+    ):
+        return output
+    valid, own = batch.valid_in(size), whole.plan.batch
+    if valid is None and size[1:] == own:  # an ensemble's
+        valid = whole.critic_rows.expand(size[:1] + whole.critic_rows.shape)
+    elif valid is None and prod(size) == prod(own):
+        # A copy that lost the masks. A wrong guess costs nothing, as finite gradients are never changed.
+        valid = any_agent(whole.critic_rows, own).reshape(size)
+    if valid is None:
+        return output
+    valid = valid if output.shape[: valid.ndim] == valid.shape else any_agent(valid, size)
+    return _GuardGradient.apply(output, spread(valid, output))
+
+
+def stored_parameters(batch: Batch, data: TensorDictBase, keys: Mapping[str, NestedKey]) -> dict[str, Any]:
     """The entries of `data` at `keys` in their own shapes, with a valid row's in place of mere padding."""
     size = tuple(data.batch_size)
-    valid, params = batch.filled_rows(size), _read(batch, data, keys)
+    valid, params = batch.scored_in(size), _read(batch, data, keys)
     for name, x in params.items():
         if valid is not None and isinstance(x, Tensor) and x.numel():
             params[name] = _without_padding(x, valid, any_agent(valid, size))
@@ -39,7 +86,7 @@ def _without_padding(x: Tensor, valid: Tensor, team: Tensor) -> Tensor:
         return x
     table, used = x.reshape(valid.numel(), -1), valid.reshape(-1, 1)
     if table.requires_grad:
-        table = GuardGradient.apply(table, used)
+        table = _GuardGradient.apply(table, used)
     is_blank = ((table == 0) | (table == -1) | (table <= FINITE_NEG_INF)).all(-1, keepdim=True)
     if own == rows:  # a scale for each agent is replaced, but not a flag, or a vector of the team's
         is_blank = is_blank & ~(used & (table <= 0)).any() & (used & (table != 1)).any()
@@ -61,13 +108,14 @@ def without_stray_axes(params: Mapping[str, Any], size: Shape, agents: Shape) ->
     }
 
 
-def _read(batch: AlignedBatch, data: TensorDictBase, keys: Mapping[str, NestedKey]) -> dict[str, Any]:
+def _read(batch: Batch, data: TensorDictBase, keys: Mapping[str, NestedKey]) -> dict[str, Any]:
     params, size = {name: regular(data, at) for name, at in keys.items()}, tuple(data.batch_size)
-    return params | {name: batch.guarded(x, size) for name, x in params.items() if isinstance(x, Tensor)}
+    tensors = {name: x for name, x in params.items() if isinstance(x, Tensor) and batch.for_user}
+    return params | {name: guarded(batch, x, size) for name, x in tensors.items()}
 
 
 def aligned_parameters(
-    batch: AlignedBatch,
+    batch: Batch,
     data: TensorDictBase,
     keys: Mapping[str, NestedKey],
     key: NestedKey,
@@ -76,10 +124,10 @@ def aligned_parameters(
 ) -> dict[str, Any]:
     """The arguments of `cls` for the action `key`, read from `data` at `keys`."""
     action, size = batch.plan.action(key), tuple(data.batch_size)
-    params, valid = _read(batch, data, keys), batch.filled_rows(size)
+    params, valid = _read(batch, data, keys), batch.scored_in(size)
     tensors = {name: x for name, x in params.items() if isinstance(x, Tensor)}
     if "temperature" in tensors and isinstance(cls, type) and issubclass(cls, MaskedDistribution):
-        rows = batch.conform(keys["temperature"], tensors.pop("temperature"), size, action.agents, ())
+        rows = meet(batch, keys["temperature"], tensors.pop("temperature"), size, action.agents, ())
         params["temperature"] = keep(valid, rows, 1)
     scores = "logits" if "logits" in tensors else "probs"
     if scores not in tensors:
@@ -117,16 +165,14 @@ def aligned_parameters(
             key, batch.plan.shape(action), f"the batch of {label(keys[scores])} {list(tensors[scores].shape)}"
         )
     params[scores] = keep(
-        valid, batch.conform(keys[scores], tensors[scores], size, action.agents, (n,), share), 1
+        valid, meet(batch, keys[scores], tensors[scores], size, action.agents, (n,), share), 1
     )
     if "mask" in tensors:
         given = keys["mask"], tensors["mask"], size, action.agents
-        mask = batch.action_mask(*given, n) if mask_as_bool else batch.conform(*given, (n,))
+        mask = action_mask(batch, *given, n) if mask_as_bool else meet(batch, *given, (n,))
         params["mask"] = keep(valid, mask, 1)
     if "indices" in tensors:
-        indices = batch.conform(
-            keys["indices"], tensors["indices"], size, action.agents, (classes("indices"),)
-        )
+        indices = meet(batch, keys["indices"], tensors["indices"], size, action.agents, (classes("indices"),))
         params["indices"] = keep(valid, indices)
     return params
 
@@ -143,7 +189,7 @@ def _filled(valid: Tensor | None, tensor: Tensor, size: Shape, action: Entry) ->
 
 
 def _align_continuous(
-    batch: AlignedBatch, name: str, key: NestedKey, tensor: Tensor, size: Shape, action: Entry
+    batch: Batch, name: str, key: NestedKey, tensor: Tensor, size: Shape, action: Entry
 ) -> Tensor | None:
     """Return a parameter as `[*S, *event]` or `[*S, 1]`, or None if it has a form of its own."""
     rest, agents = squeezed(tensor.shape[len(size) :]), squeezed(action.agents)
@@ -152,9 +198,9 @@ def _align_continuous(
     if rest == agents + squeezed(action.event):
         if name == "loc" and squeezed(action.event):
             _refuse_possible_agents(batch, key, tensor, action)
-        return batch.conform(key, tensor, size, action.agents, action.event)
+        return meet(batch, key, tensor, size, action.agents, action.event)
     if name != "loc" and rest == agents:
-        return batch.conform(key, tensor, size, action.agents, (1,) * len(action.event))
+        return meet(batch, key, tensor, size, action.agents, (1,) * len(action.event))
     if name not in ("loc", "scale") or len(rest) > len(agents) + len(action.event):
         return None  # such as the components of a mixture
     if name == "scale" and tensor.ndim == len(size) + len(action.agents) + len(action.event):
@@ -163,7 +209,7 @@ def _align_continuous(
     raise wrong_width(batch, label(key), tensor.shape, prod(rest[len(agents) :]), action)
 
 
-def _refuse_possible_agents(batch: AlignedBatch, key: NestedKey, loc: Tensor, action: Entry) -> None:
+def _refuse_possible_agents(batch: Batch, key: NestedKey, loc: Tensor, action: Entry) -> None:
     """`[B, k, 1]` everywhere may be one action with a stray axis, or `k` agents with one number each."""
     log_prob = batch.plan.head(action.key).log_prob
     stored = [batch.plan.shape(entry) for entry in batch.plan.entries if entry.key == log_prob]
@@ -178,7 +224,7 @@ def _refuse_possible_agents(batch: AlignedBatch, key: NestedKey, loc: Tensor, ac
         )
 
 
-def wrong_width(batch: AlignedBatch, name: str, shape: Shape, head: int, action: Entry) -> ShapeError:
+def wrong_width(batch: Batch, name: str, shape: Shape, head: int, action: Entry) -> ShapeError:
     size = prod(action.event)
     return ShapeError(
         f"The policy head is {head} wide, as {name} {list(shape)} shows, but {label(action.key)} "

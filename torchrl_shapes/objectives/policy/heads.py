@@ -14,27 +14,30 @@ from tensordict.nn import (
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from .. import values
-from .._private import is_users
-from .._tensors import join, keep, label, spread
-from ..distributions.base import MaskedDistribution
-from ..distributions.categorical import MaskedCategorical
-from ..distributions.composite import MaskedComposite
-from ..distributions.part import OURS, without_sums
-from ..distributions.plackett_luce import MaskedPlackettLuce
-from ..errors import ShapeError
-from ..shapes import Shape, squeezed
-from . import structured, unknown
-from .actions import check_stored
-from .align import AlignedBatch, zero_invalid
-from .masking import FINITE_NEG_INF
-from .networks import (
+from ... import values
+from ..._private import is_users
+from ..._tensors import join, keep, label, spread
+from ...distributions.base import MaskedDistribution
+from ...distributions.categorical import MaskedCategorical
+from ...distributions.composite import MaskedComposite
+from ...distributions.part import OURS, without_sums
+from ...distributions.plackett_luce import MaskedPlackettLuce
+from ...errors import ShapeError
+from ...shapes import Shape, squeezed
+from ..batch.align import (
+    Batch,
+    zero_excluded,
+)
+from ..batch.layout import USE_INDEPENDENT
+from ..batch.networks import (
     builds_as_usual,
     components,
     constructor,
 )
-from .parameters import aligned_parameters, wrong_width
-from .plan import USE_INDEPENDENT
+from . import structured
+from . import user_distributions as users
+from .actions import check_stored
+from .parameters import FINITE_NEG_INF, aligned_parameters, wrong_width
 
 
 class Joint(CompositeDistribution):
@@ -49,7 +52,7 @@ class Joint(CompositeDistribution):
         )
 
 
-def adapt(batch: AlignedBatch, dist: Any, size: Shape) -> Any:
+def adapt(batch: Batch, dist: Any, size: Shape) -> Any:
     """Hold a distribution that the actor built in its own way to the same contract."""
     if isinstance(dist, CompositeDistribution):
         return compose(batch, {key: _adopt(batch, part, key, size) for key, part in dist.dists.items()}, size)
@@ -58,16 +61,19 @@ def adapt(batch: AlignedBatch, dist: Any, size: Shape) -> Any:
     return _adopt(batch, dist, batch.plan.heads[0].key, size)
 
 
-def _adopt(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Distribution:
-    """Its mask was not filled in, so it may forbid the action that stands in for a move off turn."""
-    dist, on_turn = _fused(batch, dist, key, size), batch.on_turn
-    is_ours = isinstance(dist, MaskedDistribution) and not batch.for_user
-    if on_turn is not None and is_ours and dist.batch_shape[: on_turn.ndim] == on_turn.shape:
-        dist = dist._rebatch(lambda tensor: keep(on_turn, tensor, tensor.dtype == torch.bool))
+def _adopt(batch: Batch, dist: Any, key: NestedKey, size: Shape) -> Distribution:
+    """Its mask was not filled in, so it may forbid the action that stands in for an excluded one."""
+    dist, rows = _fused(batch, dist, key, size), batch.scored_in(size)
+    if (
+        rows is not None
+        and isinstance(dist, MaskedDistribution)
+        and dist.batch_shape[: rows.ndim] == rows.shape
+    ):
+        dist = dist._rebatch(lambda tensor: keep(rows, tensor, tensor.dtype == torch.bool))
     return _adapt_one(batch, dist, key, size)
 
 
-def compose(batch: AlignedBatch, parts: dict[NestedKey, Distribution], size: Shape) -> Distribution:
+def compose(batch: Batch, parts: dict[NestedKey, Distribution], size: Shape) -> Distribution:
     for part in parts.values():
         if isinstance(part, MaskedComposite) and len(parts) == 1:
             return part
@@ -82,7 +88,7 @@ def compose(batch: AlignedBatch, parts: dict[NestedKey, Distribution], size: Sha
 
 
 def build_many(
-    batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase
+    batch: Batch, module: TensorDictModuleBase, data: TensorDictBase
 ) -> dict[NestedKey, Distribution]:
     size, built = tuple(data.batch_size), {}
     if constructor(module)[0] is MaskedComposite and builds_as_usual(module):
@@ -102,7 +108,7 @@ def build_many(
 
 
 def build_one(
-    batch: AlignedBatch, module: TensorDictModuleBase, data: TensorDictBase, key: NestedKey
+    batch: Batch, module: TensorDictModuleBase, data: TensorDictBase, key: NestedKey
 ) -> Distribution:
     names = [name if isinstance(name, str) else name[-1] for name in module.dist_keys]
     return _build(
@@ -111,7 +117,7 @@ def build_one(
 
 
 def _build(
-    batch: AlignedBatch,
+    batch: Batch,
     module: TensorDictModuleBase,
     data: TensorDictBase,
     keys: dict[str, NestedKey],
@@ -121,7 +127,7 @@ def _build(
 ) -> Distribution:
     """The distribution of the action `key`, whose arguments lie in `data` at `keys`."""
 
-    def build(params: unknown.Arguments) -> Distribution:
+    def build(params: users.Arguments) -> Distribution:
         if builds_as_usual(module):
             return OURS.get(cls, cls)(**{**kwargs, **params})
         inputs = {keys[name]: x for name, x in params.items() if x is not None}
@@ -129,15 +135,15 @@ def _build(
 
     with values.always_checking() if kwargs.get("validate_args") else nullcontext():
         if is_users(cls) or not builds_as_usual(module):
-            params, takes = unknown.arguments(batch, module, data, keys, key, cls, build)
+            params, takes = users.arguments(batch, data, keys, key, cls, build)
         else:
             params, takes = aligned_parameters(batch, data, keys, key, cls), None
         if isinstance(cls, type) and issubclass(cls, MaskedDistribution):
             _refuse_greedy(batch, params.get("temperature", kwargs.get("temperature", 1)))
     dist = _adapt_one(batch, build(params), key, size := tuple(data.batch_size), takes)
-    if takes is None or (valid := batch.filled_rows(size)) is None or isinstance(dist, CompositeDistribution):
+    if takes is None or (valid := batch.scored_in(size)) is None or isinstance(dist, CompositeDistribution):
         return dist
-    return unknown.scoring_only(valid, dist)
+    return users.scoring_only(valid, dist)
 
 
 def _holding(data: TensorDictBase, entries: dict[NestedKey, Tensor]) -> TensorDictBase:
@@ -148,13 +154,13 @@ def _holding(data: TensorDictBase, entries: dict[NestedKey, Tensor]) -> TensorDi
     return data.copy().update(entries)
 
 
-def _refuse_greedy(batch: AlignedBatch, temperature: float | Tensor) -> None:
+def _refuse_greedy(batch: Batch, temperature: float | Tensor) -> None:
     """Once the mode moves, such a row's stored action has probability 0. Excluded rows hold 1 by now."""
     if batch.for_user or not batch.checks_actions:
         return
     is_greedy = temperature == 0
     if isinstance(is_greedy, Tensor) and not values.may_check(is_greedy):
-        batch.invalid.append(is_greedy)
+        batch.flags.append(is_greedy)
     elif is_greedy.any() if isinstance(is_greedy, Tensor) else is_greedy:
         raise ShapeError(
             "temperature is 0 in rows that the loss scores, but a greedy policy has no gradient to follow.",
@@ -164,7 +170,7 @@ def _refuse_greedy(batch: AlignedBatch, temperature: float | Tensor) -> None:
 
 
 def _adapt_one(
-    batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape, takes: Shape | None = None
+    batch: Batch, dist: Any, key: NestedKey, size: Shape, takes: Shape | None = None
 ) -> Distribution:
     """`dist` with one log-prob for each row, which no action in an excluded row can upset.
 
@@ -177,14 +183,14 @@ def _adapt_one(
         masked._stored_as = label(key) if batch.checks_actions and not batch.for_user else None
     if isinstance(masked, MaskedPlackettLuce):  # for which zeros are no action
         masked._excluded = _excluded_rows(batch, size, masked.batch_shape)
-    if unknown.scores_itself(dist):
-        expected = unknown.expected_of(batch, key, size)
-        takes = unknown.action_shape(dist, expected) if takes is None else takes
-        dist = unknown.with_aligned_results(dist, expected, takes, batch.plan.sums_log_probs)
+    if users.scores_itself(dist):
+        expected = users.expected_of(batch, key, size)
+        takes = users.action_shape(batch, dist, expected) if takes is None else takes
+        dist = users.with_aligned_results(dist, expected, takes, batch.plan.sums_log_probs)
     else:
         dist = _with_rows(batch, dist, key, size)
-    entry, intact = batch.plan.action(key), batch.intact_in(size)
-    if intact is None or not batch.for_user:
+    entry, valid = batch.plan.action(key), batch.valid_in(size)
+    if valid is None or not batch.for_user:
         return dist
     plan, shape = batch.plan, (*size, *entry.agents, *entry.event)
     if entry.is_float and plan.head(key).kind not in ("index", "one-hot"):
@@ -193,24 +199,24 @@ def _adapt_one(
     def read(value: Tensor) -> Tensor:
         if value.shape != shape:
             return value
-        kept = intact
+        kept = valid
         with suppress(AttributeError, NotImplementedError):  # a user's distribution may declare no support
             is_action = dist.support.check(value).reshape(*size, *entry.agents, -1).all(-1)
-            kept = spread(intact, is_action) | is_action
-        return zero_invalid(plan, entry, value, kept)
+            kept = spread(valid, is_action) | is_action
+        return zero_excluded(plan, entry, value, kept)
 
     return _reading(dist, read)
 
 
-def _excluded_rows(batch: AlignedBatch, size: Shape, shape: Shape) -> Tensor | None:
+def _excluded_rows(batch: Batch, size: Shape, shape: Shape) -> Tensor | None:
     """Bool `[*shape]`: the rows in which we put zeros in place of the stored action."""
-    kept = batch.intact_in(size) if batch.for_user else batch.filled_rows(size)
+    kept = batch.valid_in(size) if batch.for_user else batch.scored_in(size)
     if kept is None or squeezed(shape)[: len(squeezed(kept.shape))] != squeezed(kept.shape):
         return None
     return ~kept.reshape(-1, 1).expand(-1, prod(shape) // max(kept.numel(), 1)).reshape(shape)
 
 
-def _fused(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Any:
+def _fused(batch: Batch, dist: Any, key: NestedKey, size: Shape) -> Any:
     """Our class in place of TorchRL's masked one, and with the batch shape `S`. Any other `dist` as it is."""
     rows = (*size, *batch.plan.action(key).agents)
     if type(dist) in OURS and dist.num_samples == dist.logits.shape[-1]:
@@ -218,20 +224,20 @@ def _fused(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Any:
     if not isinstance(dist, MaskedDistribution):
         return dist
     has_stray_axes = dist.batch_shape != rows and squeezed(dist.batch_shape) == squeezed(rows)
-    if has_stray_axes and (batch.finite_logits or not unknown.scores_itself(dist)):
+    if has_stray_axes and (batch.plan.finite_logits or not users.scores_itself(dist)):
         dist = dist._rebatch(lambda tensor: tensor.reshape(*rows, tensor.shape[-1]))
-    if batch.finite_logits and isinstance(dist, MaskedCategorical):
+    if batch.plan.finite_logits and isinstance(dist, MaskedCategorical):
         dense = dist._dense()
         options: dict[str, Any] = {"neg_inf": FINITE_NEG_INF, "validate_args": dist._rows.validate}
         dist = MaskedCategorical(dense.logits, mask=dense.mask, **options)
     return dist
 
 
-def _with_rows(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> Distribution:
+def _with_rows(batch: Batch, dist: Any, key: NestedKey, size: Shape) -> Distribution:
     """For a library's distribution, whose batch and event shapes say what it takes and gives."""
     action, masked = batch.plan.action(key), masked_part(dist)
     rows, shape = (*size, *action.agents), dist.batch_shape + dist.event_shape
-    if isinstance(dist, unknown.ONE_CHOICE):
+    if isinstance(dist, users.ONE_CHOICE):
         if dist.batch_shape == rows:
             if masked is None or (batch.for_user and isinstance(dist, MaskedCategorical)):
                 n = getattr(dist, "num_samples", None) or dist.param_shape[-1]
@@ -247,11 +253,11 @@ def _with_rows(batch: AlignedBatch, dist: Any, key: NestedKey, size: Shape) -> D
             return dist
         stored = (*rows, *action.event)  # it has other size-1 axes
         return _reading(dist, lambda value: value.reshape(shape) if value.shape == stored else value)
-    expected, declared = unknown.expected_of(batch, key, size), squeezed(dist.batch_shape)
-    has_stray_axes = declared == squeezed(rows) or not isinstance(dist, unknown.ONE_CHOICE)
+    expected, declared = users.expected_of(batch, key, size), squeezed(dist.batch_shape)
+    has_stray_axes = declared == squeezed(rows) or not isinstance(dist, users.ONE_CHOICE)
     has_stray_axes = has_stray_axes and squeezed(shape) == squeezed(rows + action.event)
     if has_stray_axes and shape[: len(size)] == size and not expected.is_exact:
-        return unknown.with_aligned_results(dist, expected, shape[len(size) :], batch.plan.sums_log_probs)
+        return users.with_aligned_results(dist, expected, shape[len(size) :], batch.plan.sums_log_probs)
     fix = (
         "Give each parameter those leading axes, and keep per-agent entries in a nested TensorDict whose "
         "batch size includes the agents."
@@ -270,4 +276,4 @@ def masked_part(dist: Any) -> MaskedDistribution | None:
 
 def _reading(dist: Distribution, read: Callable[[Tensor], Tensor]) -> Distribution:
     """A copy of `dist` that passes each action through `read` before it scores it."""
-    return unknown.with_methods(dist, lambda value: dist.log_prob(read(value)), dist.entropy)
+    return users.with_methods(dist, lambda value: dist.log_prob(read(value)), dist.entropy)

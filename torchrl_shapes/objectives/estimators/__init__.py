@@ -1,0 +1,1 @@
+"""The one `forward` of GAE, the TD estimators and V-trace."""

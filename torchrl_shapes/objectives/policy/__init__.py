@@ -1,0 +1,1 @@
+"""Runs an actor, builds the distributions of its heads, and scores the stored actions."""
