@@ -91,7 +91,7 @@ def masked_cross_entropy(
             They do not mask: other legal actions get a weight of 0.
 
     Returns:
-        `[*batch]`, in the dtype of `logits * target`.
+        `[*batch]`, in float32, or in float64 if `logits` or `target` is.
 
     Raises:
         ShapeError: `target` has weight on a forbidden action, or on padding.
@@ -128,15 +128,7 @@ def masked_cross_entropy(
         if values.are_excused(bad := ~result.isfinite()):  # no gradient may come from those rows
             result = kernels.cross_entropy(rows.operands(), keep(~bad, weights).reshape(-1, rows.n))
             result = result.reshape(rows.batch).masked_fill(bad, nan)
-    return promoted(rows, result, target.dtype)
-
-
-def promoted(rows: Rows, result: Tensor, other: torch.dtype) -> Tensor:
-    """`rows.cast`, for a result that also comes from a tensor of dtype `other`."""
-    own = rows.dtype
-    if other == own or not other.is_floating_point or other.itemsize < own.itemsize:
-        return rows.cast(result)
-    return result.to(torch.promote_types(own, other))
+    return result.to(torch.promote_types(result.dtype, target.dtype))
 
 
 def _weights(rows: Rows, target: Tensor, indices: Tensor | None) -> Tensor:

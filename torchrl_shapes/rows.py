@@ -38,6 +38,8 @@ def quietly(function: Callable[..., _Result], /, *args: object, **kwargs: object
 class Rows:
     """A batch of masked softmaxes. Building one reads no logit, unless there is `_prepare` to do.
 
+    Its results are float32, or float64 for float64 logits.
+
     Args:
         logits: `[*L, n]`.
         mask: `[*M, n]`, or None if every action is legal.
@@ -48,8 +50,6 @@ class Rows:
 
     # What `source` was prepared from, with its version. A later write to it would change its graph.
     _origin: tuple[kernels.Origin, int] | None = None
-    # The dtype of the given logits, where `source` is wider.
-    narrow: torch.dtype | None = None
 
     def __init__(
         self,
@@ -91,12 +91,9 @@ class Rows:
             self._prepare(heat, backend)
 
     def _prepare(self, heat: float | Tensor | None, backend: str | None) -> None:
-        dtype = self.source.dtype
-        if heat is not None and dtype.itemsize < 4:
-            if _is_autocast(self.source):
-                dtype = torch.float32
-            elif kernels.is_learned(heat):
-                self.narrow, dtype = dtype, torch.float32
+        dtype = self.source.dtype if heat is None else torch.promote_types(self.source.dtype, torch.float32)
+        if backend != "triton":
+            self.source = self.source.to(dtype)
         if backend is None:
             assert heat is not None
             logits = kernels.tempered(self.logits, self.mask, self.nvec, heat).to(dtype)
@@ -105,8 +102,6 @@ class Rows:
             if isinstance(heat, Tensor) and heat.shape != (prod(self.batch), 1):
                 heat = heat.expand(*self.batch, 1).reshape(-1, 1)
             logits, mask, origin = kernels.prepare(self.operands(), heat, dtype, backend)
-        if self.narrow:  # the values must be those of collection, where the temperature had no gradient
-            logits = _rounded(logits, self.narrow)
         self._replace_logits(logits if len(self.batch) == 1 else logits.reshape(*self.batch, self.n))
         self._origin = origin and (origin, version(origin.logits))
         if mask is not None:
@@ -187,24 +182,11 @@ class Rows:
         parts = zip(self.logits.split(self.nvec, -1), self.mask.split(self.nvec, -1), strict=True)
         return [reference.log_softmax(logits, mask) for logits, mask in parts]
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of the results, outside autocast."""
-        return self.narrow or self.source.dtype
-
-    def cast(self, result: Tensor) -> Tensor:
-        """Give a result the dtype that `log_softmax` would: the logits', or float32 under autocast."""
-        dtype = self.dtype
-        return result if result.dtype == dtype or _is_autocast(result) else result.to(dtype)
-
-    def _is_cast(self) -> bool:
-        return self.source.dtype.itemsize < 4 and not _is_autocast(self.source)
-
     def _score(self, given: kernels.Operands, index: Tensor | None) -> tuple[Tensor, Tensor]:
         origin = None
         if self._origin is not None and not is_compiling():
             origin = self._origin[0] if version(self._origin[0].logits) == self._origin[1] else None
-        return kernels.score(given, index, self._is_cast(), origin)
+        return kernels.score(given, index, origin)
 
     def operands(self) -> kernels.Operands:
         self.require_unchanged()
@@ -218,7 +200,7 @@ class Rows:
         return kernels.Operands(logits, bits.as_table(mask), repeat, self.nvec)
 
     def _unflat(self, result: Tensor, shape: Shape) -> Tensor:
-        return self.cast(result if len(shape) == 1 == result.ndim else result.reshape(shape))
+        return result if len(shape) == 1 == result.ndim else result.reshape(shape)
 
     def entropy(self) -> Tensor:
         """`[*batch]`."""
@@ -227,7 +209,7 @@ class Rows:
     def softmax(self, floor: float | None = None) -> Tensor:
         """`[*batch, n]`: probabilities, or with `floor` log-probs that hold it in dead slots."""
         result = kernels.softmax(self.operands(), floor)
-        return self.cast(result if len(self.batch) == 1 else result.reshape(*self.batch, self.n))
+        return result if len(self.batch) == 1 else result.reshape(*self.batch, self.n)
 
     def align(self, action: Tensor, event: Shape) -> Tensor:
         """Return `action` as `[*sample, *batch, *event]`."""
@@ -260,26 +242,13 @@ class Rows:
 
     def sample(self, sample_shape: Shape) -> tuple[Tensor, Tensor]:
         """Draw an index `[*sample, *batch, heads]`, with its log-prob `[*sample, *batch]`. No gradient."""
-        return kernels.sample(
-            self.operands(), prod(sample_shape), (*sample_shape, *self.batch), self._is_cast()
-        )
+        return kernels.sample(self.operands(), prod(sample_shape), (*sample_shape, *self.batch))
 
     def mode(self) -> Tensor:
         """The most likely index, `[*batch, heads]`."""
         logits = self.logits.detach()
         ranked = torch.where(self.mask, torch.where(logits.isnan(), inf, logits), -inf)  # ONNX skips NaN
         return torch.stack([part.argmax(-1) for part in ranked.split(self.nvec, -1)], -1)
-
-
-def _is_autocast(tensor: Tensor) -> bool:
-    kind = tensor.device.type
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-
-
-def _rounded(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values of `logits.to(dtype)`, but neither they nor their gradient take that dtype."""
-    exact = logits.detach()
-    return logits + torch.where(exact.isfinite(), exact.to(dtype) - exact, 0)
 
 
 def _snapshot(logits: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ CASES = {
 def inputs(device, nvec=None, temperature=1.0, dtype=torch.float32, flags=torch.bool):
     """A function that builds the distribution, its logits, its mode, and gradients for two results."""
     torch.manual_seed(0)
-    logits, weights = torch.randn(2, 3, 6, dtype=dtype), torch.randn(2, 2, 3, dtype=dtype).to(device)
+    logits, weights = torch.randn(2, 3, 6, dtype=dtype), torch.randn(2, 2, 3).to(device)
     mask = torch.tensor([1, 0, 1, 1, 0, 1], dtype=flags).repeat(2, 3, 1)
 
     def build(logits, mask, temperature):

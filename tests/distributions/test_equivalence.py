@@ -79,8 +79,10 @@ def test_values_and_gradients_on_any_layout(form, data):
     close = {"atol": tolerance, "rtol": tolerance}
     assert dist.batch_shape == batch
     for ours, right_value in zip(found, expected, strict=True):
-        assert ours.dtype == dtype
-        assert_close(ours.double(), right_value.reshape(batch), **close)
+        assert ours.dtype == torch.promote_types(dtype, torch.float32)
+        assert_close(
+            ours.double(), right_value.reshape(batch), atol=min(tolerance, 2e-5), rtol=min(tolerance, 2e-5)
+        )
     assert_close(gradient(*found, case.logits), gradient(*expected, case.logits), **close)
 
 

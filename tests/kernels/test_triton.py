@@ -43,9 +43,9 @@ def launch_all(case, dense=True):
     from torchrl_shapes.kernels import cuda
 
     q = case.operands()
-    log_prob, entropy, stats = cuda.forward(q, case.action, q.logits.dtype)
+    log_prob, entropy, stats = cuda.forward(q, case.action)
     cuda.backward(q, case.action, stats, log_prob, entropy)
-    cuda.sample(q, torch.rand(1, *case.action.shape, dtype=torch.float64), q.logits.dtype)
+    cuda.sample(q, torch.rand(1, *case.action.shape, dtype=torch.float64))
     cuda.prepare(q, 0.5, q.logits.dtype)
     if dense:
         for floor, p, is_kl in (None, q, True), (-1.0, q._replace(logits=q.logits.float()), False):

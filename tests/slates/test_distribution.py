@@ -210,8 +210,8 @@ def test_bad_arguments():
 def test_half_precision(dtype):
     logits, mask = draw(0, (9,), 5, dtype)
     dist = MaskedPlackettLuce(logits, mask=mask, k=3)
-    assert_close(dist.log_prob(dist.mode), by_hand.log_probs(logits, mask, dist.mode).to(dtype))
-    assert dist.entropy().dtype == dtype
+    assert_close(dist.log_prob(dist.mode), by_hand.log_probs(logits, mask, dist.mode).float())
+    assert dist.entropy().dtype == torch.float32
 
 
 def test_no_rows():

@@ -23,10 +23,15 @@ _Self = TypeVar("_Self", bound="MaskedDistribution")
 def _mode(rows: Rows) -> tuple[Any, ...]:
     """Everything that a cached result depends on, besides the values of the logits."""
     needs_graph = torch.is_grad_enabled() and rows.source.requires_grad
-    modes = needs_graph, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
     if is_compiling():
-        return modes
-    return *modes, torch.is_inference_mode_enabled(), in_transform(), in_forward_mode(), backends.state.forced
+        return (needs_graph,)
+    return (
+        needs_graph,
+        torch.is_inference_mode_enabled(),
+        in_transform(),
+        in_forward_mode(),
+        backends.state.forced,
+    )
 
 
 def _mark(action: Tensor) -> Tensor | int | None:
@@ -120,7 +125,7 @@ class MaskedDistribution(Distribution):
             if known is not None and not in_forward_mode() and _is_unedited(value, mark):
                 self._rows.require_unchanged()
                 self._drawn = value, mark, None  # the caller may now write to it
-                return self._rows.cast(known)
+                return known
 
         index = self._decode(value)
         log_prob, entropy = self._score(index)
@@ -134,7 +139,7 @@ class MaskedDistribution(Distribution):
             )
         if self.neg_inf == -inf:
             return log_prob
-        return torch.where(log_prob == -inf, self._floor(log_prob.dtype), log_prob)
+        return torch.where(log_prob == -inf, self._floor(), log_prob)
 
     def entropy(self) -> Tensor:
         """`[*batch]`. Free after `log_prob`, whose pass computes it too."""
@@ -154,13 +159,14 @@ class MaskedDistribution(Distribution):
     def deterministic_sample(self) -> Tensor:
         return self.mode
 
-    def _floor(self, dtype: torch.dtype) -> float:
+    def _floor(self) -> float:
+        dtype = torch.promote_types(self._rows.source.dtype, torch.float32)
         return -inf if self.neg_inf == -inf else max(self.neg_inf, torch.finfo(dtype).min)
 
     @property
     def logits(self) -> Tensor:
         """Normalised log-probs `[*batch, n]`, with `neg_inf` in masked slots."""
-        return self._rows.softmax(self._floor(self._rows.dtype))
+        return self._rows.softmax(self._floor())
 
     @property
     def probs(self) -> Tensor:
@@ -185,7 +191,6 @@ class MaskedDistribution(Distribution):
         """A copy with `move` applied to each `[*batch, slots]` tensor."""
         old, new = self._rows, copy(self)
         rows = Rows(move(old.logits), move(old.mask), old.nvec, old.validate)
-        rows.narrow = old.narrow
         new._indices = None if self._indices is None else move(self._indices)
         new._setup(rows, self.event_shape, self.neg_inf, "zero")
         return new

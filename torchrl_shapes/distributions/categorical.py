@@ -138,9 +138,7 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
             (*rows.batch, self.num_samples + 1),
         )
         logits = rows.logits.new_zeros(shape).scatter(-1, slots, rows.logits)
-        dense = Rows(logits[..., :-1], rows.mask.new_zeros(shape).scatter(-1, slots, rows.mask)[..., :-1])
-        dense.narrow = rows.narrow
-        return dense
+        return Rows(logits[..., :-1], rows.mask.new_zeros(shape).scatter(-1, slots, rows.mask)[..., :-1])
 
 
 def _one_of(**given: Tensor | None) -> Tensor:
@@ -155,7 +153,8 @@ def _one_of(**given: Tensor | None) -> Tensor:
 
 
 def _log(probs: Tensor) -> Tensor:
-    """`log`, with a zero gradient wherever the result is not finite."""
+    """`log` in float32 or wider, with a zero gradient wherever the result is not finite."""
+    probs = probs.to(torch.promote_types(probs.dtype, torch.float32))
     usable = (probs > 0) & (probs < inf)
     return torch.where(usable, torch.where(usable, probs, 1).log(), probs.detach().log())
 

@@ -7,7 +7,6 @@ from torch.distributions import Categorical, register_kl
 from .. import kernels
 from .._private import given_probs
 from ..errors import ShapeError
-from ..functional import promoted
 from ..rows import Rows
 from ..shapes import Shape, pair
 from .base import MaskedDistribution
@@ -23,6 +22,7 @@ def _rows(dist: MaskedDistribution | Categorical) -> Rows:
             "TorchRL's class keeps only the listed slots.", fix="Build both sides with torchrl_shapes."
         )
     if (probs := given_probs(dist)) is not None:  # its logits are clamped, so that no probability is 0
+        probs = probs.to(torch.promote_types(probs.dtype, torch.float32))
         return Rows(torch.where(probs > 0, probs, 1).log(), probs > 0)
     return Rows(dist.logits, torch.ones_like(dist.logits, dtype=torch.bool))
 
@@ -40,7 +40,7 @@ def _kl(p: MaskedDistribution | Categorical, q: MaskedDistribution | Categorical
         )
     plan = pair((*left.batch, left.n), (*right.batch, right.n), "p", "q", True)
     sides = _over(left, plan.logits, plan.batch), _over(right, plan.mask, plan.batch)
-    return promoted(left, kernels.kl_divergence(*sides).reshape(plan.batch), right.dtype)
+    return kernels.kl_divergence(*sides).reshape(plan.batch)
 
 
 def _over(rows: Rows, view: Shape, batch: Shape) -> kernels.Operands:

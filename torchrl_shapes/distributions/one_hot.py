@@ -30,6 +30,8 @@ class MaskedOneHotCategorical(MaskedCategorical, torchrl.modules.MaskedOneHotCat
         tensor([[0, 1, 0]])
     """
 
+    _given_dtype: torch.dtype | None = None  # older pickles lack it
+
     def __init__(
         self,
         logits: Tensor | None = None,
@@ -56,6 +58,7 @@ class MaskedOneHotCategorical(MaskedCategorical, torchrl.modules.MaskedOneHotCat
             temperature=temperature,
             validate_args=validate_args,
         )
+        self._given_dtype = next(x.dtype for x in (logits, probs) if x is not None)
 
     @property
     def support(self) -> Any:
@@ -66,7 +69,10 @@ class MaskedOneHotCategorical(MaskedCategorical, torchrl.modules.MaskedOneHotCat
         return self._one_hot(super().enumerate_support(expand))
 
     def rsample(self, sample_shape: Sequence[int] | None = None) -> Tensor:
-        """Exactly one-hot floats `[*sample_shape, *batch, n]`, with a straight-through gradient."""
+        """Exactly one-hot floats `[*sample_shape, *batch, n]`, with a straight-through gradient.
+
+        They have the dtype of the given logits, as the network that reads them will.
+        """
         rows = self._dense()
         log_probs, live = rows.heads()[0]
         if self.grad_method == ReparamGradientStrategy.PassThrough:
@@ -78,7 +84,7 @@ class MaskedOneHotCategorical(MaskedCategorical, torchrl.modules.MaskedOneHotCat
         else:
             raise ValueError(f"grad_method must be a ReparamGradientStrategy, but is {self.grad_method!r}.")
         soft = torch.where(live, log_probs.exp(), 0)
-        return rows.cast(hard + (soft - soft.detach()))
+        return (hard + (soft - soft.detach())).to(self._given_dtype or rows.source.dtype)
 
     def _one_hot(self, index: Tensor) -> Tensor:
         return (index.unsqueeze(-1) == torch.arange(self.num_samples, device=index.device)).long()

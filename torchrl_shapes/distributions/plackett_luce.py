@@ -92,7 +92,7 @@ class MaskedPlackettLuce(MaskedDistribution):
         # An item also decides what the later draws choose among. The other slate is the baseline for that.
         later = (each.sum(-1, keepdim=True) - each.cumsum(-1)).detach()
         through_items = (drawn.log_probs - drawn.log_probs.detach()) * (later - later.flip(0))
-        return self._rows.cast((each + through_items).sum(-1).mean(0))
+        return (each + through_items).sum(-1).mean(0)
 
     def _encode(self, index: Tensor) -> Tensor:
         return index if self.k <= self._rows.n else pad(index, (0, self.k - self._rows.n), value=-1)
@@ -113,7 +113,7 @@ class MaskedPlackettLuce(MaskedDistribution):
         log_prob = torch.where(is_bad, nan, torch.where(is_impossible, -inf, log_prob))
         if self._excluded is not None:
             log_prob = torch.where(self._excluded & (is_bad | is_impossible), 0, log_prob)
-        return self._rows.cast(log_prob), None
+        return log_prob, None
 
     def _refuse(self, index: Tensor, action: Tensor) -> None:
         name = self._stored_as or "action"

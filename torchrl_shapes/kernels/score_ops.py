@@ -18,9 +18,7 @@ _SAVED = "logits", "mask", "action", "statistics"
 _Options = tuple[list[int], str]  # the sizes of `Operands.flat`, and the back end
 
 
-def score(
-    given: Operands, action: Tensor | None, is_cast: bool = False, origin: Origin | None = None
-) -> tuple[Tensor, Tensor]:
+def score(given: Operands, action: Tensor | None, origin: Origin | None = None) -> tuple[Tensor, Tensor]:
     """Return the log-prob `[rows]` of int64 `action [rows, heads]` and the entropy `[rows]`.
 
     Each is summed over the heads. `action` is None when only the entropy is wanted. The results are float32
@@ -32,25 +30,18 @@ def score(
     - a masked slot has no effect and gradient 0, whatever it holds;
     - NaN or `+inf` in a legal slot makes log-prob and entropy NaN.
 
-    The other two arguments only save work, and a back end may ignore them. `is_cast` says that the caller
-    will cast the results to the dtype of the logits. `origin` is what `prepare` made the logits from.
+    `origin` is what `prepare` made the logits from. It only saves work.
     """
     name = backends.serving(given, action)
     if name == "reference":
         return reference.score(given, action)
     if torch.compiler.is_compiling():
         return score_op(*given.flat(), action, name)[:2]
-    dtype = _result_dtype(given, name, is_cast)
     if given.logits.requires_grad and torch.is_grad_enabled():
         logits, scale = origin or (given.logits, None)
         action = None if action is None else savable(action)
-        return _apply_score(logits, (given, *given.flat()[1:], action, name, dtype, scale))
-    return backends.load(name).forward(given, action, *dtype)[:2]
-
-
-def _result_dtype(given: Operands, name: str, is_cast: bool) -> tuple[torch.dtype, ...]:
-    """The last argument of a kernel that rounds its own results. On a GPU each cast would be a launch."""
-    return (given.logits.dtype,) if name == "triton" and is_cast and given.logits.dtype.itemsize < 4 else ()
+        return _apply_score(logits, (given, *given.flat()[1:], action, name, scale))
+    return backends.load(name).forward(given, action)[:2]
 
 
 def score_samples(given: Operands, actions: Tensor) -> Tensor:
@@ -64,10 +55,10 @@ def score_samples(given: Operands, actions: Tensor) -> Tensor:
     return torch.stack([score(given, action)[0] for action in actions])
 
 
-def sample(given: Operands, draws: int, shape: Sequence[int], is_cast: bool = False) -> tuple[Tensor, Tensor]:
+def sample(given: Operands, draws: int, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Draw int64 actions `[*shape, heads]` from torch's generator, with their log-probs `[*shape]`.
 
-    `shape` is any view of `[draws, rows]`. `is_cast` is as in `score`.
+    `shape` is any view of `[draws, rows]`.
 
     There is no gradient. An action is never illegal or of probability 0. An empty head gives action 0; a
     head with a legal NaN gives a legal action and NaN.
@@ -80,14 +71,14 @@ def sample(given: Operands, draws: int, shape: Sequence[int], is_cast: bool = Fa
     noise = torch.rand(*shape, len(given.nvec), dtype=torch.float64, device=logits.device)
     if torch.compiler.is_compiling():
         return sample_op(logits.detach(), *given.flat()[1:], noise, name)
-    return backends.load(name).sample(given, noise, *_result_dtype(given, name, is_cast))
+    return backends.load(name).sample(given, noise)
 
 
 class _EagerScore(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> Any:
-        given, mask, sizes, action, name, dtype, scale = rest
-        log_prob, entropy, stats = backends.load(name).forward(given, action, *dtype)
+        given, mask, sizes, action, name, scale = rest
+        log_prob, entropy, stats = backends.load(name).forward(given, action)
         pointers.save(ctx, given.logits, mask, action, stats)
         ctx.options, ctx.passes, ctx.scale, ctx.dtype = (sizes, name), [], scale, logits.dtype
         return log_prob, entropy

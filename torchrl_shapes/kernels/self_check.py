@@ -78,21 +78,20 @@ def _of_draws(backend: ModuleType, device: torch.device, dtype: torch.dtype, nve
 def of_fused_steps(
     backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]
 ) -> None:
-    """`prepare`, and the variants that round their own results or give a gradient in another dtype."""
+    """`prepare`, and the variants that give a gradient in another dtype."""
     given, numbers = _case(device, dtype, nvec)
     noise, heat = numbers[:1].double(), numbers[0, :, :1] + 0.5
-    (action,), (drawn,) = backend.sample(given, noise)
-    _close(backend.sample(given, noise, dtype), (action[None], drawn[None].to(dtype)), dtype)
+    (action,), _ = backend.sample(given, noise)
     for wide in dict.fromkeys([dtype, torch.float32]):
         logits, mask, scale = backend.prepare(given, heat, wide)
         _close((mask, scale), (given.mask, 1 / heat))
-        prepared, weights = Operands(logits, mask, 1, nvec), numbers[1:, :, 0].to(wide)
+        prepared, weights = Operands(logits, mask, 1, nvec), numbers[1:, :, 0]
         # The logits are shifted and then rounded, so errors are judged against the largest probability.
         wanted = reference.softmax(given._replace(logits=given.logits / heat), None)
         slack = wanted.max().item() * max(1e-4, 4 * torch.finfo(wide).eps)
         assert_close(reference.softmax(prepared, None), wanted, rtol=0, atol=slack)
-        *results, stats = backend.forward(prepared, action, wide)
-        _close(results, [x.to(wide) for x in reference.score(prepared, action)], wide)
+        *results, stats = backend.forward(prepared, action)
+        _close(results, reference.score(prepared, action))
         exact = reference.gradient(prepared._replace(logits=logits.float()), action, *weights.float())
         _close(
             backend.backward(prepared, action, stats, *weights, scale, dtype),

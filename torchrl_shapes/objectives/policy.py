@@ -94,8 +94,6 @@ def operands(
         dist = build()
     if not isinstance(dist, MaskedDistribution) or type(dist) not in _FUSED or dist._indices is not None:
         return None, lambda: dist
-    if dist._rows.narrow:  # the kernel would not round its results to half precision
-        return None, lambda: dist
     if action is None or action.requires_grad:  # the distribution's caller refuses it
         return None, lambda: dist
     return (dist._rows.operands(), dist._decode(action).reshape(-1, len(dist._rows.nvec))), lambda: dist

@@ -86,12 +86,9 @@ def _optional(
     return logits.shape[0], readable(name, tensor, (dtype,), (logits.shape[0], width), logits.device)
 
 
-def forward(
-    given: Operands, action: Tensor | None, dtype: torch.dtype = torch.float32
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`dtype` is that of the log-prob and the entropy."""
+def forward(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     logits, rows = given.logits, given.logits.shape[0]
-    log_prob, entropy = logits.new_empty(rows, dtype=dtype), logits.new_empty(rows, dtype=dtype)
+    log_prob, entropy = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
     stats = logits.new_empty((rows, len(given.nvec), 3), dtype=torch.float32)
     actions = _optional("action", action, torch.int64, len(given.nvec), logits)
     _launch(score.forward, rows, given, *actions, log_prob, entropy, stats)
@@ -112,10 +109,8 @@ def backward(
     grad = logits.new_empty(logits.shape, dtype=dtype)
     rows, heads, device = logits.shape[0], len(given.nvec), logits.device
     stats = readable("statistics", stats, FLOAT32, (rows, heads, 3), device)
-    d_log_prob = readable(
-        "gradient of the log-prob", d_log_prob, (torch.float32, logits.dtype), (rows,), device, 1
-    )
-    d_entropy = readable("gradient of the entropy", d_entropy, (d_log_prob.dtype,), (rows,), device, 1)
+    d_log_prob = readable("gradient of the log-prob", d_log_prob, FLOAT32, (rows,), device, 1)
+    d_entropy = readable("gradient of the entropy", d_entropy, FLOAT32, (rows,), device, 1)
     saved = *_optional("action", action, torch.int64, heads, logits), stats
     upstream = d_log_prob, d_log_prob.stride(0), d_entropy, d_entropy.stride(0)
     rest = *saved, *upstream, *_optional("scale", scale, torch.float32, 1, logits), grad
@@ -123,11 +118,10 @@ def backward(
     return grad
 
 
-def sample(given: Operands, noise: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-    """`dtype` is that of the log-prob."""
+def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
     noise = readable("noise", noise, FLOAT64, (*noise.shape[:-1], len(given.nvec)), given.logits.device)
     action = torch.empty_like(noise, dtype=torch.int64)
-    log_prob = noise.new_empty(noise.shape[:-1], dtype=dtype)
+    log_prob = noise.new_empty(noise.shape[:-1], dtype=torch.float32)
     draws, heads = log_prob.numel(), tiles.plan(given.nvec)
     fits = heads.widest <= heads.tile.cols
     _launch(draw.sample, draws, given, draws, noise, action, log_prob, ONE_TILE=fits)

@@ -63,8 +63,8 @@ def backward(
     row, exists = block(rows, ROWS)
     x, legal = row_of(row, rows, logits, logits_stride, mask, mask_stride, masks, repeat, ALIGN)
     scale = tl.load(scales + row, mask=row < scaled, other=1.0)
-    d_log_prob = scale * tl.load(d_log_probs + row * d_log_prob_stride).to(tl.float32)
-    d_entropy = scale * tl.load(d_entropies + row * d_entropy_stride).to(tl.float32)
+    d_log_prob = scale * tl.load(d_log_probs + row * d_log_prob_stride)
+    d_entropy = scale * tl.load(d_entropies + row * d_entropy_stride)
     for first_head in range(tl.program_id(1) * HEADS, heads, tl.num_programs(1) * HEADS):
         head, start, width = heads_at(first_head, bounds, heads, n, HEADS, ALIGN)
         at = row * heads + tl.minimum(head, heads - 1)
