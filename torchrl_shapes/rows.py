@@ -16,7 +16,7 @@ from ._tensors import ragged
 from ._versions import refuse_in_plain_loss
 from .errors import ShapeError, ShapeWarning
 from .kernels import bits, reference
-from .shapes import Shape, pair, read_action
+from .shapes import Pairing, Shape, pair, read_action
 
 # True while a wrapped loss runs: it aligns whatever a repaired shape would meet.
 _quiet = ContextVar("quiet", default=False)
@@ -48,9 +48,6 @@ class Rows:
         temperature: divides the logits. A number, or a tensor with one number or one for each row.
     """
 
-    # What `source` was prepared from, with its version. A later write to it would change its graph.
-    _origin: tuple[kernels.Origin, int] | None = None
-
     def __init__(
         self,
         logits: Tensor,
@@ -63,8 +60,8 @@ class Rows:
             mask = logits if logits.is_nested else logits.new_ones(logits.shape[-1:], dtype=torch.bool)
         require_tensors(logits, mask)
         assert mask is not None
-        self.plan = pair(logits.shape, mask.shape, "logits", "mask", True)
-        self.batch = self.plan.batch
+        self.plan = plan = pair(logits.shape, mask.shape, "logits", "mask", True)
+        self.batch = plan.batch
         self.n = logits.shape[-1]
         self.nvec = nvec or (self.n,)
         self.validate = validate
@@ -74,62 +71,50 @@ class Rows:
         is_unread = mask.dtype in _BYTES and not values.may_check(mask, validate)
         if heat is not None or is_unread:
             backend = kernels.preparer(logits, mask, self.nvec, heat)
-        is_fused = backend == "triton"  # one launch then copies the logits and the mask, and checks its bytes
-        if not (is_fused and is_unread):
+        if mask.dtype != torch.bool and not (is_unread and backend == "triton"):
             mask, odd = values.read_mask(mask, "mask", validate)
-        # Torch does not count a fused optimiser's write to a parameter, nor NumPy's to a mask.
-        is_exposed = heat is None and not is_fused and not is_compiling() and is_parameter(logits)
-        self.source = _snapshot(logits) if is_exposed else logits
-        self.source_mask = mask if is_fused else bits.private_copy(mask)
-        if odd is not None:
-            self.poison(odd.reshape(*self.plan.mask, 1))
-        self.version = self._version()
         self.warned = False
-        if self.plan.repaired:
-            self.warn(f"mask {list(mask.shape)}", f"logits {list(logits.shape)}")
-        if is_fused or heat is not None:
+        if backend is not None and (heat is not None or mask.dtype != torch.bool):
+            self._hold(logits, mask)
             self._prepare(heat, backend)
+        else:  # Torch does not count a fused optimiser's write to a parameter, nor NumPy's to a mask.
+            is_exposed = not is_compiling() and is_parameter(logits)
+            self._hold(_snapshot(logits) if is_exposed else logits, bits.private_copy(mask))
+        if odd is not None:
+            self.poison(odd.reshape(*plan.mask, 1))
+        if plan.repaired:
+            self.warn(f"mask {list(mask.shape)}", f"logits {list(logits.shape)}")
 
-    def _prepare(self, heat: float | Tensor | None, backend: str | None) -> None:
-        dtype = self.source.dtype if heat is None else torch.promote_types(self.source.dtype, torch.float32)
-        if backend != "triton":
-            self.source = self.source.to(dtype)
-        if backend is None:
-            assert heat is not None
-            logits = kernels.tempered(self.logits, self.mask, self.nvec, heat).to(dtype)
-            mask = origin = None
-        else:
-            if isinstance(heat, Tensor) and heat.shape != (prod(self.batch), 1):
-                heat = heat.expand(*self.batch, 1).reshape(-1, 1)
-            logits, mask, origin = kernels.prepare(self.operands(), heat, dtype, backend)
-        self._replace_logits(logits if len(self.batch) == 1 else logits.reshape(*self.batch, self.n))
-        self._origin = origin and (origin, version(origin.logits))
-        if mask is not None:
-            self.plan = self.plan if self.plan.repeat else self.plan._replace(mask=self.batch, repeat=1)
-            self.source_mask = mask.reshape(*self.plan.mask, self.n)
+    def _hold(self, logits: Tensor, mask: Tensor | bits.Bits) -> None:
+        """Keep these. `plan` says how to view them."""
+        self.source, self.source_mask = logits, mask
+        self.version = 0 if is_compiling() else version(logits)
+
+    def _prepare(self, heat: float | Tensor | None, backend: str) -> None:
+        if isinstance(heat, Tensor):
+            heat = heat.expand(*self.batch, 1).reshape(-1, 1)
+        self._hold(*kernels.prepare(self.operands(), heat, backend))
+        plan = self.plan  # with no rule to repeat the mask by, `operands` has expanded it
+        self.plan = Pairing(
+            plan.batch, plan.batch, plan.mask if plan.repeat else plan.batch, False, plan.repeat or 1
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         self.require_unchanged()
-        return self.__dict__ | {"source_mask": bits.unpack(self.source_mask), "_origin": None}
+        return self.__dict__ | {"source_mask": bits.unpack(self.source_mask)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self.version = self._version()  # copied tensors count their writes anew
+        self._hold(self.source, self.source_mask)  # copied tensors count their writes anew
 
     def poison(self, bad: Tensor) -> None:
         """Make NaN of every result in the rows `bad [*batch, 1]`, which may be shared."""
-        logits = self.source.reshape(*self.plan.logits, self.n)
-        self.source, self._origin = torch.where(bad, nan, logits), None
+        logits = torch.where(bad, nan, self.source.reshape(*self.plan.logits, self.n))
         mask = bits.unpack(self.source_mask).reshape(*self.plan.mask, self.n)
         parts = [part | (bad & ~part.any(-1, keepdim=True)) for part in mask.split(self.nvec, -1)]
-        self.source_mask = torch.cat(parts, -1)  # an empty head would hide the NaN
-        self.plan = pair(self.source.shape, self.source_mask.shape, "logits", "mask", True)
-        self.version = self._version()
-
-    def _replace_logits(self, logits: Tensor) -> None:
-        """Take `logits [*batch, n]` in place of those given."""
-        self.source, self.plan = logits, self.plan._replace(logits=self.batch)
-        self.version = self._version()
+        mask = torch.cat(parts, -1)  # an empty head would hide the NaN
+        self.plan = pair(logits.shape, mask.shape, "logits", "mask", True)
+        self._hold(logits, mask)
 
     def warn(self, found: str, against: str) -> None:
         if is_compiling() or self.warned or _quiet.get():
@@ -144,9 +129,6 @@ class Rows:
                 ShapeWarning,
                 stacklevel=2,
             )
-
-    def _version(self) -> int:
-        return 0 if is_compiling() else version(self.source)
 
     def require_unchanged(self) -> None:
         if not is_compiling() and self.version != version(self.source):
@@ -182,12 +164,6 @@ class Rows:
         parts = zip(self.logits.split(self.nvec, -1), self.mask.split(self.nvec, -1), strict=True)
         return [reference.log_softmax(logits, mask) for logits, mask in parts]
 
-    def _score(self, given: kernels.Operands, index: Tensor | None) -> tuple[Tensor, Tensor]:
-        origin = None
-        if self._origin is not None and not is_compiling():
-            origin = self._origin[0] if version(self._origin[0].logits) == self._origin[1] else None
-        return kernels.score(given, index, origin)
-
     def operands(self) -> kernels.Operands:
         self.require_unchanged()
         logits, mask, repeat = self.source, self.source_mask, self.plan.repeat
@@ -204,7 +180,7 @@ class Rows:
 
     def entropy(self) -> Tensor:
         """`[*batch]`."""
-        return self._unflat(self._score(self.operands(), None)[1], self.batch)
+        return self._unflat(kernels.score(self.operands(), None)[1], self.batch)
 
     def softmax(self, floor: float | None = None) -> Tensor:
         """`[*batch, n]`: probabilities, or with `floor` log-probs that hold it in dead slots."""
@@ -231,7 +207,7 @@ class Rows:
             index = index.reshape(samples, given.logits.shape[0], len(self.nvec))
             return self._unflat(kernels.score_samples(given, index), shape), None
         index = index if index.ndim == 2 else index.reshape(-1, len(self.nvec))
-        log_prob, entropy = self._score(given, index)
+        log_prob, entropy = kernels.score(given, index)
         return self._unflat(log_prob, shape), self._unflat(entropy, self.batch)
 
     def suspect(self, log_prob: Tensor) -> bool:

@@ -65,9 +65,11 @@ def launched(device, call):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_log_prob_entropy_and_backward_are_three_launches(served, name):
-    first = "triton prepare" if CASES[name].keys() & {"temperature", "flags"} else "clone"
-    assert launched(served, training_step(served, name)) == [first, "triton forward", "triton backward"]
+def test_log_prob_entropy_and_backward_are_three_launches_or_four(served, name):
+    wanted = ["clone", "triton forward", "triton backward"]
+    if CASES[name].keys() & {"temperature", "flags"}:
+        wanted = ["triton prepare", *wanted[1:], "triton prepare_backward"]
+    assert launched(served, training_step(served, name)) == wanted
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -82,6 +82,10 @@ def with_noise(change):
     return lambda given, noise: cpu.sample(given, change(noise))
 
 
+def rolling(part):
+    return lambda *args: [x.roll(1) if at == part else x for at, x in enumerate(cpu.prepare(*args))]
+
+
 def refuse_to_build(*_):
     raise OSError("no compiler")
 
@@ -93,7 +97,6 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(backends, "_DEFAULTS", {"cpu": "triton"})
     monkeypatch.setattr(backends, "_faults", {})
     monkeypatch.setattr(backends, "load", lambda name: backend)
-    monkeypatch.setattr(self_check, "of_fused_steps", lambda *_: None)  # only Triton has them
     return backend
 
 
@@ -126,6 +129,8 @@ def test_the_self_check_passes_a_right_kernel_and_draws_no_random_numbers(stand_
         ("sample", with_noise(lambda noise: noise[:1].expand_as(noise))),
         ("sample", with_noise(lambda noise: noise[:, :1].expand_as(noise))),
         ("sample", with_noise(lambda noise: noise[..., :1].expand_as(noise))),
+        *(("prepare", rolling(part)) for part in range(3)),
+        ("prepare_backward", lambda *args: cpu.prepare_backward(*args) * 1.01),
         ("softmax", lambda *args: cpu.softmax(*args) * 1.01),
         ("divergence", lambda q, p, is_kl: cpu.divergence(q, p._replace(logits=p.logits * 1.01), is_kl)),
         ("divergence_backward", lambda *args: cpu.divergence_backward(*args) * 1.01),
@@ -133,7 +138,7 @@ def test_the_self_check_passes_a_right_kernel_and_draws_no_random_numbers(stand_
 )
 def test_a_broken_kernel_warns_once_and_gives_way_to_the_reference(stand_in, part, broken):
     setattr(stand_in, part, broken)
-    assert_right = assert_matches_oracle if part in ("forward", "backward", "sample") else assert_kl
+    assert_right = assert_kl if part.startswith(("softmax", "divergence")) else assert_matches_oracle
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

@@ -71,6 +71,7 @@ def calls_over_actions(backend, device):
     stats = backend.forward(of(logits, mask), action)[2]
     dense_stats = backend.divergence(of(logits, mask), of(other, mask), True)[1]
     noise = torch.rand(2, 5, 2, dtype=torch.float64, device=device)
+    heat = torch.rand(5, 1, device=device)
     return {
         "forward": (lambda x, m, a: backend.forward(of(x, m), a), logits, mask, action),
         "backward": (
@@ -78,6 +79,8 @@ def calls_over_actions(backend, device):
             *(logits, mask, action, stats, *weights),
         ),
         "sample": (lambda x, m, u: backend.sample(of(x, m), u), logits, mask, noise),
+        "prepare": (lambda x, m, t: backend.prepare(of(x, m), t), logits, mask, heat),
+        "prepare_backward": (lambda *x: backend.prepare_backward(*x, sum(nvec), torch.float32), other, heat),
         "softmax": (lambda x, m: backend.softmax(of(x, m), None), logits, mask),
         "divergence": (
             lambda x, m, y, k: backend.divergence(of(x, m), of(y, k), True),
@@ -103,7 +106,17 @@ def assert_checks_each_tensor(function, *tensors):
 
 
 @pytest.mark.parametrize(
-    "name", ["forward", "backward", "sample", "softmax", "divergence", "divergence_backward"]
+    "name",
+    [
+        "forward",
+        "backward",
+        "sample",
+        "prepare",
+        "prepare_backward",
+        "softmax",
+        "divergence",
+        "divergence_backward",
+    ],
 )
 def test_a_kernel_over_actions_checks_each_tensor(fused, name):
     assert_checks_each_tensor(*calls_over_actions(backends.load(fused[0]), fused[1])[name])

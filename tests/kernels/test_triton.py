@@ -46,7 +46,7 @@ def launch_all(case, dense=True):
     log_prob, entropy, stats = cuda.forward(q, case.action)
     cuda.backward(q, case.action, stats, log_prob, entropy)
     cuda.sample(q, torch.rand(1, *case.action.shape, dtype=torch.float64))
-    cuda.prepare(q, 0.5, q.logits.dtype)
+    cuda.prepare_backward(*cuda.prepare(q, 0.5)[:2], sum(q.nvec), q.logits.dtype)
     if dense:
         for floor, p, is_kl in (None, q, True), (-1.0, q._replace(logits=q.logits.float()), False):
             cuda.softmax(q, floor)
@@ -68,7 +68,7 @@ def test_every_variant_compiles(capability, dtype):
     for at, nvec in enumerate(variants(None)):
         is_dense = at % 6 == turn
         launches = compile_launches(partial(launch_all, simple(2, nvec, dtype=dtype), is_dense), capability)
-        assert len(launches) == 4 + 8 * is_dense
+        assert len(launches) == 5 + 8 * is_dense
         assert all(launch.compiled.asm["cubin"].startswith(b"\x7fELF") for launch in launches)
 
 
@@ -83,8 +83,8 @@ def test_sizes_and_slices_make_no_further_variants():
     whole = simple(18, (301,))
     sliced = Case(*(x[1:-1] for x in whole[:3]), *whole[3:])
     shared = simple(32, (303,))._replace(mask=torch.ones(1, 303, dtype=torch.bool), repeat=16)
-    assert len(variants(whole, sliced, shared, simple(1, (301, 302)))) == 4
-    assert len(variants(simple(2, (304,)), simple(16, (512,)), simple(1, (300, 400)))) == 4
+    assert len(variants(whole, sliced, shared, simple(1, (301, 302)))) == 5
+    assert len(variants(simple(2, (304,)), simple(16, (512,)), simple(1, (300, 400)))) == 5
 
 
 @pytest.mark.slow

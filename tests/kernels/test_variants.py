@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from torchrl_shapes import kernels
-from torchrl_shapes.kernels import backends, self_check
+from torchrl_shapes.kernels import backends
 
 from . import flat
 from .cases import assert_matches_oracle, expected, simple
@@ -30,22 +30,6 @@ def test_the_list_of_variants_is_complete():
     shapes = [nvec for n in widths for nvec in ((n,), (3, n), (4, n), (n,) * 70, (*[2] * 70, n))]
     assert set(map(variant, shapes)) == set(map(variant, tiles.variants(None)))
     assert all(variant(nvec) in map(variant, tiles.variants(nvec)) for nvec in shapes[::7])
-
-
-@pytest.mark.parametrize("part", range(3), ids=["logits", "mask", "scale"])
-def test_the_self_check_fails_a_wrong_prepare(fused, monkeypatch, part):
-    if fused[0] != "triton":
-        pytest.skip("only Triton prepares in a kernel")
-    backend = backends.load("triton")
-
-    def prepare(*args, right=backend.prepare):
-        return [x.roll(1) if at == part else x for at, x in enumerate(right(*args))]
-
-    check = self_check.of_fused_steps, backend, torch.device(fused[1]), torch.float16, (7,)
-    check[0](*check[1:])
-    monkeypatch.setattr(backend, "prepare", prepare)
-    with pytest.raises(AssertionError):
-        check[0](*check[1:])
 
 
 def laid_out(x, offset, padding):

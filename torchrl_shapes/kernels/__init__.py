@@ -5,18 +5,16 @@ from .backends import last_backend, use_backend
 from .dense_ops import cross_entropy, kl_divergence, softmax
 from .linear_ops import linear
 from .loss_ops import clipped_objective, value_loss
-from .operands import Operands, Origin
-from .prepare_ops import is_learned, prepare, preparer, tempered
+from .operands import Operands
+from .prepare_ops import prepare, preparer
 from .scan import reverse_scan
 from .score_ops import backward_passes, sample, score, score_samples
 
 __all__ = [
     "Operands",
-    "Origin",
     "backward_passes",
     "clipped_objective",
     "cross_entropy",
-    "is_learned",
     "kl_divergence",
     "last_backend",
     "linear",
@@ -27,7 +25,6 @@ __all__ = [
     "score",
     "score_samples",
     "softmax",
-    "tempered",
     "use_backend",
     "value_loss",
 ]

@@ -198,7 +198,6 @@ def _first_use(
             return "its self-check cannot run inside a CUDA graph capture, so make one call before capturing"
         if other is None:
             self_check.of_score(backend, device, dtype, heads)
-            self_check.of_fused_steps(backend, device, dtype, heads)
         else:
             self_check.of_dense(backend, device, dtype, other, heads)
         _faults[key, heads] = None

@@ -9,8 +9,6 @@ from torch.compiler import is_compiling
 
 from .bits import Bits, unpack
 
-LARGEST_SCALE = 1e30  # a larger one could overflow inside a kernel, and turn a gradient of 0 into NaN
-
 
 class Operands(NamedTuple):
     """A batch of masked softmaxes. A slot is *live* if the mask allows it and its logit is not `-inf`.
@@ -60,26 +58,6 @@ class Operands(NamedTuple):
                 "[rows, len(nvec)] on one device, with m, repeat and nvec positive. "
                 f"Got {', '.join(found)}, repeat {repeat}, nvec {list(nvec)}."
             )
-
-
-class Origin(NamedTuple):
-    """The logits that `prepare` read. `score` hands its gradient straight to them, which saves a pass.
-
-    Attributes:
-        logits: `[rows, n]`.
-        scale: `[rows, 1]`, or one number. It multiplies the gradient, and is at most `LARGEST_SCALE`. A row
-            that `prepare` made NaN has scale 0, and a gradient of 0.
-    """
-
-    logits: Tensor
-    scale: Tensor | float
-
-
-def scaled(grad: Tensor, scale: Tensor | float) -> Tensor:
-    """`grad [rows, n]` times the `scale` of an `Origin`."""
-    if not isinstance(scale, Tensor):
-        return grad * scale
-    return (grad * scale).masked_fill_(scale == 0, 0)
 
 
 def unflat(logits: Tensor, mask: Tensor, sizes: Sequence[int]) -> Operands:

@@ -103,6 +103,41 @@ def softmax(given: Operands, floor: float | None) -> Tensor:
     return torch.cat(parts, -1)
 
 
+def prepare(given: Operands, temperature: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Return `(logits - top) * scale` with `-inf` in dead slots, and the scale `1 / temperature [rows, 1]`.
+
+    `top` is each head's largest logit. Without it, a quotient could overflow or lose digits. At a temperature
+    of 0 only the first largest logit stays live, and a negative one gives NaN. Both have a scale of 0, as
+    infinity has, and a row of scale 0 has no gradient. A temperature above 0 counts as `finfo.tiny` or more.
+    """
+    logits = given.logits.to(torch.promote_types(given.logits.dtype, torch.float32))
+    heat = temperature if isinstance(temperature, Tensor) else torch.full_like(logits[:, :1], temperature)
+    is_scaled = (heat > 0) & (heat < inf)
+    divisor = torch.where(is_scaled, heat, 1).clamp_min(torch.finfo(logits.dtype).tiny)
+    scale = torch.where(is_scaled, divisor.detach().reciprocal(), 0)
+    one = divisor.detach() / divisor  # it carries the gradient, which through `scale` could overflow
+    parts = []
+    for head, legal in zip(
+        *(x.split(list(given.nvec), -1) for x in (logits, given.row_masks())), strict=True
+    ):
+        live = legal & (head != -inf)
+        top, best = torch.where(live, head.detach(), -inf).max(-1, keepdim=True)
+        is_sound = (top < inf) & ~(live & head.isnan()).any(-1, keepdim=True)  # ONNX skips NaN
+        shifted = head - torch.where(is_sound, top, nan)
+        value = shifted * scale
+        is_passed_over = (heat == 0) & is_sound & (torch.arange(head.shape[-1], device=head.device) != best)
+        live = live & (shifted != -inf) & (value != -inf) & ~is_passed_over
+        value = torch.where(live, value, 0)  # or the temperature's gradient would be `0 * inf`
+        value = torch.where(is_scaled, value * one, torch.where(heat >= 0, value.detach(), nan))
+        parts.append(torch.where(live, value, -inf))
+    return torch.cat(parts, -1), scale
+
+
+def prepare_backward(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """The gradient `[rows, n]` of the logits that `prepare` read. It is itself differentiable."""
+    return (torch.where(scale == 0, 0, grad) * scale).to(dtype)
+
+
 def _divergence_heads(q: Operands, p: Operands, is_kl: bool) -> list[tuple[Tensor, ...]]:
     """For each head: `log q`, its live slots, the weights, `own - log q`, and the result over live slots."""
     if is_kl:

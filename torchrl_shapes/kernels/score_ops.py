@@ -12,13 +12,13 @@ from torch import Tensor
 
 from .._private import are_plain
 from . import backends, pointers, reference
-from .operands import Operands, Origin, savable, scaled, unflat
+from .operands import Operands, savable, unflat
 
 _SAVED = "logits", "mask", "action", "statistics"
 _Options = tuple[list[int], str]  # the sizes of `Operands.flat`, and the back end
 
 
-def score(given: Operands, action: Tensor | None, origin: Origin | None = None) -> tuple[Tensor, Tensor]:
+def score(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the log-prob `[rows]` of int64 `action [rows, heads]` and the entropy `[rows]`.
 
     Each is summed over the heads. `action` is None when only the entropy is wanted. The results are float32
@@ -29,8 +29,6 @@ def score(given: Operands, action: Tensor | None, origin: Origin | None = None) 
     - with no live slot, log-prob, entropy and gradient are 0;
     - a masked slot has no effect and gradient 0, whatever it holds;
     - NaN or `+inf` in a legal slot makes log-prob and entropy NaN.
-
-    `origin` is what `prepare` made the logits from. It only saves work.
     """
     name = backends.serving(given, action)
     if name == "reference":
@@ -38,9 +36,8 @@ def score(given: Operands, action: Tensor | None, origin: Origin | None = None) 
     if torch.compiler.is_compiling():
         return score_op(*given.flat(), action, name)[:2]
     if given.logits.requires_grad and torch.is_grad_enabled():
-        logits, scale = origin or (given.logits, None)
         action = None if action is None else savable(action)
-        return _apply_score(logits, (given, *given.flat()[1:], action, name, scale))
+        return _apply_score(given.logits, (given, *given.flat()[1:], action, name))
     return backends.load(name).forward(given, action)[:2]
 
 
@@ -77,20 +74,16 @@ def sample(given: Operands, draws: int, shape: Sequence[int]) -> tuple[Tensor, T
 class _EagerScore(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> Any:
-        given, mask, sizes, action, name, scale = rest
+        given, mask, sizes, action, name = rest
         log_prob, entropy, stats = backends.load(name).forward(given, action)
         pointers.save(ctx, given.logits, mask, action, stats)
-        ctx.options, ctx.passes, ctx.scale, ctx.dtype = (sizes, name), [], scale, logits.dtype
+        ctx.options, ctx.passes = (sizes, name), []
         return log_prob, entropy
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         ctx.passes.append(None)
-        if ctx.scale is None:
-            return score_gradient(pointers.saved(ctx, *_SAVED), ctx.options, *d_results), None
-        return _gradient_of_origin(
-            pointers.saved(ctx, *_SAVED), ctx.options, ctx.scale, ctx.dtype, *d_results
-        ), None
+        return score_gradient(pointers.saved(ctx, *_SAVED), ctx.options, *d_results), None
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -116,21 +109,6 @@ def score_gradient(saved: Sequence[Tensor], options: _Options, *d_results: Tenso
     if torch.compiler.is_compiling():
         return _gradient(saved, options, score_backward_op, *d_results)
     return _gradient(saved, options, _backward if are_plain(*d_results) else None, *d_results)
-
-
-def _gradient_of_origin(
-    saved: Sequence[Tensor], options: _Options, scale: Tensor | float, dtype: torch.dtype, *d_results: Tensor
-) -> Tensor:
-    """`score_gradient` times `scale`. It is linear in `d_results`, so that takes no pass over the logits."""
-    (logits, mask, action, stats), (sizes, name) = saved, options
-    if name != "triton":
-        factor = scale[:, 0] if isinstance(scale, Tensor) else scale
-        return score_gradient(saved, options, *(d_result * factor for d_result in d_results))
-    is_eager = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and are_plain(*d_results)
-    if not (is_eager and isinstance(scale, Tensor)):
-        return scaled(score_gradient(saved, options, *d_results), scale)
-    given = unflat(logits, mask, sizes)
-    return backends.load(name).backward(given, action, stats, *d_results, scale, dtype)
 
 
 def _gradient(saved: Sequence[Tensor], options: _Options, fused: Any, *d_results: Tensor) -> Tensor:

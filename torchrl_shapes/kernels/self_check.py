@@ -52,6 +52,7 @@ def of_score(backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec
         found = backend.backward(given, scored, stats, *weights)
         _close(found, reference.gradient(given, scored, *weights), dtype)
     _of_draws(backend, device, dtype, nvec)
+    _of_prepare(backend, device, dtype, nvec)
 
 
 def _of_draws(backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]) -> None:
@@ -75,29 +76,15 @@ def _of_draws(backend: ModuleType, device: torch.device, dtype: torch.dtype, nve
         raise AssertionError("It drew several rows or heads from the same noise.")
 
 
-def of_fused_steps(
-    backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]
-) -> None:
-    """`prepare`, and the variants that give a gradient in another dtype."""
+def _of_prepare(backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]) -> None:
     given, numbers = _case(device, dtype, nvec)
-    noise, heat = numbers[:1].double(), numbers[0, :, :1] + 0.5
-    (action,), _ = backend.sample(given, noise)
-    for wide in dict.fromkeys([dtype, torch.float32]):
-        logits, mask, scale = backend.prepare(given, heat, wide)
-        _close((mask, scale), (given.mask, 1 / heat))
-        prepared, weights = Operands(logits, mask, 1, nvec), numbers[1:, :, 0]
-        # The logits are shifted and then rounded, so errors are judged against the largest probability.
-        wanted = reference.softmax(given._replace(logits=given.logits / heat), None)
-        slack = wanted.max().item() * max(1e-4, 4 * torch.finfo(wide).eps)
-        assert_close(reference.softmax(prepared, None), wanted, rtol=0, atol=slack)
-        *results, stats = backend.forward(prepared, action)
-        _close(results, reference.score(prepared, action))
-        exact = reference.gradient(prepared._replace(logits=logits.float()), action, *weights.float())
-        _close(
-            backend.backward(prepared, action, stats, *weights, scale, dtype),
-            (exact * scale).to(dtype),
-            dtype,
-        )
+    heat = numbers[0, :, :1] + 0.5
+    heat[-1].zero_()
+    logits, scale, mask = backend.prepare(given, heat)
+    _close((logits, scale, mask), (*reference.prepare(given, heat), given.mask))
+    grad = logits.clamp_min(-9)
+    found = backend.prepare_backward(grad, scale, sum(nvec), dtype)
+    _close(found, reference.prepare_backward(grad, scale, dtype), dtype)
 
 
 def of_dense(

@@ -6,10 +6,11 @@ import numba
 import torch
 from torch import Tensor
 
+from ..bits import Bits, private_copy, unpack
 from ..operands import Operands
 from ..pointers import FLOAT32, FLOAT64, INT64, readable
 from ..threads import share
-from . import dense, score
+from . import dense, score, tempering
 from .layer import legal_slots, linear, linear_backward
 from .losses import clipped_objective, reverse_scan, value_loss
 from .memory import CPU, ELEMENT, Addresses, scratch, table
@@ -24,6 +25,8 @@ __all__ = [
     "legal_slots",
     "linear",
     "linear_backward",
+    "prepare",
+    "prepare_backward",
     "reverse_scan",
     "sample",
     "softmax",
@@ -97,6 +100,27 @@ def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
     outputs = action.data_ptr(), log_prob.data_ptr()
     share(rows, n, _with_scratch, loop, n, given.nvec, at.inputs, at.heads, uniforms, outputs)
     return action, log_prob
+
+
+def prepare(given: Operands, temperature: Tensor | float) -> tuple[Tensor, Tensor, Tensor | Bits]:
+    """Return the two results of `reference.prepare`, and a private copy of the mask."""
+    at, (rows, n) = Addresses(given), given.logits.shape
+    out, scale = table(given.logits, rows, n), given.logits.new_empty(rows, 1, dtype=torch.float32)
+    heat = temperature if isinstance(temperature, Tensor) else torch.full_like(scale, temperature)
+    heat = readable("temperature", heat, FLOAT32, (rows, 1), CPU, 2)
+    temperatures, outputs = (heat.data_ptr(), heat.stride(0)), (out.data_ptr(), scale.data_ptr())
+    share(rows, n, tempering.prepare, at.inputs, at.heads, temperatures, outputs)
+    return out, scale, private_copy(unpack(given.mask))
+
+
+def prepare_backward(grad: Tensor, scale: Tensor, n: int, dtype: torch.dtype) -> Tensor:
+    """See `reference.prepare_backward`."""
+    rows = len(scale)
+    grad = readable("gradient of the logits", grad, FLOAT32, (rows, n), CPU, 1)
+    scale, out = readable("temperature", scale, FLOAT32, (rows, 1), CPU), table(grad, rows, n, dtype)
+    saved = grad.data_ptr(), grad.stride(0), scale.data_ptr()
+    share(rows, n, tempering.backward, n, saved, (out.data_ptr(), ELEMENT[dtype]))
+    return out
 
 
 def softmax(given: Operands, floor: float | None) -> Tensor:

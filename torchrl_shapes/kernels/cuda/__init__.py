@@ -1,6 +1,6 @@
 """The CUDA back end: allocates the results and launches the Triton kernels, with no host sync.
 
-The functions take and return what those of `cpu` do. Their further arguments save a launch each.
+The functions take and return what those of `cpu` do.
 """
 
 import functools
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from .. import pointers
 from ..bits import unpack
-from ..operands import LARGEST_SCALE, Operands
+from ..operands import Operands
 from ..pointers import FLOAT32, FLOAT64, readable
 from . import copying, dense, draw, score, tiles
 from .load import Kernel
 from .tiles import variants as variants
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_SPAN = 1024  # slots for each program of an elementwise kernel
 
 
 @functools.cache  # never evicted: a captured CUDA graph reads it again on each replay
@@ -96,25 +97,17 @@ def forward(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor, Ten
 
 
 def backward(
-    given: Operands,
-    action: Tensor | None,
-    stats: Tensor,
-    d_log_prob: Tensor,
-    d_entropy: Tensor,
-    scale: Tensor | None = None,
-    dtype: torch.dtype | None = None,
+    given: Operands, action: Tensor | None, stats: Tensor, d_log_prob: Tensor, d_entropy: Tensor
 ) -> Tensor:
-    """The gradient has `dtype`, and is multiplied by float32 `scale [rows, 1]`, as in `operands.Origin`."""
     logits = given.logits
-    grad = logits.new_empty(logits.shape, dtype=dtype)
+    grad = logits.new_empty(logits.shape)
     rows, heads, device = logits.shape[0], len(given.nvec), logits.device
     stats = readable("statistics", stats, FLOAT32, (rows, heads, 3), device)
     d_log_prob = readable("gradient of the log-prob", d_log_prob, FLOAT32, (rows,), device, 1)
     d_entropy = readable("gradient of the entropy", d_entropy, FLOAT32, (rows,), device, 1)
     saved = *_optional("action", action, torch.int64, heads, logits), stats
     upstream = d_log_prob, d_log_prob.stride(0), d_entropy, d_entropy.stride(0)
-    rest = *saved, *upstream, *_optional("scale", scale, torch.float32, 1, logits), grad
-    _launch(score.backward, len(grad), given, *rest, tables=[grad], is_split=True)
+    _launch(score.backward, len(grad), given, *saved, *upstream, grad, tables=[grad], is_split=True)
     return grad
 
 
@@ -128,12 +121,10 @@ def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
     return action, log_prob
 
 
-def prepare(
-    given: Operands, temperature: Tensor | float | None, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the logits, the mask and the scale of `kernels.prepare`."""
+def prepare(given: Operands, temperature: Tensor | float | None) -> tuple[Tensor, Tensor, Tensor]:
     logits, mask = given.logits, unpack(given.mask)
-    out, out_mask = logits.new_empty(logits.shape, dtype=dtype), mask.new_empty(mask.shape, dtype=torch.uint8)
+    out = logits.new_empty(logits.shape, dtype=torch.float32)
+    out_mask = mask.new_empty(mask.shape, dtype=torch.uint8)
     scale = logits.new_empty((len(out), 1), dtype=torch.float32)
     if isinstance(temperature, Tensor):
         temperature = readable("temperature", temperature, FLOAT32, (len(out), 1), logits.device, 2)
@@ -141,11 +132,22 @@ def prepare(
     else:
         heat = 0, scale, 0, 1.0 if temperature is None else temperature
     steps = int(mask.dtype != torch.bool), int(temperature is not None)
-    rest = *steps, *heat, LARGEST_SCALE, out, out_mask, scale
+    rest = *steps, *heat, out, out_mask, scale
     _launch(
         copying.prepare, len(out), given._replace(mask=mask.view(torch.bool)), *rest, tables=[out, out_mask]
     )
-    return out, out_mask.view(torch.bool), scale
+    return out, scale, out_mask.view(torch.bool)
+
+
+def prepare_backward(grad: Tensor, scale: Tensor, n: int, dtype: torch.dtype) -> Tensor:
+    rows = len(scale)
+    grad = readable("gradient of the logits", grad, FLOAT32, (rows, n), grad.device)
+    scale = readable("temperature", scale, FLOAT32, (rows, 1), grad.device)
+    out = torch.empty_like(grad, dtype=dtype)
+    if size := out.numel():
+        with torch.cuda.device_of(grad):
+            copying.prepare_backward.aligned[(-(-size // _SPAN),)](grad, scale, out, size, n, SPAN=_SPAN)
+    return out
 
 
 def softmax(given: Operands, floor: float | None) -> Tensor:

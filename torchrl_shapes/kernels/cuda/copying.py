@@ -1,4 +1,4 @@
-"""The kernel of `prepare`: one launch copies the mask, checks its values, and applies the temperature.
+"""The kernels of `prepare`. One launch copies the mask, checks its values, and applies the temperature.
 
 The first `heated` rows have `temperatures`, and the others have `temperature`.
 """
@@ -22,6 +22,8 @@ from .load import (
     store_tile,
 )
 
+_TINY = tl.constexpr(1.1754943508222875e-38)
+
 
 @triton.jit
 def _flags(legal, col, width):
@@ -39,7 +41,7 @@ def _largest_flag(legal, width, COLS: tl.constexpr):
 @Kernel
 def prepare(
     logits, logits_stride, mask, mask_stride, masks, repeat, bounds, heads, rows, n,
-    checks, shifts, heated, temperatures, temperature_stride, temperature, largest_scale,
+    checks, shifts, heated, temperatures, temperature_stride, temperature,
     out, out_mask, scales,
     ROWS: tl.constexpr, HEADS: tl.constexpr, COLS: tl.constexpr, ALIGN: tl.constexpr,
 ):  # fmt: skip
@@ -53,8 +55,9 @@ def prepare(
 
     heat = tl.load(temperatures + row * temperature_stride, mask=row < heated, other=temperature)
     is_greedy = heat == 0
-    factor = tl.where(heat > 0, tl.minimum(1 / heat, -LOWEST), tl.where(is_greedy, 0.0, float("nan")))
-    scale = tl.where(factor > largest_scale, largest_scale, factor)
+    # `/` is approximate, and would not give the CPU's digits.
+    scale = tl.where(heat > 0, tl.div_rn(tl.full([ROWS], 1, tl.float32), tl.maximum(heat, _TINY)), 0.0)
+    factor = tl.where(heat >= 0, scale, float("nan"))
     tl.store(scales + row, tl.where(is_odd, 0.0, scale), mask=exists)
 
     own_mask = mask_row(row, rows, masks, repeat)
@@ -83,3 +86,15 @@ def prepare(
             store_tile(out + row * aligned(n, ALIGN) + start, col, width, exists, value)
             flags = (_flags(legal + start, col, width) != 0) | is_opened[:, None]
             store_tile(out_mask + own_mask * aligned(n, ALIGN) + start, col, width, copies_mask, flags)
+
+
+@Kernel
+def prepare_backward(logits, scales, out, size, n, SPAN: tl.constexpr):
+    """`logits` is the gradient of the prepared ones, with `size` slots in rows of `n`."""
+    first = tl.program_id(0).to(tl.int64) * SPAN
+    step = tl.arange(0, SPAN)
+    inside = first + step < size
+    row = first // n + ((first % n).to(tl.int32) + step) // n  # dividing in int64 is slow
+    scale = tl.load(scales + row, mask=inside)
+    grad = tl.where(scale == 0, 0.0, tl.load(logits + first + step, mask=inside) * scale)
+    tl.store(out + first + step, grad.to(out.dtype.element_ty), mask=inside)

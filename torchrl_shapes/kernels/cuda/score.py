@@ -1,7 +1,6 @@
 """The kernels of `score`.
 
-Only the first `scored` rows have `actions`, and only the first `scaled` have `scales`. Those are run-time
-choices, to keep the variants few.
+Only the first `scored` rows have `actions`. That is a run-time choice, to keep the variants few.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -56,15 +55,13 @@ def forward(
 @Kernel
 def backward(
     logits, logits_stride, mask, mask_stride, masks, repeat, bounds, heads, rows, n,
-    scored, actions, stats, d_log_probs, d_log_prob_stride, d_entropies, d_entropy_stride,
-    scaled, scales, out,
+    scored, actions, stats, d_log_probs, d_log_prob_stride, d_entropies, d_entropy_stride, out,
     ROWS: tl.constexpr, HEADS: tl.constexpr, COLS: tl.constexpr, ALIGN: tl.constexpr,
 ):  # fmt: skip
     row, exists = block(rows, ROWS)
     x, legal = row_of(row, rows, logits, logits_stride, mask, mask_stride, masks, repeat, ALIGN)
-    scale = tl.load(scales + row, mask=row < scaled, other=1.0)
-    d_log_prob = scale * tl.load(d_log_probs + row * d_log_prob_stride)
-    d_entropy = scale * tl.load(d_entropies + row * d_entropy_stride)
+    d_log_prob = tl.load(d_log_probs + row * d_log_prob_stride)
+    d_entropy = tl.load(d_entropies + row * d_entropy_stride)
     for first_head in range(tl.program_id(1) * HEADS, heads, tl.num_programs(1) * HEADS):
         head, start, width = heads_at(first_head, bounds, heads, n, HEADS, ALIGN)
         at = row * heads + tl.minimum(head, heads - 1)
@@ -75,10 +72,9 @@ def backward(
         d_picked = tl.where(picked == float("-inf"), 0.0, d_log_prob)
         slope, offset = -d_entropy * LN_2 / total, (d_entropy * mean - d_picked) / total
         chosen = tl.where(in_range, action, -1).to(tl.int32)
-        read = width * (scale != 0)  # a row of scale 0 gets no gradient, even if it is NaN
         for first in range(tl.program_id(2) * COLS, tl.max(width, 0), tl.num_programs(2) * COLS):
             col = columns(first, COLS)
-            tile = load_tile(x + start, legal + start, col, read)
+            tile = load_tile(x + start, legal + start, col, width)
             weight, power = floored_exp(tile - top[:, None])
             grad = weight * (slope[:, None] * power + offset[:, None])
             grad = tl.where(col == chosen[:, None], grad + d_picked[:, None], grad)
