@@ -229,6 +229,27 @@ def test_hooks_on_all_saved_tensors(name):
             gradient_with(function, by, change)
 
 
+@pytest.mark.parametrize("temperature", [1.0, 0.5, "learned"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("n", [5, 304])
+def test_a_hook_that_makes_saved_logits_finite_changes_no_gradient(device, n, dtype, temperature):
+    logits, mask = torch.randn(3, n).to(device, dtype), (torch.arange(n) % 2 == 0).to(device)
+    logits[0], logits[1, 2], logits[2, 1], logits[2, 3] = -torch.inf, -torch.inf, -torch.inf, torch.nan
+    inputs = [logits.requires_grad_()]
+    if temperature == "learned":
+        inputs.append(temperature := torch.full((3,), 0.5, device=device, requires_grad=True))
+
+    def loss():
+        dist = MaskedCategorical(logits, mask=mask, temperature=temperature)
+        return (dist.log_prob(dist.mode) + dist.entropy()).sum()
+
+    with saved_tensors_hooks(Tensor.detach, Tensor.nan_to_num):
+        hooked = loss()
+    found = torch.autograd.grad(hooked, inputs)
+    assert not found[0][0].any() and not found[0][:, ~mask].any()
+    assert_close(found, torch.autograd.grad(loss(), inputs))
+
+
 def replace(new):
     def change(layer):
         layer.weight.data = new(layer.weight.data)

@@ -72,9 +72,10 @@ def backward(
         d_picked = tl.where(picked == float("-inf"), 0.0, d_log_prob)
         slope, offset = -d_entropy * LN_2 / total, (d_entropy * mean - d_picked) / total
         chosen = tl.where(in_range, action, -1).to(tl.int32)
+        read = width * (total != 0)  # a hook may have made finite the saved `-inf` of an empty head
         for first in range(tl.program_id(2) * COLS, tl.max(width, 0), tl.num_programs(2) * COLS):
             col = columns(first, COLS)
-            tile = load_tile(x + start, legal + start, col, width)
+            tile = load_tile(x + start, legal + start, col, read)
             weight, power = floored_exp(tile - top[:, None])
             grad = weight * (slope[:, None] * power + offset[:, None])
             grad = tl.where(col == chosen[:, None], grad + d_picked[:, None], grad)
