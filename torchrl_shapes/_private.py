@@ -1,6 +1,7 @@
 """The private names of PyTorch, TensorDict, TorchRL and Numba that we rely on, and what each must mean."""
 
 from collections.abc import Callable
+from functools import partial
 from math import inf, log1p
 from typing import Any
 
@@ -15,12 +16,9 @@ from torchrl.objectives import ClipPPOLoss, LossModule
 
 # Whether `torch.jit.trace` runs, which makes sizes tensors. The public function is several times slower.
 is_tracing = torch._C._is_tracing
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
-
-
-def in_transform() -> bool:
-    """Whether `vmap`, `torch.func.grad` or a sibling is running."""
-    return torch._C._are_functorch_transforms_active()
+# Whether `vmap`, `torch.func.grad` or a sibling is running.
+in_transform = torch._C._are_functorch_transforms_active
+_in_pre_dispatch = partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
 
 
 def version(tensor: Tensor) -> int:
@@ -52,10 +50,6 @@ def has_values(tensor: Tensor) -> bool:
     if torch._C._len_torch_dispatch_stack() and (get_proxy_mode() or _in_fake_mode()):
         return False
     return not is_tracing() and not _in_pre_dispatch()
-
-
-def _in_pre_dispatch() -> bool:
-    return torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
 
 
 def _in_fake_mode() -> bool:

@@ -65,16 +65,18 @@ class Rows:
         self.n = logits.shape[-1]
         self.nvec = nvec or (self.n,)
         self.validate = validate
+        self.warned = False
         heat = odd = backend = None
         if type(temperature) is not float or temperature != 1:
             heat = values.read_temperature(temperature, self.batch, logits, validate)
-        is_unread = mask.dtype in _BYTES and not values.may_check(mask, validate)
-        if heat is not None or is_unread:
             backend = kernels.preparer(logits, mask, self.nvec, heat)
-        if mask.dtype != torch.bool and not (is_unread and backend == "triton"):
-            mask, odd = values.read_mask(mask, "mask", validate)
-        self.warned = False
-        if backend is not None and (heat is not None or mask.dtype != torch.bool):
+        if mask.dtype != torch.bool:
+            is_unread = mask.dtype in _BYTES and not values.may_check(mask, validate)
+            if is_unread and (backend or kernels.preparer(logits, mask, self.nvec, None)) == "triton":
+                backend = "triton"  # its one launch checks the bytes too
+            else:
+                mask, odd = values.read_mask(mask, "mask", validate)
+        if backend is not None:
             self._hold(logits, mask)
             self._prepare(heat, backend)
         else:  # Torch does not count a fused optimiser's write to a parameter, nor NumPy's to a mask.
@@ -173,14 +175,14 @@ class Rows:
             logits = logits.reshape(-1, self.n)
         if not repeat:
             mask, repeat = self.mask, 1
-        return kernels.Operands(logits, bits.as_table(mask), repeat, self.nvec)
-
-    def _unflat(self, result: Tensor, shape: Shape) -> Tensor:
-        return result if len(shape) == 1 == result.ndim else result.reshape(shape)
+        return kernels.Operands(
+            logits, mask if len(mask.shape) == 2 else bits.as_table(mask), repeat, self.nvec
+        )
 
     def entropy(self) -> Tensor:
         """`[*batch]`."""
-        return self._unflat(kernels.score(self.operands(), None)[1], self.batch)
+        entropy = kernels.score(self.operands(), None)[1]
+        return entropy if len(self.batch) == 1 else entropy.reshape(self.batch)
 
     def softmax(self, floor: float | None = None) -> Tensor:
         """`[*batch, n]`: probabilities, or with `floor` log-probs that hold it in dead slots."""
@@ -202,13 +204,15 @@ class Rows:
 
         Returns the log-prob `[*sample, *batch]`, and the entropy `[*batch]` if it came for free.
         """
-        shape, given = index.shape[:-1], self.operands()
+        given = self.operands()
+        if index.ndim == 2 and len(self.batch) == 1:  # as the kernels take it
+            return kernels.score(given, index)
+        shape = index.shape[:-1]
         if (samples := prod(shape[: len(shape) - len(self.batch)])) != 1:
             index = index.reshape(samples, given.logits.shape[0], len(self.nvec))
-            return self._unflat(kernels.score_samples(given, index), shape), None
-        index = index if index.ndim == 2 else index.reshape(-1, len(self.nvec))
-        log_prob, entropy = kernels.score(given, index)
-        return self._unflat(log_prob, shape), self._unflat(entropy, self.batch)
+            return kernels.score_samples(given, index).reshape(shape), None
+        log_prob, entropy = kernels.score(given, index.reshape(-1, len(self.nvec)))
+        return log_prob.reshape(shape), entropy.reshape(self.batch)
 
     def suspect(self, log_prob: Tensor) -> bool:
         """Whether the actions behind `log_prob` need a closer look. One reduction clears them all."""

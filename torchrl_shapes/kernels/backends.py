@@ -83,12 +83,15 @@ def load(name: str) -> ModuleType:
 
 def serving(given: Operands, action: Tensor | None = None, other: Operands | None = None) -> str:
     """Name the back end for these operands. `other`, which may be `given`, asks for those of `dense_ops`."""
-    logits, mask = given.logits, given.mask if isinstance(given.mask, Tensor) else None
-    plain, other_dtype = is_plain(logits, mask, action), None
+    logits, other_dtype = given.logits, None
+    tensors = [logits, given.mask if isinstance(given.mask, Tensor) else None, action]
     if other is not None:
-        plain = plain and is_plain(other.logits, other.mask if isinstance(other.mask, Tensor) else None)
+        tensors += other.logits, other.mask if isinstance(other.mask, Tensor) else None
         other_dtype = other.logits.dtype
-    nvec = None if torch.compiler.is_compiling() else given.nvec  # compiled code may serve any widths
+    # Compiled code may serve any widths.
+    plain, nvec = (
+        (is_plain(*tensors), None) if torch.compiler.is_compiling() else (are_plain(*tensors), given.nvec)
+    )
     name = choose(state.forced, logits.device, logits.dtype, plain, other_dtype, nvec)
     if name == "reference":  # the others check each tensor as they take its pointer
         given.check(action)

@@ -51,8 +51,7 @@ def _divergence(q: Operands, p: Operands, is_kl: bool) -> Tensor:
     name = backends.serving(q, other=p)
     if name == "reference":
         return reference.divergence(q, p, is_kl)
-    logits, mask, sizes = p.flat()
-    return divergence_op(savable(q.logits), *q.flat()[1:], savable(logits), mask, sizes, is_kl, name)[0]
+    return divergence_op(*q.flat(), *p.flat(), is_kl, name)[0]
 
 
 @torch.library.custom_op("torchrl_shapes::softmax", mutates_args=())

@@ -34,7 +34,7 @@ class Operands(NamedTuple):
 
     def flat(self) -> tuple[Tensor, Tensor, list[int]]:
         """As arguments of a `torch.library` op, which takes no record. `unflat` undoes it."""
-        mask = self.mask.data if isinstance(self.mask, Bits) else savable(self.mask)
+        mask = self.mask.data if isinstance(self.mask, Bits) else self.mask
         return self.logits, mask, [self.mask.shape[0], self.repeat, *self.nvec]
 
     def check(self, action: Tensor | None = None) -> None:

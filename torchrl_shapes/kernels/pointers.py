@@ -85,9 +85,12 @@ def operands(
 
 
 def save(ctx: Any, *tensors: Tensor | None) -> None:
-    """`ctx.save_for_backward`, for `saved`."""
-    ctx.save_for_backward(*tensors)
-    ctx.layouts = [None if x is None else (x.dtype, x.shape, x.device) for x in tensors]
+    """`ctx.save_for_backward`, for `saved`. It copies inference tensors, which autograd refuses."""
+    kept, ctx.layouts = [], []
+    for x in tensors:
+        kept.append(x.clone() if x is not None and x.is_inference() else x)
+        ctx.layouts.append(None if x is None else (x.dtype, x.shape, x.device))
+    ctx.save_for_backward(*kept)
 
 
 def saved(ctx: Any, *names: str) -> tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._private import are_plain
 from . import backends, pointers, reference
-from .operands import Operands, savable, unflat
+from .operands import Operands, unflat
 
 _SAVED = "logits", "mask", "action", "statistics"
 _Options = tuple[list[int], str]  # the sizes of `Operands.flat`, and the back end
@@ -36,8 +36,7 @@ def score(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_compiling():
         return score_op(*given.flat(), action, name)[:2]
     if given.logits.requires_grad and torch.is_grad_enabled():
-        action = None if action is None else savable(action)
-        return _apply_score(given.logits, (given, *given.flat()[1:], action, name))
+        return _apply_score(given.logits, (given, action, name))
     return backends.load(name).forward(given, action)[:2]
 
 
@@ -74,9 +73,10 @@ def sample(given: Operands, draws: int, shape: Sequence[int]) -> tuple[Tensor, T
 class _EagerScore(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> Any:
-        given, mask, sizes, action, name = rest
+        given, action, name = rest
+        _, mask, sizes = given.flat()
         log_prob, entropy, stats = backends.load(name).forward(given, action)
-        pointers.save(ctx, given.logits, mask, action, stats)
+        pointers.save(ctx, logits, mask, action, stats)
         ctx.options, ctx.passes = (sizes, name), []
         return log_prob, entropy
 

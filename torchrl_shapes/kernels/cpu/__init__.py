@@ -1,6 +1,6 @@
 """The CPU back end: allocates the results, and shares the rows among threads that run the Numba loops."""
 
-from typing import Any
+import functools
 
 import numba
 import torch
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ..bits import Bits, private_copy, unpack
 from ..operands import Operands
-from ..pointers import FLOAT32, FLOAT64, INT64, readable
+from ..pointers import FLOAT32, FLOAT64, readable
 from ..threads import share
 from . import dense, score, tempering
 from .layer import legal_slots, linear, linear_backward
 from .losses import clipped_objective, reverse_scan, value_loss
-from .memory import CPU, ELEMENT, Addresses, scratch, table
+from .memory import CPU, ELEMENT, Addresses, table, with_scratch
 from .simd import LANES
 
 __all__ = [
@@ -39,30 +39,20 @@ if numba.config.DISABLE_JIT:
 _NARROW = 96  # the widest head for which transposing pays
 
 
-def _with_scratch(first: int, last: int, loop: Any, n: int, nvec: tuple[int, ...], *arguments: Any) -> None:
-    """Give `loop` room for 16 padded rows if the heads are narrow, and else for weights and their CDFs."""
-    floats = LANES * (n + LANES) if max(nvec) <= _NARROW else n + n // 8 + 5 * LANES
-    loop(first, last, *arguments, scratch(score.HEADER + floats))
-
-
-def _actions(action: Tensor | None, rows: int, heads: int) -> tuple[Tensor | None, tuple[int, ...]]:
-    """The tensor to hold, and its address and strides."""
-    if action is None:
-        return None, (0, 0, 0)
-    action = readable("action", action, INT64, (rows, heads), CPU, 2)
-    return action, (action.data_ptr(), *action.stride())
+@functools.lru_cache(256)
+def _room(nvec: tuple[int, ...]) -> tuple[bool, int]:
+    """Whether the heads are narrow, and the scratch floats: for 16 padded rows, or for weights and CDFs."""
+    n, is_narrow = sum(nvec), max(nvec) <= _NARROW
+    return is_narrow, score.HEADER + (LANES * (n + LANES) if is_narrow else n + n // 8 + 5 * LANES)
 
 
 def forward(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Return the log-prob `[rows]`, the entropy `[rows]`, and `[rows, heads, 3]` for `backward`."""
-    at, (rows, n), heads = Addresses(given), given.logits.shape, len(given.nvec)
-    action, actions = _actions(action, rows, heads)
+    at, (rows, n), (is_narrow, floats) = Addresses(given, None, action), given.logits.shape, _room(given.nvec)
     log_prob = given.logits.new_empty(rows, dtype=torch.float32)
-    entropy, stats = torch.empty_like(log_prob), log_prob.new_empty(rows, heads, 3)
-
+    entropy, stats = torch.empty_like(log_prob), log_prob.new_empty(rows, len(given.nvec), 3)
     outputs = log_prob.data_ptr(), entropy.data_ptr(), stats.data_ptr()
-    arguments = at.inputs, at.heads, actions, outputs, max(given.nvec) <= _NARROW
-    share(rows, n, _with_scratch, score.forward, n, given.nvec, *arguments)
+    share(rows, n, with_scratch, score.forward, floats, at.inputs, at.heads, at.actions, outputs, is_narrow)
     return log_prob, entropy, stats
 
 
@@ -70,8 +60,7 @@ def backward(
     given: Operands, action: Tensor | None, stats: Tensor, d_log_prob: Tensor, d_entropy: Tensor
 ) -> Tensor:
     """Return the gradient `[rows, n]`, given those of the results, `[rows]` each."""
-    at, (rows, n), heads = Addresses(given), given.logits.shape, len(given.nvec)
-    action, actions = _actions(action, rows, heads)
+    at, (rows, n), heads = Addresses(given, None, action), given.logits.shape, len(given.nvec)
     stats = readable("statistics", stats, FLOAT32, (rows, heads, 3), CPU)
     d_log_prob = readable("gradient of the log-prob", d_log_prob, FLOAT32, (rows,), CPU, 1)
     d_entropy = readable("gradient of the entropy", d_entropy, FLOAT32, (rows,), CPU, 1)
@@ -83,7 +72,7 @@ def backward(
         d_entropy.data_ptr(),
         *d_entropy.stride(),
     )
-    share(rows, n, score.backward, at.inputs, at.heads, actions, saved, grad.data_ptr())
+    share(rows, n, score.backward, at.inputs, at.heads, at.actions, saved, grad.data_ptr())
     return grad
 
 
@@ -95,10 +84,10 @@ def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
     noise = readable("noise", noise, FLOAT64, (*wanted, len(given.nvec)), CPU)
     action = torch.empty_like(noise, dtype=torch.int64)
     log_prob = torch.empty(shape, dtype=torch.float32, device=CPU)
-    uniforms = noise.data_ptr(), draws, rows
-    loop = score.sample_narrow if max(given.nvec) <= _NARROW else score.sample_wide
-    outputs = action.data_ptr(), log_prob.data_ptr()
-    share(rows, n, _with_scratch, loop, n, given.nvec, at.inputs, at.heads, uniforms, outputs)
+    is_narrow, floats = _room(given.nvec)
+    loop = score.sample_narrow if is_narrow else score.sample_wide
+    uniforms, outputs = (noise.data_ptr(), draws, rows), (action.data_ptr(), log_prob.data_ptr())
+    share(rows, n, with_scratch, loop, floats, at.inputs, at.heads, uniforms, outputs)
     return action, log_prob
 
 

@@ -26,12 +26,18 @@ _HUGE_PAGE = 1 << 21
 class Addresses:
     """The arguments that all loops share, checked. It keeps alive the memory that they point to."""
 
-    def __init__(self, given: Operands, like: Operands | None = None) -> None:
+    __slots__ = ("actions", "heads", "inputs", "owners")
+
+    def __init__(self, given: Operands, like: Operands | None = None, action: Tensor | None = None) -> None:
         logits, mask = pointers.operands(given, ELEMENT, CPU, like)
-        bounds = _bounds(given.nvec)
-        self.owners = logits, mask, bounds
+        bounds, heads = _bounds(given.nvec), len(given.nvec)
         self.inputs = row_inputs(logits, mask, given.repeat)
-        self.heads = ctypes.addressof(bounds), len(given.nvec)
+        self.heads = ctypes.addressof(bounds), heads
+        self.actions: tuple[int, ...] = 0, 0, 0
+        if action is not None:
+            action = pointers.readable("action", action, pointers.INT64, (logits.shape[0], heads), CPU, 2)
+            self.actions = action.data_ptr(), *action.stride()
+        self.owners = logits, mask, bounds, action
 
 
 def row_inputs(logits: Tensor | None, mask: Tensor | Bits, repeat: int = 1) -> tuple[Any, ...]:
@@ -59,12 +65,12 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def scratch(floats: int) -> int:
-    """The address of room for so many floats, which is this thread's until it asks again."""
+def with_scratch(first: int, last: int, loop: Any, floats: int, *arguments: Any) -> None:
+    """Run `loop`, whose last argument is the address of room for so many floats. Each thread has its own."""
     if floats > _scratch.floats:
         _scratch.owner = torch.zeros(floats, dtype=torch.float32, device="cpu")
         _scratch.floats, _scratch.address = floats, _scratch.owner.data_ptr()
-    return _scratch.address
+    loop(first, last, *arguments, _scratch.address)
 
 
 @functools.cache
