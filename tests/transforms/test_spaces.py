@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from hypothesis import assume, event, given, settings
 from hypothesis import strategies as st
-from torchrl.data import Binary, Categorical, Composite, Unbounded
+from torchrl.data import Binary, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, Unbounded
 from torchrl.envs import (
     Compose,
     EnvBase,
@@ -25,6 +25,7 @@ from torchrl.envs import (
 
 from torchrl_shapes import MaskedCategorical, ReadActionMask, ShapeError, check
 from torchrl_shapes._versions import VERSION
+from torchrl_shapes.transforms.spaces import SpecMasker, spec_mask_shape
 
 from .judges import STATE, Judge, grid
 from .play import HOSTS, host, masked, play
@@ -301,3 +302,30 @@ def test_an_attribute_called_action_masks_is_no_method():
     judge.action_masks = np.ones(3)
     with pytest.raises(ShapeError, match="Found no mask"):
         masked(host("single", [judge])).reset()
+
+
+class Inverted(Categorical):
+    def update_mask(self, mask):
+        super().update_mask(None if mask is None else ~mask)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        Categorical(3, (2,)),
+        Categorical(3, (1,), device="cpu"),
+        OneHot(3, (2, 3)),
+        MultiCategorical([2, 3], (4, 2)),
+        MultiOneHot([2, 3], (4, 5)),
+        Binary(3, (2, 3)),
+        Inverted(3, (2,)),
+    ],
+    ids=lambda spec: type(spec).__name__,
+)
+def test_a_spec_is_masked_as_by_its_own_method(spec):
+    ours, theirs = copy.deepcopy(spec), copy.deepcopy(spec)
+    mask = torch.ones(spec_mask_shape(spec), dtype=torch.bool)
+    mask[..., -1] = False
+    SpecMasker(ours)(mask)
+    theirs.update_mask(mask)
+    assert vars(ours).keys() == vars(theirs).keys() and ours.mask.equal(theirs.mask)

@@ -210,7 +210,7 @@ class ReadActionMask(Transform):
             except ShapeError:
                 refuse_unforeseen_table(self.parent, plan.targets, space, found, name)
                 raise
-            if (data.batch_dims or space.parent) and space is target.space:
+            if space is target.space and (data.batch_size or space.parent):
                 if now.rows is not None and (last := self._last_masks.get(space.key)) is not None:
                     mask = torch.where(spread(now.rows.to(mask.device), mask), mask, last.to(mask.device))
                 self._last_masks[space.key] = mask.clone()

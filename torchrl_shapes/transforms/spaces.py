@@ -16,6 +16,7 @@ from torch import Tensor
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import EnvBase, GymWrapper
 
+from .._private import is_users
 from .._tensors import label, parts
 from ..errors import ShapeError
 from ..shapes import Shape, squeezed
@@ -222,6 +223,7 @@ class SpecMasker:
         self.has_masked = False
         widths = self.shape and _last_heads(spec)
         self.firsts = np.cumsum([0, *widths[:-1]]) if widths else None
+        self.has_own_method = bool(self.shape) and is_users(type(spec).update_mask)
 
     def __call__(self, mask: Tensor) -> None:
         if not self.shape or self.firsts is None or prod(self.shape) != mask.numel():
@@ -229,7 +231,8 @@ class SpecMasker:
                 self.spec.update_mask(None)
             return
         self.has_masked = True
-        flags = mask.cpu().numpy().reshape(self.shape).copy()  # NumPy is quicker on so few numbers
+        mask = mask if mask.is_cpu else mask.cpu()
+        flags = mask.numpy().reshape(self.shape).copy()  # NumPy is quicker on so few numbers
         if self.narrows and self.spec.mask is not None:
             both = flags & self.spec.mask.cpu().numpy()
             is_met = np.logical_or.reduceat(both, self.firsts, -1)
@@ -239,4 +242,8 @@ class SpecMasker:
         if b"\0" in is_open.tobytes():
             flags[..., self.firsts] |= ~is_open
         mask, device = torch.from_numpy(flags), self.spec.device
-        self.spec.update_mask(mask if device is None else mask.to(device))
+        mask = mask if device is None or device == mask.device else mask.to(device)
+        if self.has_own_method:
+            self.spec.update_mask(mask)
+        else:  # TorchRL's method only converts and expands it, at the cost of three ops
+            self.spec.mask = mask
