@@ -16,7 +16,7 @@ from ._tensors import ragged
 from ._versions import refuse_in_plain_loss
 from .errors import ShapeError, ShapeWarning
 from .kernels import bits, reference
-from .shapes import Pairing, Shape, pair, read_action
+from .shapes import Shape, pair, read_action
 
 # True while a wrapped loss runs: it aligns whatever a repaired shape would meet.
 _quiet = ContextVar("quiet", default=False)
@@ -96,10 +96,9 @@ class Rows:
         if isinstance(heat, Tensor):
             heat = heat.expand(*self.batch, 1).reshape(-1, 1)
         self._hold(*kernels.prepare(self.operands(), heat, backend))
-        plan = self.plan  # with no rule to repeat the mask by, `operands` has expanded it
-        self.plan = Pairing(
-            plan.batch, plan.batch, plan.mask if plan.repeat else plan.batch, False, plan.repeat or 1
-        )
+        self.plan = self.plan._replace(logits=self.batch)
+        if not self.plan.repeat:  # `operands` has expanded the mask
+            self.plan = self.plan._replace(mask=self.batch, repeat=1)
 
     def __getstate__(self) -> dict[str, Any]:
         self.require_unchanged()
