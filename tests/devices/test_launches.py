@@ -79,6 +79,12 @@ def test_a_sample_and_its_log_prob_are_one_kernel_after_the_noise(served, name):
         assert launched(served, lambda: dist.log_prob(dist.sample())) == ["rand", "triton sample"]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_temperature_is_one_launch_in_collection(served, mode):
+    with mode():
+        assert launched(served, inputs(served, temperature=0.5)[0]) == ["triton prepare"]
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_results_are_those_of_the_cpu(device, name):
     found, wanted = ([x.cpu() for x in training_step(place, name)()] for place in (device, "cpu"))

@@ -40,7 +40,11 @@ def prepare(given: Operands, temperature: Temperature, name: str) -> tuple[Tenso
     if name == "reference":
         assert temperature is not None and isinstance(given.mask, Tensor)
         return reference.prepare(given, temperature)[0], private_copy(given.mask)
-    out, _, (mask,) = _apply(given.logits, temperature, (given, name))
+    is_learned = isinstance(temperature, Tensor) and temperature.requires_grad
+    if torch.is_grad_enabled() and (given.logits.requires_grad or is_learned):
+        out, _, (mask,) = _apply(given.logits, temperature, (given, name))
+    else:
+        out, _, mask = backends.load(name).prepare(given, temperature)
     return out, mask
 
 
