@@ -15,12 +15,9 @@ from torchrl.objectives import ClipPPOLoss, LossModule
 
 # Whether `torch.jit.trace` runs, which makes sizes tensors. The public function is several times slower.
 is_tracing = torch._C._is_tracing
+# Whether `vmap`, `torch.func.grad` or a sibling is running.
+in_transform = torch._C._are_functorch_transforms_active
 _in_pre_dispatch = partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
-
-
-def in_transform() -> bool:
-    """Whether `vmap`, `torch.func.grad` or a sibling is running."""
-    return torch._C._are_functorch_transforms_active()
 
 
 def version(tensor: Tensor) -> int:

@@ -38,6 +38,8 @@ def quietly(function: Callable[..., _Result], /, *args: object, **kwargs: object
 class Rows:
     """A batch of masked softmaxes. Building one reads no logit, unless there is `_prepare` to do.
 
+    Its results are float32, or float64 for float64 logits.
+
     Args:
         logits: `[*L, n]`.
         mask: `[*M, n]`, or None if every action is legal.
@@ -45,11 +47,6 @@ class Rows:
         validate: check values even where that costs a host sync.
         temperature: divides the logits. A number, or a tensor with one number or one for each row.
     """
-
-    # What `source` was prepared from, with its version. A later write to it would change its graph.
-    _origin: tuple[kernels.Origin, int] | None = None
-    # The dtype of the given logits, where `source` is wider.
-    narrow: torch.dtype | None = None
 
     def __init__(
         self,
@@ -63,78 +60,62 @@ class Rows:
             mask = logits if logits.is_nested else logits.new_ones(logits.shape[-1:], dtype=torch.bool)
         require_tensors(logits, mask)
         assert mask is not None
-        self.plan = pair(logits.shape, mask.shape, "logits", "mask", True)
-        self.batch = self.plan.batch
+        self.plan = plan = pair(logits.shape, mask.shape, "logits", "mask", True)
+        self.batch = plan.batch
         self.n = logits.shape[-1]
         self.nvec = nvec or (self.n,)
         self.validate = validate
+        self.warned = False
         heat = odd = backend = None
         if type(temperature) is not float or temperature != 1:
             heat = values.read_temperature(temperature, self.batch, logits, validate)
-        is_unread = mask.dtype in _BYTES and not values.may_check(mask, validate)
-        if heat is not None or is_unread:
             backend = kernels.preparer(logits, mask, self.nvec, heat)
-        is_fused = backend == "triton"  # one launch then copies the logits and the mask, and checks its bytes
-        if not (is_fused and is_unread):
-            mask, odd = values.read_mask(mask, "mask", validate)
-        # Torch does not count a fused optimiser's write to a parameter, nor NumPy's to a mask.
-        is_exposed = heat is None and not is_fused and not is_compiling() and is_parameter(logits)
-        self.source = _snapshot(logits) if is_exposed else logits
-        self.source_mask = mask if is_fused else bits.private_copy(mask)
-        if odd is not None:
-            self.poison(odd.reshape(*self.plan.mask, 1))
-        self.version = self._version()
-        self.warned = False
-        if self.plan.repaired:
-            self.warn(f"mask {list(mask.shape)}", f"logits {list(logits.shape)}")
-        if is_fused or heat is not None:
+        if mask.dtype != torch.bool:
+            is_unread = mask.dtype in _BYTES and not values.may_check(mask, validate)
+            if is_unread and (backend or kernels.preparer(logits, mask, self.nvec, None)) == "triton":
+                backend = "triton"  # its one launch checks the bytes too
+            else:
+                mask, odd = values.read_mask(mask, "mask", validate)
+        if backend is not None:
+            self._hold(logits, mask)
             self._prepare(heat, backend)
+        else:  # Torch does not count a fused optimiser's write to a parameter, nor NumPy's to a mask.
+            is_exposed = not is_compiling() and is_parameter(logits)
+            self._hold(_snapshot(logits) if is_exposed else logits, bits.private_copy(mask))
+        if odd is not None:
+            self.poison(odd.reshape(*plan.mask, 1))
+        if plan.repaired:
+            self.warn(f"mask {list(mask.shape)}", f"logits {list(logits.shape)}")
 
-    def _prepare(self, heat: float | Tensor | None, backend: str | None) -> None:
-        dtype = self.source.dtype
-        if heat is not None and dtype.itemsize < 4:
-            if _is_autocast(self.source):
-                dtype = torch.float32
-            elif kernels.is_learned(heat):
-                self.narrow, dtype = dtype, torch.float32
-        if backend is None:
-            assert heat is not None
-            logits = kernels.tempered(self.logits, self.mask, self.nvec, heat).to(dtype)
-            mask = origin = None
-        else:
-            if isinstance(heat, Tensor) and heat.shape != (prod(self.batch), 1):
-                heat = heat.expand(*self.batch, 1).reshape(-1, 1)
-            logits, mask, origin = kernels.prepare(self.operands(), heat, dtype, backend)
-        if self.narrow:  # the values must be those of collection, where the temperature had no gradient
-            logits = _rounded(logits, self.narrow)
-        self._replace_logits(logits if len(self.batch) == 1 else logits.reshape(*self.batch, self.n))
-        self._origin = origin and (origin, version(origin.logits))
-        if mask is not None:
-            self.plan = self.plan if self.plan.repeat else self.plan._replace(mask=self.batch, repeat=1)
-            self.source_mask = mask.reshape(*self.plan.mask, self.n)
+    def _hold(self, logits: Tensor, mask: Tensor | bits.Bits) -> None:
+        """Keep these. `plan` says how to view them."""
+        self.source, self.source_mask = logits, mask
+        self.version = 0 if is_compiling() else version(logits)
+
+    def _prepare(self, heat: float | Tensor | None, backend: str) -> None:
+        if isinstance(heat, Tensor):
+            heat = heat.expand(*self.batch, 1).reshape(-1, 1)
+        self._hold(*kernels.prepare(self.operands(), heat, backend))
+        self.plan = self.plan._replace(logits=self.batch)
+        if not self.plan.repeat:  # `operands` has expanded the mask
+            self.plan = self.plan._replace(mask=self.batch, repeat=1)
 
     def __getstate__(self) -> dict[str, Any]:
         self.require_unchanged()
-        return self.__dict__ | {"source_mask": bits.unpack(self.source_mask), "_origin": None}
+        return self.__dict__ | {"source_mask": bits.unpack(self.source_mask)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self.version = self._version()  # copied tensors count their writes anew
+        self._hold(self.source, self.source_mask)  # copied tensors count their writes anew
 
     def poison(self, bad: Tensor) -> None:
         """Make NaN of every result in the rows `bad [*batch, 1]`, which may be shared."""
-        logits = self.source.reshape(*self.plan.logits, self.n)
-        self.source, self._origin = torch.where(bad, nan, logits), None
+        logits = torch.where(bad, nan, self.source.reshape(*self.plan.logits, self.n))
         mask = bits.unpack(self.source_mask).reshape(*self.plan.mask, self.n)
         parts = [part | (bad & ~part.any(-1, keepdim=True)) for part in mask.split(self.nvec, -1)]
-        self.source_mask = torch.cat(parts, -1)  # an empty head would hide the NaN
-        self.plan = pair(self.source.shape, self.source_mask.shape, "logits", "mask", True)
-        self.version = self._version()
-
-    def _replace_logits(self, logits: Tensor) -> None:
-        """Take `logits [*batch, n]` in place of those given."""
-        self.source, self.plan = logits, self.plan._replace(logits=self.batch)
-        self.version = self._version()
+        mask = torch.cat(parts, -1)  # an empty head would hide the NaN
+        self.plan = pair(logits.shape, mask.shape, "logits", "mask", True)
+        self._hold(logits, mask)
 
     def warn(self, found: str, against: str) -> None:
         if is_compiling() or self.warned or _quiet.get():
@@ -149,9 +130,6 @@ class Rows:
                 ShapeWarning,
                 stacklevel=2,
             )
-
-    def _version(self) -> int:
-        return 0 if is_compiling() else version(self.source)
 
     def require_unchanged(self) -> None:
         if not is_compiling() and self.version != version(self.source):
@@ -187,25 +165,6 @@ class Rows:
         parts = zip(self.logits.split(self.nvec, -1), self.mask.split(self.nvec, -1), strict=True)
         return [reference.log_softmax(logits, mask) for logits, mask in parts]
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of the results, outside autocast."""
-        return self.narrow or self.source.dtype
-
-    def cast(self, result: Tensor) -> Tensor:
-        """Give a result the dtype that `log_softmax` would: the logits', or float32 under autocast."""
-        dtype = self.dtype
-        return result if result.dtype == dtype or _is_autocast(result) else result.to(dtype)
-
-    def _is_cast(self) -> bool:
-        return self.source.dtype.itemsize < 4 and not _is_autocast(self.source)
-
-    def _score(self, given: kernels.Operands, index: Tensor | None) -> tuple[Tensor, Tensor]:
-        origin = None
-        if self._origin is not None and not is_compiling():
-            origin = self._origin[0] if version(self._origin[0].logits) == self._origin[1] else None
-        return kernels.score(given, index, self._is_cast(), origin)
-
     def operands(self) -> kernels.Operands:
         self.require_unchanged()
         logits, mask, repeat = self.source, self.source_mask, self.plan.repeat
@@ -215,19 +174,19 @@ class Rows:
             logits = logits.reshape(-1, self.n)
         if not repeat:
             mask, repeat = self.mask, 1
-        return kernels.Operands(logits, bits.as_table(mask), repeat, self.nvec)
-
-    def _unflat(self, result: Tensor, shape: Shape) -> Tensor:
-        return self.cast(result if len(shape) == 1 == result.ndim else result.reshape(shape))
+        return kernels.Operands(
+            logits, mask if len(mask.shape) == 2 else bits.as_table(mask), repeat, self.nvec
+        )
 
     def entropy(self) -> Tensor:
         """`[*batch]`."""
-        return self._unflat(self._score(self.operands(), None)[1], self.batch)
+        entropy = kernels.score(self.operands(), None)[1]
+        return entropy if len(self.batch) == 1 else entropy.reshape(self.batch)
 
     def softmax(self, floor: float | None = None) -> Tensor:
         """`[*batch, n]`: probabilities, or with `floor` log-probs that hold it in dead slots."""
         result = kernels.softmax(self.operands(), floor)
-        return self.cast(result if len(self.batch) == 1 else result.reshape(*self.batch, self.n))
+        return result if len(self.batch) == 1 else result.reshape(*self.batch, self.n)
 
     def align(self, action: Tensor, event: Shape) -> Tensor:
         """Return `action` as `[*sample, *batch, *event]`."""
@@ -244,13 +203,15 @@ class Rows:
 
         Returns the log-prob `[*sample, *batch]`, and the entropy `[*batch]` if it came for free.
         """
-        shape, given = index.shape[:-1], self.operands()
+        given = self.operands()
+        if index.ndim == 2 and len(self.batch) == 1:  # as the kernels take it
+            return kernels.score(given, index)
+        shape = index.shape[:-1]
         if (samples := prod(shape[: len(shape) - len(self.batch)])) != 1:
             index = index.reshape(samples, given.logits.shape[0], len(self.nvec))
-            return self._unflat(kernels.score_samples(given, index), shape), None
-        index = index if index.ndim == 2 else index.reshape(-1, len(self.nvec))
-        log_prob, entropy = self._score(given, index)
-        return self._unflat(log_prob, shape), self._unflat(entropy, self.batch)
+            return kernels.score_samples(given, index).reshape(shape), None
+        log_prob, entropy = kernels.score(given, index.reshape(-1, len(self.nvec)))
+        return log_prob.reshape(shape), entropy.reshape(self.batch)
 
     def suspect(self, log_prob: Tensor) -> bool:
         """Whether the actions behind `log_prob` need a closer look. One reduction clears them all."""
@@ -260,26 +221,13 @@ class Rows:
 
     def sample(self, sample_shape: Shape) -> tuple[Tensor, Tensor]:
         """Draw an index `[*sample, *batch, heads]`, with its log-prob `[*sample, *batch]`. No gradient."""
-        return kernels.sample(
-            self.operands(), prod(sample_shape), (*sample_shape, *self.batch), self._is_cast()
-        )
+        return kernels.sample(self.operands(), prod(sample_shape), (*sample_shape, *self.batch))
 
     def mode(self) -> Tensor:
         """The most likely index, `[*batch, heads]`."""
         logits = self.logits.detach()
         ranked = torch.where(self.mask, torch.where(logits.isnan(), inf, logits), -inf)  # ONNX skips NaN
         return torch.stack([part.argmax(-1) for part in ranked.split(self.nvec, -1)], -1)
-
-
-def _is_autocast(tensor: Tensor) -> bool:
-    kind = tensor.device.type
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-
-
-def _rounded(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values of `logits.to(dtype)`, but neither they nor their gradient take that dtype."""
-    exact = logits.detach()
-    return logits + torch.where(exact.isfinite(), exact.to(dtype) - exact, 0)
 
 
 def _snapshot(logits: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ CASES = {
 def inputs(device, nvec=None, temperature=1.0, dtype=torch.float32, flags=torch.bool):
     """A function that builds the distribution, its logits, its mode, and gradients for two results."""
     torch.manual_seed(0)
-    logits, weights = torch.randn(2, 3, 6, dtype=dtype), torch.randn(2, 2, 3, dtype=dtype).to(device)
+    logits, weights = torch.randn(2, 3, 6, dtype=dtype), torch.randn(2, 2, 3).to(device)
     mask = torch.tensor([1, 0, 1, 1, 0, 1], dtype=flags).repeat(2, 3, 1)
 
     def build(logits, mask, temperature):
@@ -65,9 +65,11 @@ def launched(device, call):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_log_prob_entropy_and_backward_are_three_launches(served, name):
-    first = "triton prepare" if CASES[name].keys() & {"temperature", "flags"} else "clone"
-    assert launched(served, training_step(served, name)) == [first, "triton forward", "triton backward"]
+def test_log_prob_entropy_and_backward_are_three_launches_or_four(served, name):
+    wanted = ["clone", "triton forward", "triton backward"]
+    if CASES[name].keys() & {"temperature", "flags"}:
+        wanted = ["triton prepare", *wanted[1:], "triton prepare_backward"]
+    assert launched(served, training_step(served, name)) == wanted
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -75,6 +77,12 @@ def test_a_sample_and_its_log_prob_are_one_kernel_after_the_noise(served, name):
     with torch.no_grad():
         dist = inputs(served, **CASES[name])[0]()
         assert launched(served, lambda: dist.log_prob(dist.sample())) == ["rand", "triton sample"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_temperature_is_one_launch_in_collection(served, mode):
+    with mode():
+        assert launched(served, inputs(served, temperature=0.5)[0]) == ["triton prepare"]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -23,10 +23,13 @@ FIRST, COUNT = map(int, os.environ.get("EQUIVALENCE_SEEDS", "0 400").split())
 # For each change in the changelog, whether it reaches this number of this program.
 INTENDED = {
     "a team's number counts once for each step": lambda program, _: (
-        program.is_team and ("agent" in program.excluded or program.has_turns or program.loss == "own reduction")
+        program.is_team
+        and ("agent" in program.excluded or program.has_turns or program.loss == "own reduction")
     ),
     '"shifted_valid" alone decides how advantages are normalised': lambda program, name: (
-        program.estimator == "shifted GAE" and program.options.get("normalize_advantage") and "critic" not in name
+        program.estimator == "shifted GAE"
+        and program.options.get("normalize_advantage")
+        and "critic" not in name
     ),
     "16-bit logits give float32 results": lambda program, _: program.logits_dtype != torch.float32,
     "a MaskedComposite logs each head's entropy": lambda program, name: (
@@ -66,7 +69,9 @@ def test_random_programs_give_the_same_numbers(released):
                 try:
                     assert_close(found.get(name), expected.get(name), atol=1e-4, rtol=1e-3, equal_nan=True)
                 except (AssertionError, TypeError):
-                    now, before = (x.get(name, torch.empty(0)).flatten()[:4].tolist() for x in (found, expected))
+                    now, before = (
+                        x.get(name, torch.empty(0)).flatten()[:4].tolist() for x in (found, expected)
+                    )
                     faults.append(f"{name} starts {now}, and started {before}, in {program}")
                     break
     assert not faults, "\n".join(faults)

@@ -71,6 +71,7 @@ def calls_over_actions(backend, device):
     stats = backend.forward(of(logits, mask), action)[2]
     dense_stats = backend.divergence(of(logits, mask), of(other, mask), True)[1]
     noise = torch.rand(2, 5, 2, dtype=torch.float64, device=device)
+    heat = torch.rand(5, 1, device=device)
     return {
         "forward": (lambda x, m, a: backend.forward(of(x, m), a), logits, mask, action),
         "backward": (
@@ -78,6 +79,8 @@ def calls_over_actions(backend, device):
             *(logits, mask, action, stats, *weights),
         ),
         "sample": (lambda x, m, u: backend.sample(of(x, m), u), logits, mask, noise),
+        "prepare": (lambda x, m, t: backend.prepare(of(x, m), t), logits, mask, heat),
+        "prepare_backward": (lambda *x: backend.prepare_backward(*x, sum(nvec), torch.float32), other, heat),
         "softmax": (lambda x, m: backend.softmax(of(x, m), None), logits, mask),
         "divergence": (
             lambda x, m, y, k: backend.divergence(of(x, m), of(y, k), True),
@@ -103,7 +106,17 @@ def assert_checks_each_tensor(function, *tensors):
 
 
 @pytest.mark.parametrize(
-    "name", ["forward", "backward", "sample", "softmax", "divergence", "divergence_backward"]
+    "name",
+    [
+        "forward",
+        "backward",
+        "sample",
+        "prepare",
+        "prepare_backward",
+        "softmax",
+        "divergence",
+        "divergence_backward",
+    ],
 )
 def test_a_kernel_over_actions_checks_each_tensor(fused, name):
     assert_checks_each_tensor(*calls_over_actions(backends.load(fused[0]), fused[1])[name])
@@ -194,6 +207,27 @@ def test_hooks_on_all_saved_tensors(name):
     for change in *READABLE.values(), freed:
         with pytest.raises(ShapeError):
             gradient_with(function, by, change)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.5, "learned"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("n", [5, 304])
+def test_a_hook_that_makes_saved_logits_finite_changes_no_gradient(device, n, dtype, temperature):
+    logits, mask = torch.randn(3, n).to(device, dtype), (torch.arange(n) % 2 == 0).to(device)
+    logits[0], logits[1, 2], logits[2, 1], logits[2, 3] = -torch.inf, -torch.inf, -torch.inf, torch.nan
+    inputs = [logits.requires_grad_()]
+    if temperature == "learned":
+        inputs.append(temperature := torch.full((3,), 0.5, device=device, requires_grad=True))
+
+    def loss():
+        dist = MaskedCategorical(logits, mask=mask, temperature=temperature)
+        return (dist.log_prob(dist.mode) + dist.entropy()).sum()
+
+    with saved_tensors_hooks(Tensor.detach, Tensor.nan_to_num):
+        hooked = loss()
+    found = torch.autograd.grad(hooked, inputs)
+    assert not found[0][0].any() and not found[0][:, ~mask].any()
+    assert_close(found, torch.autograd.grad(loss(), inputs))
 
 
 def replace(new):

@@ -1,6 +1,6 @@
 """The CUDA back end: allocates the results and launches the Triton kernels, with no host sync.
 
-The functions take and return what those of `cpu` do. Their further arguments save a launch each.
+The functions take and return what those of `cpu` do.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import pointers
 from ..bits import unpack
-from ..operands import LARGEST_SCALE, Operands
+from ..operands import Operands
 from ..pointers import FLOAT32, FLOAT64, readable
 from . import copying, dense, draw, score, tiles
 from .load import Kernel
@@ -23,6 +23,7 @@ from .losses import value_loss as value_loss
 from .tiles import variants as variants
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_SPAN = 1024  # slots for each program of an elementwise kernel
 
 
 @functools.cache  # never evicted: a captured CUDA graph reads it again on each replay
@@ -89,12 +90,9 @@ def _optional(
     return logits.shape[0], readable(name, tensor, (dtype,), (logits.shape[0], width), logits.device)
 
 
-def forward(
-    given: Operands, action: Tensor | None, dtype: torch.dtype = torch.float32
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`dtype` is that of the log-prob and the entropy."""
+def forward(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     logits, rows = given.logits, given.logits.shape[0]
-    log_prob, entropy = logits.new_empty(rows, dtype=dtype), logits.new_empty(rows, dtype=dtype)
+    log_prob, entropy = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
     stats = logits.new_empty((rows, len(given.nvec), 3), dtype=torch.float32)
     actions = _optional("action", action, torch.int64, len(given.nvec), logits)
     _launch(score.forward, rows, given, *actions, log_prob, entropy, stats)
@@ -102,47 +100,34 @@ def forward(
 
 
 def backward(
-    given: Operands,
-    action: Tensor | None,
-    stats: Tensor,
-    d_log_prob: Tensor,
-    d_entropy: Tensor,
-    scale: Tensor | None = None,
-    dtype: torch.dtype | None = None,
+    given: Operands, action: Tensor | None, stats: Tensor, d_log_prob: Tensor, d_entropy: Tensor
 ) -> Tensor:
-    """The gradient has `dtype`, and is multiplied by float32 `scale [rows, 1]`, as in `operands.Origin`."""
     logits = given.logits
-    grad = logits.new_empty(logits.shape, dtype=dtype)
+    grad = logits.new_empty(logits.shape)
     rows, heads, device = logits.shape[0], len(given.nvec), logits.device
     stats = readable("statistics", stats, FLOAT32, (rows, heads, 3), device)
-    d_log_prob = readable(
-        "gradient of the log-prob", d_log_prob, (torch.float32, logits.dtype), (rows,), device, 1
-    )
-    d_entropy = readable("gradient of the entropy", d_entropy, (d_log_prob.dtype,), (rows,), device, 1)
+    d_log_prob = readable("gradient of the log-prob", d_log_prob, FLOAT32, (rows,), device, 1)
+    d_entropy = readable("gradient of the entropy", d_entropy, FLOAT32, (rows,), device, 1)
     saved = *_optional("action", action, torch.int64, heads, logits), stats
     upstream = d_log_prob, d_log_prob.stride(0), d_entropy, d_entropy.stride(0)
-    rest = *saved, *upstream, *_optional("scale", scale, torch.float32, 1, logits), grad
-    _launch(score.backward, len(grad), given, *rest, tables=[grad], is_split=True)
+    _launch(score.backward, len(grad), given, *saved, *upstream, grad, tables=[grad], is_split=True)
     return grad
 
 
-def sample(given: Operands, noise: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-    """`dtype` is that of the log-prob."""
+def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
     noise = readable("noise", noise, FLOAT64, (*noise.shape[:-1], len(given.nvec)), given.logits.device)
     action = torch.empty_like(noise, dtype=torch.int64)
-    log_prob = noise.new_empty(noise.shape[:-1], dtype=dtype)
+    log_prob = noise.new_empty(noise.shape[:-1], dtype=torch.float32)
     draws, heads = log_prob.numel(), tiles.plan(given.nvec)
     fits = heads.widest <= heads.tile.cols
     _launch(draw.sample, draws, given, draws, noise, action, log_prob, ONE_TILE=fits)
     return action, log_prob
 
 
-def prepare(
-    given: Operands, temperature: Tensor | float | None, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the logits, the mask and the scale of `kernels.prepare`."""
+def prepare(given: Operands, temperature: Tensor | float | None) -> tuple[Tensor, Tensor, Tensor]:
     logits, mask = given.logits, unpack(given.mask)
-    out, out_mask = logits.new_empty(logits.shape, dtype=dtype), mask.new_empty(mask.shape, dtype=torch.uint8)
+    out = logits.new_empty(logits.shape, dtype=torch.float32)
+    out_mask = mask.new_empty(mask.shape, dtype=torch.uint8)
     scale = logits.new_empty((len(out), 1), dtype=torch.float32)
     if isinstance(temperature, Tensor):
         temperature = readable("temperature", temperature, FLOAT32, (len(out), 1), logits.device, 2)
@@ -150,11 +135,22 @@ def prepare(
     else:
         heat = 0, scale, 0, 1.0 if temperature is None else temperature
     steps = int(mask.dtype != torch.bool), int(temperature is not None)
-    rest = *steps, *heat, LARGEST_SCALE, out, out_mask, scale
+    rest = *steps, *heat, out, out_mask, scale
     _launch(
         copying.prepare, len(out), given._replace(mask=mask.view(torch.bool)), *rest, tables=[out, out_mask]
     )
-    return out, out_mask.view(torch.bool), scale
+    return out, scale, out_mask.view(torch.bool)
+
+
+def prepare_backward(grad: Tensor, scale: Tensor, n: int, dtype: torch.dtype) -> Tensor:
+    rows = len(scale)
+    grad = readable("gradient of the logits", grad, FLOAT32, (rows, n), grad.device)
+    scale = readable("temperature", scale, FLOAT32, (rows, 1), grad.device)
+    out = torch.empty_like(grad, dtype=dtype)
+    if size := out.numel():
+        with torch.cuda.device_of(grad):
+            copying.prepare_backward.unaligned[(-(-size // _SPAN),)](grad, scale, out, size, n, SPAN=_SPAN)
+    return out
 
 
 def softmax(given: Operands, floor: float | None) -> Tensor:
