@@ -50,8 +50,8 @@ def limit(setup, found):
     """The limit in docs/losses.md that covers this set-up. Each gives NaN, and no wrong number."""
     if all(x.isfinite().all() for x in found.values()) or setup.padding is None:
         return None
-    if setup.name == "own IQL" and setup.network == "normalises":
-        return "a network that the spec does not name divides by padding"
+    if setup.name == "own IQL" and (setup.network == "normalises" or abs(setup.padding) == torch.inf):
+        return "a network that the spec does not name gives NaN or infinity for padding"
     return None
 
 
