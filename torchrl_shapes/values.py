@@ -209,12 +209,12 @@ def refuse_not_one_hot(index: Tensor, action: Tensor, name: str) -> None:
     refuse(index.squeeze(-1) < 0, name, found, f"For index actions use MaskedCategorical. {SOFT_TARGETS}")
 
 
-def refuse_forbidden(bad: Tensor, name: str) -> None:
-    """Raise for the rows `[*batch]` whose stored action is forbidden by their stored mask."""
+def refuse_forbidden(bad: Tensor, name: str, cause: str = "its mask") -> None:
+    """Raise for the rows `[*batch]` whose stored action the policy cannot take."""
     refuse(
         bad,
         name,
-        f"{name} is forbidden by its mask",
+        f"{name} is forbidden by {cause}",
         "Store the mask that the policy saw when it acted, draw random actions under it (ReadActionMask), "
         "and exclude padding with a loss mask. A loss's actor must read a stored top_mask, not compute it.",
     )

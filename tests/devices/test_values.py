@@ -23,6 +23,7 @@ from torchrl_shapes import (
 )
 
 from ..diagnostics.setups import Game, MaskInObservation
+from ..harm.test_networks import with_batch_norm, with_padding
 from ..objectives.cases import LOSSES, Case, assert_same, results
 from ..objectives.test_layouts import spoil
 
@@ -59,6 +60,7 @@ def test_weight_on_a_forbidden_action(device):
 FAULTS = {
     "out of range": lambda batch: batch["action"].fill_(9),
     "forbidden": lambda batch: batch.set("action_mask", one_hot(batch["action"], 4) == 0),
+    "all zeros as an additive mask": lambda batch: batch.set("action_mask", torch.zeros(6, 4)),
     "counts as a mask": lambda batch: batch.set("action_mask", batch["action_mask"] * 2),
 }
 
@@ -78,7 +80,7 @@ def test_a_wrapped_loss_gives_nan_and_check_finds_the_cause(device, name, fault)
         assert [x.found for x in report.findings] == [x.found for x in on_cpu.findings]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if "additive" not in fault])
 def test_validate_args_inside_a_wrapped_loss(device, fault):
     case = Case("ClipPPO")
     FAULTS[fault](case.batch)
@@ -174,3 +176,24 @@ def test_a_subclass_may_read_any_entry(device):
     )
     loss = wrap(Weighted(case.actor({}), case.net(1, "state_value", {}))).to(device)
     assert all(x.isfinite().all() for x in results(loss, batch.to(device)).values())
+
+
+@pytest.mark.parametrize("number", [-torch.inf, 1e30])
+def test_padding_that_swamps_batch_norm_gives_nan_and_spares_its_statistics(device, number):
+    loss, batch = with_batch_norm().to(device), with_padding(number, 1).to(device)
+    loss.entropy_bonus = False  # TorchRL would sample from the NaN, and raise
+    assert loss(batch)["loss_objective"].isnan()
+    assert loss.critic_network.module.layers[1].running_var.cpu().tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["ClipPPO", "SAC", "DQN"])
+@pytest.mark.parametrize("number", [-torch.inf, torch.finfo().min])
+def test_infinite_padding_reaches_no_gradient(device, name, number):
+    case, valid = Case(name), torch.arange(6) < 4
+    batch = spoil(case.batch, valid, number, -1).set(("collector", "mask"), valid)
+    found, wanted = (
+        results(wrap(case.loss()).to(device), batch.to(device)),
+        results(case.reference(), case.batch[valid]),
+    )
+    names = [name for name in wanted if name.startswith("loss") or "params" in name]
+    assert_same({name: found[name].cpu() for name in names}, {name: wanted[name] for name in names})

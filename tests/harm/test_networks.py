@@ -240,11 +240,81 @@ def test_a_saturating_layer_hides_nothing_from_the_gradient(number):
     assert_same(found, results(loss, batch[:9]))
 
 
-@pytest.mark.parametrize("number", UNREAL)
-def test_batch_norm_runs_once_and_sees_zeros(number):
-    losses = [ppo_over(lambda n: Own(nn.BatchNorm1d(3), nn.Linear(3, n))) for _ in range(2)]
-    assert_same(results(losses[0], with_padding(number, 3)), results(losses[1], with_padding(0, 3)))
-    assert losses[0].critic_network.module.layers[0].num_batches_tracked == 1
+def with_batch_norm(**options):
+    return ppo_over(lambda n: Own(nn.Linear(3, 3), nn.BatchNorm1d(3, **options), nn.Linear(3, n)))
+
+
+def test_batch_norm_runs_once_and_sees_zeros_for_nan():
+    losses = with_batch_norm(), with_batch_norm()
+    assert_same(results(losses[0], with_padding(torch.nan, 3)), results(losses[1], with_padding(0, 3)))
+    assert losses[0].critic_network.module.layers[1].num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("number", [-torch.inf, torch.inf, torch.finfo().min, 1e30, -1e9])
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.01}, {"track_running_stats": False}])
+def test_padding_that_would_swamp_batch_norm_is_refused(number, options):
+    loss, batch = with_batch_norm(**options), with_padding(number, 1)
+    before = copy.deepcopy(loss.actor_network.state_dict())
+    with pytest.raises(ShapeError, match=r"observation is infinite or huge in excluded rows.*Store 0"):
+        loss(batch)
+    assert_close(loss.actor_network.state_dict(), before)
+    with pytest.raises(ShapeError, match="infinite or huge"):
+        wrap(gae(loss.critic_network))(batch)
+    batch["observation"][9:] = 0
+    assert all(x.isfinite().all() for x in results(loss, batch).values())
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, -1e9])
+def test_an_attention_bias_beside_batch_norm_gives_plain_torchrls_numbers(hidden):
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.last = nn.BatchNorm1d(3), nn.Linear(3, 1)
+
+        def forward(self, x, bias):
+            x = self.norm(x)
+            return self.last(x + (bias.softmax(0) * x).sum(0))
+
+    batch = with_padding(0, 3).set("bias", torch.where(torch.arange(12) < 9, 0, hidden).unsqueeze(-1))
+    loss = ClipPPOLoss(
+        Case("ClipPPO").actor({}), TensorDictModule(Attending(), ["observation", "bias"], ["state_value"])
+    )
+    found, expected = results(wrap(copy.deepcopy(loss)), batch), results(loss, batch)
+    assert_same(*({key: x for key, x in side.items() if "critic" in key} for side in (found, expected)))
+
+
+@pytest.mark.parametrize("pooled_only", [False, True])
+def test_a_network_that_finds_its_padding_with_isinf(pooled_only):
+    class Pooling(nn.Linear):
+        def forward(self, x):
+            is_real = ~x.isinf().any(-1, keepdim=True)
+            pooled = torch.where(is_real, x, 0).sum(0) / is_real.sum()
+            return super().forward((torch.where(is_real, x, 0) if pooled_only else x) + pooled)
+
+    loss, batch = ppo_over(lambda n: Pooling(3, n)), with_padding(-torch.inf, 2)
+    assert_same(results(loss, batch), results(loss, batch[:9].exclude(MASK)))
+
+
+def test_hooks_that_the_caller_set_on_saved_tensors_still_run():
+    loss, batch, packed = (
+        ppo_over(lambda n: Own(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, n))),
+        with_padding(-torch.inf, 1),
+        [],
+    )
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: packed.append(x.shape) or x.detach(), lambda x: x
+    ):
+        found = results(loss, batch)
+    assert (12, 5) in packed
+    assert_same(found, results(loss, batch[:9]))
+
+
+def test_an_input_that_is_overwritten_before_backward_is_still_an_error():
+    loss, batch = ppo_over(lambda n: Own(nn.Linear(3, n))), with_padding(0, 3)
+    out = loss(batch)
+    batch["observation"].add_(1)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        out["loss_critic"].backward()
 
 
 class Direction(nn.Module):
@@ -252,18 +322,38 @@ class Direction(nn.Module):
         return x / x.norm(dim=-1, keepdim=True)
 
 
+class Counting(nn.Dropout):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
 def test_a_run_that_the_padding_spoils_leaves_no_trace():
     losses = [
-        ppo_over(lambda n: Own(Direction(), nn.BatchNorm1d(3), nn.Dropout(), nn.Linear(3, n)))
-        for _ in range(2)
+        ppo_over(lambda n: Own(Direction(), nn.Linear(3, 3), Counting(), nn.Linear(3, n))) for _ in range(2)
     ]
-    zeros, copies, found = with_padding(0, 3), with_padding(0, 3), []
-    copies["observation"] = torch.cat([zeros["observation"][:9], zeros["observation"][:1].expand(3, 3)])
-    for loss, batch in zip(losses, (zeros, zeros.copy().update(copies.select("observation"))), strict=True):
+    zeros, found = with_padding(0, 3), []
+    for loss, batch in zip(
+        losses,
+        (zeros, zeros.copy().set("observation", zeros["observation"] + ~zeros[MASK][:, None])),
+        strict=True,
+    ):
         torch.manual_seed(0)
         found.append(results(loss, batch))
     assert_same(*found)
-    assert_close(*(dict(loss.critic_network.named_buffers()) for loss in losses))
+    assert losses[0].critic_network.module.layers[2].calls == 1
+
+
+def test_a_second_run_does_not_hide_nan_in_a_valid_row():
+    """Copies of a valid row would give a number, in which that row counts four times."""
+    loss = ppo_over(lambda n: Own(Direction(), Mixing(n, MIXERS["mean"])))
+    loss.entropy_bonus = False  # TorchRL would sample from the NaN, and raise
+    out = loss(with_padding(0, 3))
+    assert out["loss_critic"].isnan() and out["loss_objective"].isnan()
 
 
 def test_attention_between_padded_steps_that_all_see_nothing():

@@ -126,7 +126,7 @@ def test_two_threads_on_one_estimator(cls):
     assert_close([out.to_dict() for out in found], expected)
     assert estimator.tensor_keys == before[1]
     assert (getattr(estimator, "shifted_budget", 1), estimator.time_dim) == (1, None)
-    assert vars(estimator).keys() == before[0].keys()
+    assert vars(estimator).keys() - {"_shapes_plans"} == before[0].keys()
 
 
 def nested(outer, inner, network):

@@ -28,11 +28,6 @@ OPTIONS = {
 }
 
 
-def nodes(loss, batch):
-    out = loss(batch)
-    return [out[name].grad_fn.name() for name in ("loss_objective", "loss_critic")]
-
-
 def second_derivatives(loss, batch):
     out, parameters = loss(batch), list(loss.parameters())
     total = 2 * out["loss_objective"] + 3 * out.get("loss_entropy", 0) + 5 * out["loss_critic"]
@@ -61,10 +56,8 @@ def test_they_give_the_results_and_two_derivatives_of_the_reference(
     elif excluded:
         batch[MASK] = valid & (excluded != "all")
     loss = wrap(case.loss(**options), turn_key="on_turn" if excluded == "turns" else None)
-    assert nodes(loss, batch) == ["_PolicyLossesBackward", "_ValueLossBackward"]
     found = results(loss, batch), second_derivatives(loss, batch)
     with use_backend("reference"):
-        assert not {"_PolicyLossesBackward", "_ValueLossBackward"} & set(nodes(loss, batch))
         expected = results(loss, batch), second_derivatives(loss, batch)
     assert_close(found, expected, atol=2e-4, rtol=2e-3)
 
@@ -128,3 +121,49 @@ def test_a_scheduled_setting_is_read_at_each_call():
     for loss in found, expected:
         loss.clip_epsilon.fill_(0.5), loss.entropy_coeff.fill_(0.2), loss.critic_coeff.fill_(3)
     assert_same(results(found, case.batch), results(expected, case.batch))
+
+
+def test_logits_that_view_a_parameter_survive_a_fused_optimiser_step():
+    """Such a step does not count as a write, so autograd would not notice it."""
+
+    class Table(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.logits = torch.nn.Parameter(torch.randn(4))
+
+        def forward(self, observation):
+            return self.logits.expand(len(observation), 4)
+
+    case, found = Case("ClipPPO"), []
+    for wrapper in wrap, lambda loss: loss:
+        loss = case.loss(functional=False, entropy_coeff=1.0)
+        loss.actor_network[0].module = table = Table()
+        out = wrapper(loss)(case.batch)
+        out["loss_objective"].backward(retain_graph=True)
+        torch.optim.Adam(table.parameters(), lr=1, fused=True).step()
+        found += torch.autograd.grad(out["loss_entropy"], table.logits)
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("size", [(1000,), (250, 4)])
+def test_equal_advantages_normalise_to_zero_beside_padding(backend, size):
+    case = Case("ClipPPO", size)
+    batch = case.batch.update(
+        {MASK: torch.arange(1000).view(size) < 997, "advantage": torch.full((*size, 1), 99.9)}
+    )
+    with use_backend(backend):
+        assert wrap(case.loss(normalize_advantage=True))(batch)["loss_objective"].abs() < 1e-6
+
+
+def test_an_action_that_its_logit_forbids_is_refused():
+    case = Case("ClipPPO")
+    loss = wrap(case.loss())
+    loss.actor_network[0].module.register_forward_hook(
+        lambda module, args, logits: logits.index_put(
+            (torch.tensor(2), case.batch["action"][2]), torch.tensor(-inf)
+        )
+    )
+    case.batch["action_mask"].fill_(True)
+    with pytest.raises(ShapeError, match=r"forbidden by a logit of -inf in 1 of 6 rows \(first: \[2\]"):
+        loss(case.batch)

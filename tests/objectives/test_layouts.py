@@ -285,17 +285,32 @@ def test_a_huge_clip_epsilon_clips_nothing(backend):
     assert_same({key: found[key] for key in expected}, expected)
 
 
-def test_under_a_mask_for_each_agent_a_teams_entries_count_as_if_expanded():
-    case = Case("ClipPPO", (4,), (3,))
-    layers, team = torch.nn.Linear(3, 1), {key: torch.randn(4, 1) for key in ("advantage", "value_target")}
-    team |= {"state": torch.randn(4, 3)}
-    batch = case.batch.exclude("state_value").set(("collector", "mask"), torch.arange(12).view(4, 3) % 5 > 0)
-    critic = torchrl.modules.ValueOperator(layers, in_keys=["state"])
-    loss = torchrl_shapes.ClipPPOLoss(case.actor({}), critic, normalize_advantage=True, reduction="sum")
-    expanded = {key: x.unsqueeze(1).expand(4, 3, -1) for key, x in team.items()}
-    with pytest.warns(UserWarning, match="normalised across agents"):
-        expected = results(loss, batch.copy().update(expanded))
-    assert_same(results(loss, batch.update(team)), expected)
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("exclude", [(), (-2,)])
+@pytest.mark.parametrize("setting", ["loss_mask_key", "turn_key"])
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_a_teams_number_counts_once_for_each_step_with_a_valid_agent(reduction, exclude, setting, share):
+    case, alive = Case("ClipPPO", (9,), (3,)), torch.rand(9, 3) < share
+    alive[0] = share == 1
+    team = {key: torch.randn(9, 1) for key in ("advantage", "value_target")} | {"state": torch.randn(9, 3)}
+    batch = case.batch.exclude("state_value").update(team).set("alive", alive)
+    critic = torchrl.modules.ValueOperator(torch.nn.Linear(3, 1), in_keys=["state"])
+    options = {"normalize_advantage_exclude_dims": exclude, "reduction": reduction, "clip_epsilon": 1e3}
+    loss = torchrl_shapes.ClipPPOLoss(case.actor({}), critic, normalize_advantage=True, **options)
+    if setting == "turn_key":
+        wrap(loss, turn_key="alive")
+    else:
+        loss.loss_mask_key = "alive"
+    out, steps, reduce = loss(batch), alive.any(1), getattr(torch, reduction)
+    advantage = (team["advantage"] - team["advantage"][steps].mean()) / team["advantage"][steps].std()
+    ratio = (
+        loss.actor_network.get_dist(batch.copy()).log_prob(batch["action"]) - batch["action_log_prob"]
+    ).exp()
+    assert_close(out["loss_objective"], -reduce((ratio * advantage)[alive]))
+    errors = torch.nn.functional.smooth_l1_loss(
+        critic.module(team["state"]), team["value_target"], reduction="none"
+    )
+    assert_close(out["loss_critic"], reduce(errors if setting == "turn_key" else errors[steps]))
 
 
 @pytest.mark.parametrize("name", ["PPO", "ClipPPO", "KLPEN"])

@@ -1,28 +1,74 @@
 """A batch like the last one reuses its plan, and whatever could change the plan makes a new one."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
 from torch import nn
+from torchrl.objectives import ClipPPOLoss
 
+import torchrl_shapes
 from torchrl_shapes import LossSpec, ShapeError, wrap
-from torchrl_shapes.objectives.batch import planning as adapter
 
 from ..versions import since
 from .cases import Case, assert_same, results
 
+MASK = ("collector", "mask")
 
-@pytest.mark.parametrize("name", ["ClipPPO", "DQN"])
-def test_a_batch_like_the_last_one_is_not_planned_again(name, monkeypatch):
-    loss, planned, make_plan = wrap(Case(name).loss()), [], adapter.make_plan
-    monkeypatch.setattr(
-        adapter, "make_plan", lambda data, *rest: planned.append(len(data)) or make_plan(data, *rest)
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_batch_of_another_size_is_not_planned_again(is_padded):
+    """Planning calls the method that names the loss masks several times, and the guard calls it once."""
+    calls, case = [], Case("ClipPPO")
+
+    class Asked(ClipPPOLoss):
+        def _loss_mask_keys(self):
+            calls.append(1)
+            return (MASK,)
+
+    loss, counts = wrap(Asked(case.actor({}), case.net(1, "state_value", {}))), []
+    for size in 97, 97, 89, 97:
+        batch = Case("ClipPPO", (size,)).batch.update({MASK: torch.arange(size) < 80} if is_padded else {})
+        loss.steps = len(counts)
+        loss(batch)
+        counts.append(len(calls))
+        calls.clear()
+    assert counts[0] > 1 and counts[1:] == [1, 1, 1]
+
+
+def test_a_plan_keeps_no_loss_alive():
+    case = Case("ClipPPO")
+    (loss := wrap(case.loss()))(case.batch)
+    gc.disable()
+    try:
+        held = weakref.ref(loss), weakref.ref(loss.critic_network.module)
+        del loss
+        assert [x() for x in held] == [None, None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("change", ["hook", "forward", "layer"])
+def test_a_network_that_starts_to_mix_rows_gets_the_padding_as_stored(change):
+    case, net = Case("ClipPPO"), nn.Sequential(nn.Linear(3, 1), nn.Identity())
+    loss = ClipPPOLoss(
+        case.actor({}), TensorDictModule(net, ["observation"], ["state_value"]), functional=False
     )
-    for seed, size in enumerate([97, 97, 89, 97]):
-        loss(Case(name, (size,), seed=seed).batch)
-    assert planned == [97, 89]
+    loss.actor_network[0].module = nn.Linear(3, 4)
+    batch = case.batch.set(MASK, torch.arange(6) < 4)
+    wrap(loss)(batch)
+    if change == "hook":
+        net[0].register_forward_hook(lambda module, args, x: x + x.mean())
+    elif change == "forward":
+        net[1].forward = lambda x: x + x.mean()
+    else:
+        net[1] = nn.Softmax(0)
+    value = net(batch["observation"])[:4]
+    assert_same(loss(batch)["loss_critic"], nn.functional.smooth_l1_loss(value, batch["value_target"][:4]))
 
 
 def new_key(loss, batch):
@@ -53,6 +99,20 @@ def new_distribution(loss, batch):
     )
 
 
+def edited_keys(loss, batch):
+    loss.actor_network[-1].in_keys[1] = "wider_mask"
+
+
+def edited_options(loss, batch):
+    loss.actor_network[-1].distribution_class = torchrl_shapes.MaskedCategorical
+    loss(batch)
+    loss.actor_network[-1].distribution_kwargs["temperature"] = 3.0
+
+
+def new_method(loss, batch):
+    loss._weighted_loss_entropy = lambda entropy: -entropy
+
+
 def new_layer(loss, batch):
     torch.manual_seed(0)
     loss.critic_network.module = nn.Linear(3, 1)
@@ -66,6 +126,9 @@ def new_layer(loss, batch):
         new_actor,
         new_mask_entry,
         new_distribution,
+        edited_keys,
+        edited_options,
+        new_method,
         new_layer,
     ],
 )

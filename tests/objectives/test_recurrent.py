@@ -1,6 +1,8 @@
 """Wrapped losses with recurrent networks, against the same networks run one step at a time."""
 
+import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from torchrl.envs import GymEnv, InitTracker, SerialEnv
 from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor, QValueModule
 
 from torchrl_shapes import ShapeError, ShapeWarning, check, to_sequences, wrap
+
+from ..versions import since
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
 
@@ -99,6 +103,15 @@ def test_each_fragment_runs_from_its_stored_state(name, layout):
     batch["expected"] = each_step_alone(loss, batch).detach().reshape(3, 20)
     batch = LAYOUTS[layout](batch)
     assert_close(errors(wrap(loss), batch), batch["expected"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@since(0, 14, why="a recurrent back end that compiles")
+def test_flattened_rows_restart_when_compiled():
+    loss, batch = make("PPO", partial(GRUModule, recurrent_backend="scan"))
+    flat = batch[:2, 3:9].reshape(-1)
+    found = errors(torch.compile(wrap(copy.deepcopy(loss)), backend="eager"), flat)
+    assert_close(found, each_step_alone(loss, flat), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["PPO", "DQN"])

@@ -88,6 +88,11 @@ class Game:
         return loss
 
 
+def without_heads(found):
+    """Plain TorchRL logs no entropy for each head of this class."""
+    return {key: x for key, x in found.items() if not key.startswith("composite_entropy")}
+
+
 def losses(found):
     """The terms and gradients, which do not depend on the layout as some metrics do."""
     return {key: x for key, x in found.items() if key.startswith(("loss", "entropy")) or "params" in key}
@@ -98,10 +103,13 @@ def losses(found):
 def test_plain_ppo_is_right_and_wrap_changes_nothing(cls, agents, group):
     game = Game((3,), agents, group)
     found = results(wrap(game.loss(cls)), game.batch)
-    assert_same(found, results(game.loss(cls), game.batch))
+    assert_same(without_heads(found), results(game.loss(cls), game.batch))
     dist = game.actor().get_dist(game.batch.copy())
     ratio = sum((x - game.batch[key]) for key, x in dist.log_prob(game.batch).items(True, True)).exp()
     assert_close(found["entropy"], dist.entropy().mean())
+    heads = {name: found[".".join(["composite_entropy", *group, f"{name}_entropy"])] for name in HEADS}
+    assert_close(sum(heads.values()), dist.entropy().unsqueeze(-1))
+    assert_close(heads["kind"][..., 0], dist._fixed["kind"].entropy())
     if cls is PPOLoss:
         assert_close(found["loss_objective"], -(ratio * game.batch[game.key("advantage")][..., 0]).mean())
     if cls is KLPENPPOLoss:
@@ -149,7 +157,7 @@ def test_a_factory_and_a_partial():
     )
     batch["kind"][4:] = -1
     for cls in partial(MaskedComposite), lambda params, **options: MaskedComposite(params, **options):
-        assert_same(results(wrap(game.loss(distribution=cls)), batch), expected)
+        assert_same(without_heads(results(wrap(game.loss(distribution=cls)), batch)), expected)
 
 
 @pytest.mark.filterwarnings("ignore:You are using a composite")
@@ -264,7 +272,7 @@ def test_heads_inside_a_groups_action_with_log_probs_beside_it():
     loss.set_keys(**{name: game.key(name) for name in ("advantage", "value_target", "value")})
     for head, key in actions.items():
         game.batch[key] = game.batch.pop(("agents", head))
-    assert_same(results(loss, game.batch), expected)
+    assert_same({key.replace(".action.", "."): x for key, x in results(loss, game.batch).items()}, expected)
     assert ("agents", "on") in loss.in_keys
     assert set(actor(game.batch.copy())["agents", "action"].keys()) == set(HEADS)
 

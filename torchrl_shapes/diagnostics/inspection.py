@@ -21,27 +21,10 @@ from ..distributions.composite import MaskedComposite, Played
 from ..distributions.one_hot import MaskedOneHotCategorical
 from ..errors import ShapeError
 from ..objectives.batch import networks
-from ..objectives.batch.align import (
-    Batch,
-    action_mask,
-    align,
-    blank,
-    conform,
-    conformed,
-    with_entries,
-)
-from ..objectives.batch.kind import (
-    loss_masks,
-    policy_name,
-    spec_keys,
-)
+from ..objectives.batch.align import Batch, action_mask, align, blank, conform, conformed, with_entries
+from ..objectives.batch.kind import loss_masks, policy_name, spec_keys
 from ..objectives.batch.layout import lay_out
-from ..objectives.batch.networks import (
-    picks_action,
-    plain,
-    run_step,
-    steps,
-)
+from ..objectives.batch.networks import picks_action, plain, run_step, steps
 from ..objectives.batch.plan import Entry, Head, Plan, Role
 from ..objectives.batch.planning import plan_for
 from ..objectives.batch.recurrent import with_starts

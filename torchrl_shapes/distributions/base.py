@@ -131,6 +131,8 @@ class MaskedDistribution(Distribution):
         log_prob, entropy = self._score(index)
         if self._rows.suspect(log_prob):
             self._refuse(index, torch.as_tensor(value))
+            if self._stored_as:
+                values.refuse_forbidden(log_prob == -inf, self._stored_as, "a logit of -inf")
         elif self._stored_as and not values.is_free_to_read(log_prob):
             log_prob = torch.where(log_prob == -inf, nan, log_prob)
         if entropy is not None:

@@ -17,10 +17,7 @@ from .._private import REDUCE, drop_repeated_wrappers, inner_loss
 from .._versions import BCLoss, IPPOLoss, MAPPOLoss, exists, require, require_wrappable
 from ..errors import ShapeWarning
 from . import processes
-from .batch.kind import (
-    LossKind,
-    required,
-)
+from .batch.kind import LossKind, required
 from .estimators import forward as estimators
 from .generic import q_learning
 from .generic.cloning import Cloning

@@ -25,6 +25,7 @@ from .plan import KeyTree
 
 # The scale of the data is the user's, so no fixed bound would do. Real rows are not this far from valid ones.
 _HUGE = 1e6
+_LARGEST = 1e18
 _Result = TypeVar("_Result")
 _Place = tuple[TensorDictBase, tuple[str, ...], Tensor, Tensor]
 
@@ -103,23 +104,21 @@ def with_copies(
     keys: KeyTree = None,
     masks: Container[NestedKey] = (),
 ) -> TensorDictBase:
-    """A shallow copy of `data` for row-wise networks: each row that `valid [*S]` excludes is a valid one.
+    """A shallow copy of `data` for row-wise networks: each step that `valid [*S]` excludes is a valid one.
 
-    The steps `needed [*batch]` stay, and so does a vector that may be the team's. There 0 replaces only what
-    no layer can take: NaN, infinity and a negative index.
+    The steps `needed [*batch]` stay, and so do the excluded agents of a valid step. There 0 replaces only
+    what no layer can take: NaN, a number whose square overflows, and a negative index.
     """
     data, batch = data.copy(), tuple(data.batch_size)
     for holder, path, x, own in _places(data, valid, len(batch), keys):
         if path[-1] == "is_init" or join(path) in masks:  # a copied start would split a row
             continue
-        has_rows = x.shape[: own.ndim] == own.shape and (x.ndim > own.ndim or not x.is_floating_point())
-        if needed is not None or not (has_rows or own.ndim == len(batch)):
-            if x.is_signed():
-                x = _zero_unless(
-                    x.isfinite() if x.is_floating_point() else x >= 0, x, rows_for(own, x, batch)
-                )
-            own = any_agent(own, batch)
-        holder.set(path[-1], with_valid_row(x, own if needed is None else needed, own, fill=0))
+        team = any_agent(own, batch)
+        if (needed is not None or team is not own) and x.is_signed():
+            x = _zero_unless(
+                x.abs() < _LARGEST if x.is_floating_point() else x >= 0, x, rows_for(own, x, batch)
+            )
+        holder.set(path[-1], with_valid_row(x, team if needed is None else needed, team, fill=0))
     return data
 
 
@@ -167,7 +166,7 @@ def guarded(
 
 
 def _finite_saved_tensors() -> AbstractContextManager[object]:
-    """An excluded row's gradient of 0 then meets only finite numbers. Hooks that are already set still run."""
+    """An excluded row's gradient of 0 then meets only finite numbers. Any outer hooks still run."""
     outer = saved_tensor_hooks()
 
     def pack(x: Tensor) -> tuple[Any, int, bool]:

@@ -69,10 +69,12 @@ class Plan(NamedTuple):
     entries: tuple[Entry, ...] = ()
     masks: tuple[Entry, ...] = ()  # the loss masks among them
     turn: Entry | None = None
+    log_probs: tuple[NestedKey, ...] = ()  # those whose sum is the stored log-prob, if the batch has them
     team_wide: tuple[NestedKey, ...] = ()  # the entries that came once for a team of several agents
 
     # The networks and the steps, from `make_plan`.
     keys: Mapping[str, Any] = {}  # the loss's `tensor_keys`
+    networks: tuple[Any, ...] = ()  # an on-policy loss's actor and critic
     inputs: KeyTree = None  # the entries to clean for the networks
     is_row_wise: bool = True
     memories: tuple[Any, ...] = ()  # the recurrent modules, if the batch marks where they start

@@ -1,7 +1,6 @@
 """Makes the plan of a loss for a kind of batch, and keeps it until the loss or its networks change."""
 
 from collections.abc import Hashable, Iterable
-from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from itertools import chain, repeat
@@ -11,7 +10,7 @@ from typing import Any
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import is_non_tensor
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
@@ -21,30 +20,38 @@ from ..spec import LossSpec, check_against_batch, joined
 from ..subclass import has_users_code
 from .kind import FLAGS, LossKind, modules, policy_name
 from .layout import lay_out
-from .networks import is_row_wise, memories
+from .networks import is_row_wise, memories, plain
 from .plan import KeyTree, Plan
 
 _MOST_PLANS = 64  # each batch with a jagged tensor is of a new kind
+_OPTIONS = ("distribution_kwargs", "distribution_map", "name_map")  # each may hold the next
 
 
 def plan_for(kind: LossKind, loss: LossModule, data: TensorDictBase) -> Plan:
     """The plan of the last batch that differed from `data` in no more than its size, or else a new one."""
     if is_compiling() or is_tracing():  # the compiler has guards of its own
         return make_plan(kind, loss, data)
-    kept = vars(loss).setdefault("_shapes_plans", None)
-    if kept is None or not kept.hold_for(loss):
-        kept = vars(loss)["_shapes_plans"] = _Plans(kind, loss)
-    key = plan = None
-    with suppress(RuntimeError, TypeError):  # a ragged or symbolic shape
-        plan = kept.plans.get(found := (own_mask_keys(loss), _structure(data, data.ndim)))
-        key = found
-    if plan is not None and plan.batch == data.batch_size:
+    size, kept = data.batch_size, vars(loss).get("_shapes_plans")
+    if kept is None or len(kept) > _MOST_PLANS:
+        kept = vars(loss)["_shapes_plans"] = _Plans()
+    try:
+        plan, guard = kept.get(key := _structure(data, len(size)), (None, None))
+    except (RuntimeError, TypeError):  # a ragged or symbolic shape
+        return make_plan(kind, loss, data)
+    if plan is None or not guard.holds(loss):
+        plan = make_plan(kind, loss, data)
+        guard = _Guard(
+            loss, modules(kind, loss), is_deep=bool(plan.masks or plan.turn or has(data, "is_init"))
+        )
+    elif plan.batch == size:
         return plan
-    plan = plan or make_plan(kind, loss, data)._replace(trials=kept.trials)
-    plan = plan._replace(batch=tuple(data.batch_size))
-    if key is not None and len(kept.plans) < _MOST_PLANS:
-        kept.plans[key] = plan
+    kept[key] = (plan := plan._replace(batch=tuple(size))), guard
     return plan
+
+
+class _Plans(dict[Hashable, Any]):
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # a copy or a pickle of the loss plans anew
 
 
 def _structure(data: TensorDictBase, ndim: int) -> tuple[Hashable, ...]:
@@ -57,44 +64,42 @@ def _structure(data: TensorDictBase, ndim: int) -> tuple[Hashable, ...]:
     return tuple(found)
 
 
-class _Plans:
-    """The plans of one loss, and a guard: the very objects that they were made from.
+class _Guard:
+    """The very objects that a plan was made from: the settings, children and hooks of the loss's modules.
 
-    It watches the modules and hooks of every network, and the settings of the loss and of each TensorDict
-    module. Numbers and tensors are read at each call, so a schedule or a counter changes no plan.
+    Numbers and tensors are read at each call, so a schedule or a counter changes no plan. What lies inside a
+    TensorDict module matters only to padding and restarts, for which the guard `is_deep`.
     """
 
-    def __init__(self, kind: LossKind, loss: LossModule) -> None:
-        self.plans: dict[Hashable, Plan] = {}
-        self.trials: dict[Hashable, Any] = {}
-        found = [x for network in modules(kind, loss) for x in submodules(network)]
+    def __init__(self, loss: LossModule, networks: list[Any], is_deep: bool) -> None:
+        found = [x for network in networks for x in submodules(network)]
+        found = [
+            x for x in found if is_deep or isinstance(x, TensorDictModuleBase | nn.ModuleList | nn.ModuleDict)
+        ]
         # The loss holds this object, so its own attributes are looked up anew: a cycle would keep it alive.
-        self.own = [name for name, x in vars(loss).items() if _is_setting(x) and name != "_shapes_plans"]
+        self.own = [name for name, x in vars(loss).items() if _is_setting(x)]
         self.methods = [*getattr(loss, "_shapes_steps", ())]
-        keys = getattr(loss, "tensor_keys", None)
+        self.masks = own_mask_keys(loss)
         holders = [vars(x) for x in found if isinstance(x, TensorDictModuleBase)]
-        holders += [getattr(keys, "__dict__", {}), *[x.get("distribution_kwargs") or {} for x in holders]]
-        holders += [x["distribution_map"] for x in holders if "distribution_map" in x]
-        pairs = [(holder, name) for holder in holders for name, x in holder.items() if _is_setting(x)]
-        pairs += [(holder, "distribution_kwargs") for holder in holders if "distribution_kwargs" in holder]
+        for name in _OPTIONS:
+            holders += [x[name] for x in holders if isinstance(x.get(name), dict)]
+        holders.append(getattr(getattr(loss, "tensor_keys", None), "__dict__", {}))
+        pairs = [(x, name) for x in holders for name in x if name in _OPTIONS or _is_setting(x[name])]
         self.holders, self.names = [holder for holder, _ in pairs], [name for _, name in pairs]
         self.lists: list[Iterable[object]] = [x[name] for x, name in pairs if isinstance(x[name], list)]
         self.lists += [registries(x)[0].values() for x in (loss, *found)]
         self.sized = [*holders, *[each for x in found for each in (vars(x), *registries(x)[1:])]]
-        self.seen = self._look(loss)
+        self.seen: tuple[list[int], list[object]] | None = None
+        self.holds(loss)
 
-    def _look(self, loss: LossModule) -> tuple[list[int], list[object]]:
+    def holds(self, loss: LossModule) -> bool:
         cls, own = type(loss), vars(loss)
         settings = chain(map(own.get, self.own), map(dict.get, self.holders, self.names), *self.lists)
         found = [cls, *map(getattr, repeat(cls), self.methods), *settings]
-        return [len(own), len(found), *map(len, self.sized)], found
-
-    def hold_for(self, loss: LossModule) -> bool:
-        sizes, found = self._look(loss)
-        return sizes == self.seen[0] and all(map(is_, found, self.seen[1]))
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()  # a copy or a pickle plans anew
+        sizes = [len(own), len(found), *map(len, self.sized)]
+        self.seen = self.seen or (sizes, found)
+        is_same = sizes == self.seen[0] and all(map(is_, found, self.seen[1]))
+        return is_same and (self.masks is None or self.masks == own_mask_keys(loss))
 
 
 def _is_setting(x: object) -> bool:
@@ -113,6 +118,7 @@ def make_plan(kind: LossKind, loss: LossModule, data: TensorDictBase) -> Plan:
     masks = [key for key in masks if isinstance(data.get(key), Tensor) and data.get(key).is_floating_point()]
     plan = plan._replace(
         keys={x.name: joined(getattr(named, x.name)) for x in (fields(named) if is_dataclass(named) else ())},
+        networks=(plain(loss.actor_network), plain(loss.critic_network)) if kind.is_on_policy else (),
         memories=tuple(memories(*networks)) if has(data, "is_init") else (),
         actor=tuple(children(getattr(loss, policy_name(kind, loss) or ""))[:-1]) if is_usual else None,
         float_masks=tuple(masks) if len(masks) == len(plan.heads) else (),
@@ -120,6 +126,7 @@ def make_plan(kind: LossKind, loss: LossModule, data: TensorDictBase) -> Plan:
             [name for name, step in steps.items() if name in own or getattr(cls, name) is not step]
         ),
         finite_logits=kind.finite_logits,
+        trials={},
     )
     if not plan.masks and plan.turn is None:
         return plan

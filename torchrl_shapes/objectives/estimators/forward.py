@@ -28,19 +28,9 @@ from ...errors import ShapeError
 from ...rows import quietly
 from .. import failures
 from ..batch import networks, recurrent
-from ..batch.align import (
-    align,
-    blank,
-    flagged,
-)
-from ..batch.kind import (
-    LossKind,
-    other_entries,
-    turn_keys,
-)
-from ..batch.networks import (
-    plain,
-)
+from ..batch.align import align, blank, flagged
+from ..batch.kind import LossKind, other_entries, turn_keys
+from ..batch.networks import plain
 from ..batch.plan import Entry, Plan
 from ..batch.planning import plan_for
 from ..policy import run as policy

@@ -14,9 +14,7 @@ from ...shapes import Shape, squeezed
 from ...time import DONE, Fragments, find_fragments
 from .. import processes
 from ..batch import networks
-from ..batch.align import (
-    conform,
-)
+from ..batch.align import conform
 from ..batch.layout import declared_agents
 from ..subclass import is_torchrls
 from . import critic, maths

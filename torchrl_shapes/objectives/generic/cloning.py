@@ -16,21 +16,10 @@ from ..._tensors import join
 from ..._versions import with_params
 from ...errors import ShapeWarning
 from ...shapes import squeezed, width
-from ..batch.align import (
-    Batch,
-    meet,
-    run_network,
-)
-from ..batch.kind import (
-    LossKind,
-    Network,
-    Output,
-)
+from ..batch.align import Batch, meet, run_network
+from ..batch.kind import LossKind, Network, Output
 from ..batch.layout import declared_agents
-from ..batch.networks import (
-    plain,
-    steps,
-)
+from ..batch.networks import plain, steps
 from ..batch.plan import Entry, Head, Plan
 from ..policy.actions import check_stored
 from ..spec import LossSpec

@@ -26,10 +26,7 @@ from ...kernels.loss_reference import mean
 from ...rows import quietly
 from ...shapes import Shape, squeezed
 from ...values import excusing, read_mask
-from ..batch.align import (
-    Batch,
-    conform,
-)
+from ..batch.align import Batch, conform
 
 _Result = TypeVar("_Result")
 

@@ -14,15 +14,8 @@ from ..._tensors import join, label
 from ...errors import ShapeError
 from ...modules import greedy_action
 from ...shapes import squeezed
-from ..batch.align import (
-    Batch,
-    action_mask,
-    meet,
-)
-from ..batch.kind import (
-    Network,
-    Output,
-)
+from ..batch.align import Batch, action_mask, meet
+from ..batch.kind import Network, Output
 from ..batch.layout import not_an_index
 from ..batch.plan import Entry, Plan
 from ..policy.actions import check_stored

@@ -10,20 +10,9 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.value import TD0Estimator, ValueEstimatorBase
 
 from ..._tensors import keep
-from ..batch.align import (
-    Batch,
-    conform,
-    restored,
-    set_entry,
-    with_entries,
-)
-from ..batch.kind import (
-    Network,
-)
-from ..batch.networks import (
-    memories,
-    plain,
-)
+from ..batch.align import Batch, conform, restored, set_entry, with_entries
+from ..batch.kind import Network
+from ..batch.networks import memories, plain
 from .context import LossContext, rows_in, within
 from .proxies import NetworkProxy, PolicyProxy
 from .q_values import QProxy

@@ -11,19 +11,9 @@ from ..._tensors import label, written
 from ...errors import ShapeError
 from ...shapes import squeezed
 from ..batch import recurrent
-from ..batch.align import (
-    Batch,
-    meet,
-    restored,
-    run_network,
-)
-from ..batch.kind import (
-    Output,
-)
-from ..batch.networks import (
-    Proxy,
-    run_step,
-)
+from ..batch.align import Batch, meet, restored, run_network
+from ..batch.kind import Output
+from ..batch.networks import Proxy, run_step
 from ..policy import run as policy
 from ..policy.parameters import guarded
 from .context import LossContext, rows_in, with_batch_size, within

@@ -15,9 +15,7 @@ from ..._tensors import any_agent, join, lookup, spread, stacked
 from ...errors import ShapeError
 from ...kernels.loss_reference import mean
 from ..batch.align import Batch
-from ..batch.kind import (
-    LossKind,
-)
+from ..batch.kind import LossKind
 from ..batch.plan import Entry, Plan
 from ..spec import LossSpec, resolve
 from ..subclass import is_torchrls, shallow_copy

@@ -11,21 +11,10 @@ from torchrl.modules import QValueModule
 from ... import values
 from ..._tensors import label, spread
 from ...shapes import squeezed, width
-from ..batch.align import (
-    Batch,
-    action_mask,
-    meet,
-    run_network,
-)
-from ..batch.kind import (
-    Output,
-)
+from ..batch.align import Batch, action_mask, meet, run_network
+from ..batch.kind import Output
 from ..batch.layout import not_an_index
-from ..batch.networks import (
-    memories,
-    state_keys,
-    steps,
-)
+from ..batch.networks import memories, state_keys, steps
 from ..policy.actions import check_stored
 from .proxies import NetworkProxy
 

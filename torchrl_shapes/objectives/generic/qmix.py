@@ -14,11 +14,7 @@ from ..._tensors import PADDING, any_agent, label
 from ..._versions import HAS_LOSS_MASKS
 from ...errors import ShapeWarning
 from ...values import may_check, read_mask
-from ..batch.kind import (
-    Network,
-    Output,
-    loss_masks,
-)
+from ..batch.kind import Network, Output, loss_masks
 from ..batch.plan import Entry, Plan
 from ..processes import group_of
 from .q_learning import QLearning

@@ -15,18 +15,8 @@ from ..._versions import require
 from ...errors import ShapeError
 from .. import failures
 from ..batch import padding
-from ..batch.align import (
-    Batch,
-    align,
-    blank,
-    flagged,
-    restored,
-    with_entries,
-)
-from ..batch.kind import (
-    LossKind,
-    spec_keys,
-)
+from ..batch.align import Batch, align, blank, flagged, restored, with_entries
+from ..batch.kind import LossKind, spec_keys
 from ..batch.planning import plan_for
 from ..estimators.forward import SUPPORTED
 from ..processes import group_of

@@ -18,13 +18,8 @@ from ..._private import submodules
 from ..._tensors import label, parts
 from ..._versions import attributes
 from ...errors import ShapeError
-from ..batch.align import (
-    Batch,
-    as_stored,
-)
-from ..batch.networks import (
-    plain,
-)
+from ..batch.align import Batch, as_stored
+from ..batch.networks import plain
 from .context import is_under_checkpoint, running
 
 _READING_ALIGNED = (LossModule, TensorDictSequential, ValueEstimatorBase)

@@ -9,7 +9,6 @@ from ..._tensors import label, regular
 from ..._versions import with_params
 from ..batch.align import Batch, meet, run_network
 from ..batch.layout import comes_once
-from ..batch.networks import plain
 from ..subclass import shallow_copy
 from . import normalisers
 from .call import CRITIC_ROWS, TEAM_ROWS, apart, handed_over, in_group, once, reduced, rows_of, stored
@@ -24,8 +23,11 @@ def outputs(loss: LossModule, batch: Batch, name: str) -> dict[str, Tensor]:
     else:
         total, *metrics = value_loss(loss, batch, loss.reduction)
         total = total if batch.group is None else in_group(loss, batch, total, _which(batch))
-    named = zip((name, "value_clip_fraction", "explained_variance"), (total, *metrics), strict=False)
-    return {key: x for key, x in named if x is not None}
+    out = {name: total}
+    for key, metric in zip(("value_clip_fraction", "explained_variance"), metrics, strict=False):
+        if metric is not None:
+            out[key] = metric
+    return out
 
 
 def value_loss(loss: LossModule, batch: Batch, reduction: str) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -37,7 +39,7 @@ def value_loss(loss: LossModule, batch: Batch, reduction: str) -> tuple[Tensor, 
     old = None if clip is None else batch.entries.get(key)
     if is_ppo and loss.separate_losses:
         batch.data, target, old = batch.data.detach(), target.detach(), None if old is None else old.detach()
-    network = plain(loss.critic_network)
+    network = plan.networks[-1]
     with with_params(loss.critic_network_params if loss.functional else None, network):
         out = run_network(batch, network, batch.data if is_ppo else apart(network, batch.data))
     if (value := regular(out, key)) is None:

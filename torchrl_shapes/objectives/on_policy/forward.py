@@ -43,6 +43,7 @@ class OnPolicy(LossKind):
     masks_since = (0, 11)
 
     def reads(self, loss: LossModule, data: TensorDictBase) -> Plan:
+        refuse_unknown_arguments(loss)
         keys = loss.tensor_keys
         has_targets = loss.critic_network is None or has(data, keys.value_target)
         return super().reads(loss, data)._replace(needs_steps=not (has(data, keys.advantage) and has_targets))
@@ -50,7 +51,6 @@ class OnPolicy(LossKind):
 
 def forward(loss: LossModule, data: TensorDictBase, outer: Batch | None) -> TensorDictBase:
     """Check that the plan holds, take its views, run the networks, and call the ops."""
-    refuse_unknown_arguments(loss)
     objective = loss._shapes_kind.objective
     batch = begin(loss, data, outer, blanks=objective is not objectives.clip_ppo)
     if is_estimated := batch.plan.needs_steps and not has(batch.data, batch.plan.keys["advantage"]):
@@ -60,7 +60,7 @@ def forward(loss: LossModule, data: TensorDictBase, outer: Batch | None) -> Tens
         out |= critic_terms.outputs(loss, batch, "loss_value")
     elif getattr(loss, HAS_CRITIC) if isinstance(loss, PPOLoss) else loss.critic_coeff is not None:
         out |= critic_terms.outputs(loss, batch, "loss_critic")
-    return TensorDict(flagged(batch.flags, out), [])
+    return TensorDict(flagged(batch.flags, out) if batch.flags else out, [])
 
 
 def _with_advantage(loss: LossModule, batch: Batch) -> Batch:

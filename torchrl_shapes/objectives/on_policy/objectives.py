@@ -13,7 +13,6 @@ from ..._versions import HAS_DELAYED_ACTOR, as_logged, with_params
 from ...kernels.loss_reference import Ratio, clipped, kl_approx, mean, widened
 from ...values import may_check
 from ..batch.align import Batch, blank
-from ..batch.networks import plain
 from ..policy import run as policy
 from . import policy_terms as terms
 from .call import POLICY_ROWS, handed_over, in_group, reduced
@@ -86,10 +85,11 @@ def clip_ppo(loss: LossModule, batch: Batch, advantage: Tensor) -> Outputs:
 
 
 def _fused(loss: LossModule, batch: Batch, advantage: Tensor) -> Outputs:
-    stored, is_usual = terms.stored_log_prob(batch), batch.plan.actor is not None
+    plan, is_usual = batch.plan, batch.plan.actor is not None
+    stored = terms.constant(plan.log_prob, policy.stored_log_prob(batch))
     logged: Outputs = {}
     if is_usual:
-        with with_params(loss.actor_network_params if loss.functional else None, plain(loss.actor_network)):
+        with with_params(loss.actor_network_params if loss.functional else None, plan.networks[0]):
             log_prob, entropy = policy.scores(batch, batch.data)
     else:
         log_prob = terms.log_prob(batch, dist := terms.distribution(loss, batch))

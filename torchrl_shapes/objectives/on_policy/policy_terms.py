@@ -21,7 +21,7 @@ from ...distributions.composite import MaskedComposite
 from ...errors import ShapeError
 from ...kernels.loss_reference import Ratio, mean
 from ..batch.align import Batch, restored
-from ..batch.networks import plain, steps
+from ..batch.networks import steps
 from ..policy import run as policy
 from .call import apart, handed_over, reduced
 
@@ -33,7 +33,7 @@ def distribution(
 
     With `is_apart`, the critic does not see what the actor writes.
     """
-    actor = plain(loss.actor_network)
+    actor = batch.plan.networks[0]
     if batch.plan.overridden:  # a user's method may have left aligned entries
         batch.data = restored(batch, batch.data)
     with with_params(loss.actor_network_params if params is None and loss.functional else params, actor):
@@ -45,7 +45,7 @@ def previous_distribution(loss: LossModule, batch: Batch) -> Distribution:
     if HAS_DELAYED_ACTOR and loss.delay_actor:
         with torch.no_grad():
             return distribution(loss, batch, loss.target_actor_network_params)
-    actor = plain(loss.actor_network)
+    actor = batch.plan.networks[0]
     if absent := [key for key in getattr(steps(actor)[-1], "in_keys", ()) if not has(batch.data, key)]:
         raise KeyError(
             f"The batch has no {', '.join(map(label, absent))}, from which {type(loss).__name__} builds the "
@@ -54,21 +54,14 @@ def previous_distribution(loss: LossModule, batch: Batch) -> Distribution:
     return policy.stored_distribution(batch, actor, batch.data)
 
 
-def stored_log_prob(batch: Batch) -> Tensor:
-    """`[*S]`. Neither it nor an action may have a gradient."""
-    if (stored := policy.stored_log_prob(batch)) is None:
-        raise KeyError(f"{policy.missing_log_prob(batch)} {policy.STORE_LOG_PROB}")
-    return _constant(batch.plan.log_prob, stored)
-
-
 def log_prob(batch: Batch, dist: Distribution) -> Tensor:
     """`[*S]`, of the stored action."""
     for head in batch.plan.heads:
-        _constant(head.key, batch.entries[batch.plan.action(head.key).key])
+        constant(head.key, batch.entries[batch.plan.action(head.key).key])
     return policy.log_prob(batch, dist)
 
 
-def _constant(key: object, tensor: Tensor) -> Tensor:
+def constant(key: object, tensor: Tensor) -> Tensor:
     if tensor.requires_grad:
         raise RuntimeError(f"The stored {key!r} requires grad. Collect under torch.no_grad(), or detach it.")
     return tensor
@@ -80,7 +73,7 @@ def importance_ratio(loss: LossModule, batch: Batch, advantage: Tensor) -> tuple
         found = loss._shapes_run_step(batch, LOG_WEIGHT, handed_over(batch), adv_shape=advantage.shape[:-1])
         log_ratio, dist, kl, *weight = found
         return Ratio(*paired(log_ratio, advantage), weight[0] if weight else None, kl), dist
-    proximal = stored = stored_log_prob(batch)
+    proximal = stored = constant(batch.plan.log_prob, policy.stored_log_prob(batch))
     current, log_weight = log_prob(batch, dist := distribution(loss, batch)), None
     if HAS_DELAYED_ACTOR and loss.delay_actor:  # the clipped ratio is then to the target actor
         with torch.no_grad():

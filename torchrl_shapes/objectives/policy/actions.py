@@ -3,10 +3,7 @@
 from ... import values
 from ..._tensors import keep, label
 from ...errors import ShapeError
-from ..batch.align import (
-    Batch,
-    action_mask,
-)
+from ..batch.align import Batch, action_mask
 from ..batch.plan import Head
 
 

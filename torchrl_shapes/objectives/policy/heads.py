@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from tensordict.nn import (
-    CompositeDistribution,
-    TensorDictModuleBase,
-)
+from tensordict.nn import CompositeDistribution, TensorDictModuleBase
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
@@ -24,16 +21,9 @@ from ...distributions.part import OURS, without_sums
 from ...distributions.plackett_luce import MaskedPlackettLuce
 from ...errors import ShapeError
 from ...shapes import Shape, squeezed
-from ..batch.align import (
-    Batch,
-    zero_excluded,
-)
+from ..batch.align import Batch, zero_excluded
 from ..batch.layout import USE_INDEPENDENT
-from ..batch.networks import (
-    builds_as_usual,
-    components,
-    constructor,
-)
+from ..batch.networks import builds_as_usual, components, constructor
 from . import structured
 from . import user_distributions as users
 from .actions import check_stored

@@ -12,15 +12,9 @@ from ..._tensors import any_agent, keep, label, regular, spread
 from ...distributions.base import MaskedDistribution
 from ...errors import ShapeError
 from ...shapes import Shape, fit, squeezed, width
-from ..batch.align import (
-    Batch,
-    action_mask,
-    meet,
-)
+from ..batch.align import Batch, action_mask, meet
 from ..batch.layout import not_an_index
-from ..batch.networks import (
-    kind_of,
-)
+from ..batch.networks import kind_of
 from ..batch.padding import with_valid_row
 from ..batch.plan import Entry
 

@@ -1,6 +1,6 @@
 """Runs a policy's networks, and scores the stored actions under its distribution."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -30,7 +30,6 @@ _TORCHRL_BUILD = (
     ProbabilisticTensorDictSequential.build_dist_from_params,
     ProbabilisticTensorDictModule.build_dist_from_params,
 )
-STORE_LOG_PROB = "Collect with return_log_prob=True, or name the entry with set_keys(sample_log_prob=...)."
 
 
 def distribution(
@@ -67,7 +66,8 @@ def scores(batch: Batch, data: TensorDictBase) -> tuple[Tensor, Tensor]:
     for network in plan.actor or ():
         data = run_network(batch, network, data)
     logits, mask, action = regular(data, head.logits), data.get(head.mask, None), batch.entries[head.key]
-    require_tensors(logits, mask)
+    if not (isinstance(logits, Tensor) and isinstance(mask, Tensor)):
+        require_tensors(logits, mask)
     is_paired = logits.shape == mask.shape and logits.shape[:-1] == action.shape and mask.dtype == torch.bool
     if not is_paired or (batch.policy_rows is not None and not plan.is_row_wise):
         keys = {"logits": head.logits, "mask": head.mask}
@@ -83,28 +83,22 @@ def log_prob(batch: Batch, dist: Distribution) -> Tensor:
     return _total(batch, [part.log_prob(batch.entries[key]) for key, part in _heads(batch, dist).items()])
 
 
-def stored_log_prob(batch: Batch) -> Tensor | None:
-    """The joint log-prob `[*S]` that is stored at the loss's key, or else for each head. None if neither."""
-    key, entries = batch.plan.log_prob, batch.entries
-    for keys in key if isinstance(key, list) else [key], [head.log_prob for head in batch.plan.heads]:
-        if all(map(entries.__contains__, keys)):
-            return _total(batch, [entries[each] for each in keys])
-    return None
-
-
-def missing_log_prob(batch: Batch) -> str:
-    """What `stored_log_prob` did not find. A log-prob is planned with its action, so that comes first."""
-    for head in batch.plan.heads:
-        batch.plan.action(head.key)
-    key = batch.plan.log_prob
-    absent = [each for each in (key if isinstance(key, list) else [key]) if each not in batch.entries]
-    return f"The batch has no {', '.join(map(repr, absent))}."
+def stored_log_prob(batch: Batch, error: Callable[[str], Exception] = KeyError) -> Tensor:
+    """The joint log-prob `[*S]` that is stored at the loss's key, or else for each head."""
+    plan = batch.plan
+    if plan.log_probs:
+        return _total(batch, map(batch.entries.__getitem__, plan.log_probs))
+    for head in plan.heads:  # a log-prob is planned with its action, so that is blamed first
+        plan.action(head.key)
+    keys = plan.log_prob if isinstance(plan.log_prob, list) else [plan.log_prob]
+    raise error(
+        f"The batch has no {', '.join(repr(key) for key in keys if key not in batch.entries)}. Collect with "
+        "return_log_prob=True, or name the entry with set_keys(sample_log_prob=...)."
+    )
 
 
 def log_ratio(batch: Batch, dist: Distribution) -> Tensor:
-    """`log_prob` less `stored_log_prob`."""
-    if (stored := stored_log_prob(batch)) is None:
-        raise ShapeError(missing_log_prob(batch), fix=STORE_LOG_PROB)
+    stored = stored_log_prob(batch, ShapeError)
     return log_prob(batch, dist) - stored
 
 
@@ -123,11 +117,12 @@ def _heads(batch: Batch, dist: Distribution) -> Mapping[NestedKey, Distribution]
     return dist.dists if isinstance(dist, Joint) else {batch.plan.heads[0].key: dist}
 
 
-def _total(batch: Batch, terms: list[Tensor]) -> Tensor:
+def _total(batch: Batch, terms: Iterable[Tensor]) -> Tensor:
     """The sum over the heads, and over any axis that a head has after `S`."""
-    rows = batch.plan.batch + batch.plan.agents
-    first, *others = [x.reshape(*rows, -1).sum(-1) if x.ndim > len(rows) else x for x in terms]
-    return sum(others, first)
+    rows, found = batch.plan.batch + batch.plan.agents, []
+    for x in terms:
+        found.append(x.reshape(*rows, -1).sum(-1) if x.ndim > len(rows) else x)
+    return sum(found[1:], found[0])
 
 
 def _from_steps(

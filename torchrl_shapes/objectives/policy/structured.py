@@ -8,9 +8,7 @@ from ..._tensors import join, parts, stacked
 from ...distributions.composite import MaskedComposite
 from ...errors import ShapeError
 from ...shapes import Shape
-from ..batch.align import (
-    Batch,
-)
+from ..batch.align import Batch
 from ..batch.padding import with_valid_row
 from .parameters import guarded, without_stray_axes
 

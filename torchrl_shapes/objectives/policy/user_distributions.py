@@ -29,10 +29,7 @@ from ...distributions.base import MaskedDistribution
 from ...errors import ShapeError
 from ...shapes import Shape, squeezed
 from ...values import excusing
-from ..batch.align import (
-    Batch,
-    zero_excluded,
-)
+from ..batch.align import Batch, zero_excluded
 from ..batch.padding import with_valid_row
 from .parameters import aligned_parameters, stored_parameters, without_stray_axes
 

@@ -8,20 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from .vector import (
-    FLOATS,
-    I32,
-    INTS,
-    LANE,
-    LANES,
-    Vector,
-    broadcast,
-    call,
-    emits,
-    floats,
-    ints,
-    vector,
-)
+from .vector import FLOATS, I32, INTS, LANE, LANES, Vector, broadcast, call, emits, floats, ints, vector
 
 EXP_FLOOR = -88.0  # `exp` takes nothing lower, and is exactly 0 here
 
