@@ -103,6 +103,20 @@ def step(rows: int, nvec: tuple[int, ...], dtype: torch.dtype) -> None:
     cuda.sample(given, torch.empty(1, *action.shape, dtype=torch.float64))
 
 
+def scan(size: tuple[int, ...], axis: int, is_gae: bool, dtype: torch.dtype = torch.float32) -> None:
+    x, flags, setting = torch.empty(size, dtype=dtype), torch.empty(size, dtype=torch.bool), torch.tensor(0.9)
+    plain = x, None, None, None, flags, None, None, x, None
+    cuda.scan((x, x, x, flags, flags, flags, flags, setting, setting) if is_gae else plain, axis)
+
+
+def describe_scan(launch: Launch) -> list[object]:
+    code, threads = read(launch), 32 * launch.compiled.metadata.num_warps
+    slots = launch.options["STEPS"] * launch.options["LANES"] / threads
+    counts = (f"{count / slots:.0f}" for count in (code.in_loops, code.in_loops + code.elsewhere))
+    grid = f"{prod(launch.grid)} x {threads}"
+    return [*counts, "-", f"{code.loads} / {code.stores}", code.registers, code.spills, grid]
+
+
 def describe(launch: Launch, nvec: tuple[int, ...]) -> list[object]:
     code, threads = read(launch), 32 * launch.compiled.metadata.num_warps
     rows, heads, cols = (launch.options.get(name, 1) for name in ("ROWS", "HEADS", "COLS"))
@@ -131,6 +145,9 @@ def main() -> None:
         case += ", bfloat16" * (dtype == torch.bfloat16)
         for launch in compile_launches(lambda: step(rows, nvec, dtype)):  # noqa: B023
             table.append([case, launch.name, *describe(launch, nvec)])
+    for size in (16, 128, 1), (1000, 50, 1):
+        (launch,) = compile_launches(lambda: scan(size, 1, True))  # noqa: B023
+        table.append([f"GAE of {list(size)}", launch.name, *describe_scan(launch)])
     for line in table:
         print("|", " | ".join(map(str, line)), "|")
 

@@ -144,16 +144,19 @@ def test_the_kernels_of_the_layer_check_each_tensor(share):
 
 
 @pytest.mark.parametrize("at", range(3))
-def test_the_scan_checks_each_tensor(at):
-    tensors = [torch.randn(3, 4), torch.rand(3, 4), torch.rand(3, 4) < 0.2]
+def test_the_scan_checks_each_tensor(fused, at):
+    def scan(terms, decay, stops):
+        return backends.load(fused[0]).scan((terms, None, None, None, stops, None, None, decay, None), 1)[0]
+
+    tensors = [x.to(fused[1]) for x in (torch.randn(3, 4), torch.rand(3, 4), torch.rand(3, 4) < 0.2)]
     wanted = kernels.reverse_scan(*tensors, 1)
     for name, change in (HARMLESS | HARMFUL).items():
         changed = [change(x) if i == at else x for i, x in enumerate(tensors)]
         if name in HARMLESS or (name == "wider dtype" and at < 2):
-            assert_close(cpu.reverse_scan(*changed, 1).float(), wanted)
+            assert_close(scan(*changed).float(), wanted)
         else:
             with pytest.raises(ShapeError):
-                cpu.reverse_scan(*changed, 1)
+                scan(*changed)
 
 
 def step(name):

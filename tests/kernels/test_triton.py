@@ -40,6 +40,12 @@ def test_the_losses_pass_in_the_interpreter():
 
 
 @pytest.mark.slow
+def test_the_scan_passes_in_the_interpreter():
+    chosen = "-k", "triton", "tests/kernels/test_scan.py"
+    assert " passed" in run_python("-m", "pytest", "-qx", *chosen, TRITON_INTERPRET="1")
+
+
+@pytest.mark.slow
 def test_the_simulated_device_passes_on_the_kernels():
     chosen = "test_launches or test_slates or test_distributions or gives_nan or ClipPPO"
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", chosen, "tests/devices", TRITON_INTERPRET="1")
@@ -103,6 +109,26 @@ def test_each_loss_compiles_to_two_variants_without_atomics(capability):
     for compiled in variants.values():
         assert compiled.asm["cubin"].startswith(b"\x7fELF")
         assert not re.search(r"\b(atom|red)\.", compiled.asm["ptx"])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:TRITON")
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_scan_compiles_to_two_variants_for_a_dtype_without_atomics(capability):
+    """The self-check runs both in float32, so no size, stride or absent table may make a third."""
+    from benchmarks.cuda_code import compile_launches, scan
+
+    def launch(dtype, *sizes):
+        for size, axis, is_gae in itertools.product(sizes, (0, 1), (False, True)):
+            scan(size, axis, is_gae, dtype)
+
+    usual = compile_launches(partial(launch, torch.float32, (1, 1), (16, 128, 1), (1000, 50, 3)), capability)
+    assert len({launch.compiled.hash for launch in usual}) == 2
+    for dtype in torch.bfloat16, torch.float64:
+        usual += compile_launches(partial(launch, dtype, (128, 128)), capability)
+    for launch in usual:
+        assert launch.compiled.asm["cubin"].startswith(b"\x7fELF")
+        assert not re.search(r"\b(atom|red)\.", launch.compiled.asm["ptx"])
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from .linear_ops import linear
 from .loss_ops import clipped_objective, normalized_advantage, value_loss
 from .operands import Operands
 from .prepare_ops import prepare, preparer
-from .scan import reverse_scan
+from .scan import generalized_advantage, reverse_scan
 from .score_ops import backward_passes, sample, score, score_samples
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "backward_passes",
     "clipped_objective",
     "cross_entropy",
+    "generalized_advantage",
     "kl_divergence",
     "last_backend",
     "linear",

@@ -17,6 +17,7 @@ from torch.autograd.forward_ad import unpack_dual
 from .._private import are_plain, in_transform
 from . import loss_check, self_check
 from .operands import Operands
+from .scan_tables import NUMBERS
 
 _NAMES = ("auto", "reference", "numba", "triton")
 _MODULES = {"numba": ".cpu", "triton": ".cuda"}
@@ -27,6 +28,7 @@ _DTYPES = {
     "triton": (torch.float32, torch.bfloat16, torch.float16),
 }
 _SETTINGS = (torch.float32, torch.float64, torch.int64)
+_SCANNED = {*NUMBERS, torch.bool}
 _MOST_ROWS = 2**27  # of a loss, whose Triton kernels index in int32
 
 
@@ -142,6 +144,25 @@ def for_loss(
     return load(name) if 0 < tables[0].numel() <= _MOST_ROWS else None
 
 
+def for_scan(tables: tuple[Any, ...]) -> ModuleType | None:
+    """The back end whose `scan` can read these now, if any. Only the first table cannot be None."""
+    if torch.compiler.is_compiling() or not are_plain(*tables) or not tables[0].numel():
+        return None
+    device, has_gradients = tables[0].device, torch.is_grad_enabled()
+    for x in tables:
+        if x is not None and (x.dtype not in _SCANNED or (has_gradients and x.requires_grad)):
+            return None
+    if (name := state.forced) == "auto":
+        name = _DEFAULTS.get("cpu" if device == _CPU else device.type, "reference")
+    op = "scan" if name == "triton" else None
+    if name == "reference" or (
+        _faults.get((name, device, torch.float32, op), True)
+        and _obstacle(name, device, torch.float32, True, op)
+    ):
+        return None
+    return load(name)
+
+
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read the memory of these, now or when compiled code runs."""
     if not torch.compiler.is_compiling():
@@ -187,7 +208,7 @@ def _obstacle(
     other: torch.dtype | str | None = None,
     nvec: tuple[int, ...] | None = None,
 ) -> str | None:
-    """Why a back end cannot serve, if it cannot. `other` is as in `choose`, or names the op of a loss."""
+    """Why a back end cannot serve, if it cannot. `other` is as in `choose`, or names a loss or the scan."""
     if not plain:
         return "only the reference serves torch.func, forward mode, tracing, export and tensor subclasses"
     key = name, device, dtype, other
@@ -235,7 +256,10 @@ def _first_use(
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return "its self-check cannot run inside a CUDA graph capture, so make one call before capturing"
         if isinstance(other, str):
-            loss_check.of_loss(backend, device, other)
+            if other == "scan":
+                loss_check.of_scan(backend, device)
+            else:
+                loss_check.of_loss(backend, device, other)
             _faults[key] = None
             break
         if other is None:

@@ -1,4 +1,4 @@
-"""Compares a back end's kernel for a loss with the reference, before it first serves a device."""
+"""Compares a back end's kernel for a loss or the scan with the reference, before it first serves a device."""
 
 from math import nan
 from types import ModuleType
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import grad
 from torch.testing import assert_close
 
-from . import loss_reference
+from . import loss_reference, scan_reference
 
 # Each shape of tile, with one program that goes over several and with several programs.
 _SIZES = (1100,), (130, 9), (4200,), (260, 9)
@@ -29,6 +29,24 @@ def of_loss(backend: ModuleType, device: torch.device, op: str) -> None:
                 *(x if x is None else x.detach().to(device) for x in given), *options
             )
             assert_close(found, wanted, rtol=1e-4, atol=2e-6, equal_nan=True, check_device=False)
+
+
+def of_scan(backend: ModuleType, device: torch.device) -> None:
+    """Each shape of tile, over several tiles and programs, as GAE and as a plain scan."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    for size in (22, 20, 3), (3, 130, 3):
+        numbers = torch.rand(8, *size, generator=generator, device="cpu", dtype=torch.float32)
+        terminated, done, cuts, absent = numbers[4:] < 0.02
+        reward, value, next_value, discount = numbers[:4].masked_fill(absent, nan)
+        gae = reward, value, next_value, terminated, done, cuts, ~absent, discount, numbers.new_tensor(0.9)
+        plain = numbers[0], None, None, None, done, None, None, 1 - numbers[1] / 50, None
+        cases = [
+            (gae, scan_reference.generalized_advantage(*gae, 1)),
+            (plain, (scan_reference.reverse_scan(plain[0], plain[7], done, 1),) * 2),
+        ]
+        for tables, wanted in cases:
+            found = backend.scan(tuple(x.to(device) if x is not None and x.ndim else x for x in tables), 1)
+            assert_close(found, wanted, rtol=1e-4, atol=1e-5, check_device=False)
 
 
 _Case = tuple[tuple[Tensor | None, ...], tuple[object, ...], object]  # tensors, other arguments, results

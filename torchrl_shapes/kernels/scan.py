@@ -1,9 +1,11 @@
-"""The reverse scan behind every value estimator."""
+"""The reverse scan behind every value estimator, alone and with GAE's deltas and targets.
 
-import torch
+One kernel of each back end serves both. It has no gradient, so `scan_reference` runs where one is needed.
+"""
+
 from torch import Tensor
 
-from . import backends
+from . import backends, scan_reference
 
 
 def reverse_scan(terms: Tensor, decay: Tensor, stops: Tensor, axis: int) -> Tensor:
@@ -12,22 +14,31 @@ def reverse_scan(terms: Tensor, decay: Tensor, stops: Tensor, axis: int) -> Tens
     `terms` and `decay`, which broadcasts to it, are float32 or float64. Nothing passes a place where `stops`
     is True or the decay is 0, not even NaN.
     """
-    needs_gradient = torch.is_grad_enabled() and (terms.requires_grad or decay.requires_grad)
-    if needs_gradient or not backends.can_loop(terms, decay, stops):
-        return _by_doubling(terms, decay * ~stops, axis)
-    decay, stops = (x if x.shape == terms.shape else x.expand(terms.shape) for x in (decay, stops))
-    return backends.load("numba").reverse_scan(terms, decay, stops, axis)
+    tables = terms, None, None, None, stops, None, None, decay, None
+    if (backend := backends.for_scan(tables)) and (found := backend.scan(tables, axis)):
+        return found[0]
+    return scan_reference.reverse_scan(terms, decay, stops, axis)
 
 
-def _by_doubling(terms: Tensor, decay: Tensor, axis: int) -> Tensor:
-    """Each round doubles how far a place has summed, so it takes `log2(length)` rounds and no host sync."""
-    length, reach = terms.shape[axis], 1
-    while reach < length:
-        rest = length - reach
-        head, weight = terms.narrow(axis, 0, rest), decay.narrow(axis, 0, rest)
-        later = terms.narrow(axis, reach, rest)
-        later = torch.where((weight != 0) | later.isfinite(), later, 0)  # a weight of 0 has a gradient too
-        terms = torch.cat([head + weight * later, terms.narrow(axis, rest, reach)], axis)
-        decay = torch.cat([weight * decay.narrow(axis, reach, rest), decay.narrow(axis, rest, reach)], axis)
-        reach *= 2
-    return terms
+def generalized_advantage(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    done: Tensor,
+    cuts: Tensor | None,
+    valid: Tensor | None,
+    discount: Tensor,
+    lmbda: Tensor,
+    axis: int,
+) -> tuple[Tensor, Tensor]:
+    """Return the advantage of Schulman et al., 2016, and the value target, with time along `axis`.
+
+    The other tensors broadcast to `reward`. A sum stops after a step that is `done`, is in `cuts`, or has no
+    `valid` step next. Steps that are not valid give 0 and may hold anything, as may `next_value` where
+    `terminated`. The results are float64 if the reward or a value is, and otherwise float32.
+    """
+    tables = reward, value, next_value, terminated, done, cuts, valid, discount, lmbda
+    if (backend := backends.for_scan(tables)) and (found := backend.scan(tables, axis)):
+        return found
+    return scan_reference.generalized_advantage(*tables, axis)

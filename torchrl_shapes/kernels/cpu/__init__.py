@@ -12,7 +12,7 @@ from ..pointers import FLOAT32, FLOAT64, readable
 from ..threads import share
 from . import dense, score, tempering
 from .layer import legal_slots, linear, linear_backward
-from .losses import clipped_objective, normalized_advantage, reverse_scan, value_loss
+from .losses import clipped_objective, normalized_advantage, scan, value_loss
 from .memory import CPU, ELEMENT, Addresses, table, with_scratch
 from .simd import LANES
 
@@ -28,8 +28,8 @@ __all__ = [
     "normalized_advantage",
     "prepare",
     "prepare_backward",
-    "reverse_scan",
     "sample",
+    "scan",
     "softmax",
     "value_loss",
 ]

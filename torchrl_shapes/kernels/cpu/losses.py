@@ -1,12 +1,14 @@
 """Hands the tensors of the fused losses and of the scan to the loops of `objectives.py`."""
 
-from math import prod
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
 from ..pointers import BOOL, FLOAT32, readable
+from ..scan_reference import result_dtype
+from ..scan_tables import checked
 from . import objectives
 from .memory import CPU
 
@@ -117,14 +119,19 @@ def normalized_advantage(
     return scores
 
 
-def reverse_scan(terms: Tensor, decay: Tensor, stops: Tensor, axis: int) -> Tensor:
-    """See `kernels.reverse_scan`. The three have one shape."""
-    size = terms.shape
-    out = readable("terms", terms, _SCANNED, size, CPU, len(size)).clone(
-        memory_format=torch.contiguous_format
-    )
-    decay, stops = readable("decay", decay, _SCANNED, size, CPU), readable("stops", stops, BOOL, size, CPU)
-    shape = prod(size[:axis]), size[axis], prod(size[axis:][1:])
-    tensors = out.data_ptr(), decay.data_ptr(), stops.data_ptr()
-    objectives.reverse_scan(shape, tensors, _SCANNED[out.dtype], _SCANNED[decay.dtype])
-    return out
+def scan(tables: tuple[Any, ...], axis: int) -> tuple[Tensor, Tensor] | None:
+    """Return the advantage and the target, from the tables of `scan_tables`. With no value they are one.
+
+    None leaves the call to the reference.
+    """
+    dtype = result_dtype(*tables[:3])
+    held, layout = checked(tables, axis, CPU, dtype)
+    if layout is None:
+        return None
+    advantage = tables[0].new_empty(tables[0].shape, dtype=dtype)
+    target = advantage if tables[1] is None else torch.empty_like(advantage)
+    addresses = [0 if x is None else x.data_ptr() for x in (*held, advantage, target)]
+    (size, strides), like = layout, _SCANNED[dtype]
+    views = tuple(zip(addresses, (*strides, strides[-1]), strict=True))
+    objectives.scan(size, views, like, None if tables[1] is None else like)
+    return advantage, target

@@ -7,7 +7,7 @@ from math import exp, inf, isfinite, log1p, sqrt
 from typing import Any
 
 import numpy as np
-from numba import boolean, carray, float32
+from numba import boolean, carray, float32, uint8
 
 from .compiling import helper, loop
 from .simd import pointer
@@ -21,21 +21,57 @@ def _flat(address: int, like: Any, size: int) -> Any:
     return carray(pointer(address, like, 0), size if address else 0)
 
 
+@helper
+def _at(table: Any, like: Any, place: Any) -> Any:
+    address, steps = table
+    offset = place[0] * steps[0] + place[1] * steps[1] + place[2] * steps[2] + place[3] * steps[3]
+    return pointer(address, like, offset)
+
+
+@helper
+def _is_set(table: Any, place: Any) -> bool:
+    return _at(table, uint8, place)[0] != 0
+
+
+@helper
+def _step(tables: Any, like: Any, value_like: Any, place: Any, later: Any, has_later: bool) -> Any:
+    """Write the results of one place, and return its advantage. `later` is that of the next step."""
+    reward, value, next_value, terminated, done, cuts, valid, discount, lmbda, advantage, target = tables
+    is_gae = value_like is not None
+    has_cuts, has_valid = is_gae and cuts[0] != 0, is_gae and valid[0] != 0
+    total = baseline = np.float32(0)
+    if not has_valid or _is_set(valid, place):
+        total, decay = _at(reward, like, place)[0], _at(discount, like, place)[0]
+        if is_gae:
+            bootstrap = np.float32(0) if _is_set(terminated, place) else _at(next_value, like, place)[0]
+            baseline = _at(value, like, place)[0]
+            total, decay = total + decay * bootstrap - baseline, decay * _at(lmbda, like, place)[0]
+        has_later = has_later and (not has_valid or _is_set(valid, (place[0] + 1, *place[1:])))
+        if has_later and decay != 0 and not (_is_set(done, place) or (has_cuts and _is_set(cuts, place))):
+            total += decay * later
+    _at(advantage, like, place)[0] = total
+    if is_gae:
+        _at(target, like, place)[0] = total + baseline
+    return total
+
+
 @loop
-def reverse_scan(shape: Any, tensors: Any, like: Any, decay_like: Any) -> None:
-    """In place, along the middle axis of `[outer, time, inner]`. Rows take turns, since each step waits."""
-    out, decay = (
-        carray(pointer(tensors[0], like, 0), shape),
-        carray(pointer(tensors[1], decay_like, 0), shape),
-    )
-    stops = carray(pointer(tensors[2], boolean, 0), shape)
-    for first in range(0, out.shape[0], 8):
-        for step in range(out.shape[1] - 2, -1, -1):
-            for lane in range(out.shape[2]):
-                for row in range(first, min(first + 8, out.shape[0])):
-                    factor, later = decay[row, step, lane], out[row, step + 1, lane]
-                    is_cut = stops[row, step, lane] | (factor == 0)
-                    out[row, step, lane] += factor * (np.float32(0) if is_cut else later)
+def scan(size: Any, tables: Any, like: Any, value_like: Any) -> None:
+    """Over `[time, outer, middle, inner]`. A table is its address, or 0 if it is absent, and its strides.
+
+    None for `value_like` picks a faster loop, for a plain scan.
+    """
+    last, advantage = size[0] - 1, tables[9]
+    if advantage[1][0] < 16:  # a lane's steps are close in memory
+        for outer, middle, inner in np.ndindex(size[1:]):
+            later = like
+            for step in range(last, -1, -1):
+                later = _step(tables, like, value_like, (step, outer, middle, inner), later, step < last)
+        return
+    for outer, back, middle in np.ndindex((size[1], size[0], size[2])):
+        for inner in range(size[3]):
+            later = _at(advantage, like, (last - back + 1, outer, middle, inner))[0] if back else like
+            _step(tables, like, value_like, (last - back, outer, middle, inner), later, back > 0)
 
 
 @helper

@@ -19,6 +19,7 @@ from . import copying, dense, draw, score, tiles
 from .load import Kernel
 from .losses import clipped_objective as clipped_objective
 from .losses import normalized_advantage as normalized_advantage
+from .losses import scan as scan
 from .losses import value_loss as value_loss
 from .tiles import variants as variants
 

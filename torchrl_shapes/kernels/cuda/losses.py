@@ -1,12 +1,15 @@
-"""Launches the kernels of `objectives.py`. The functions take and return what those of `cpu/losses.py` do."""
+"""Launches the kernels of the losses and the scan, with the arguments and results of `cpu/losses.py`."""
 
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..pointers import BOOL, FLOAT32, readable
-from . import objectives
+from ..scan_reference import result_dtype
+from ..scan_tables import checked
+from . import objectives, scanning
 from .load import Kernel
 
 _TILE = 1024
@@ -107,3 +110,27 @@ def normalized_advantage(
     scores = advantage.new_empty(advantage.shape)
     _launch(objectives.normalized_advantage, size, columns, valid, advantage, float(floor), less, scores)
     return scores
+
+
+def scan(tables: tuple[Any, ...], axis: int) -> tuple[Tensor, Tensor] | None:
+    reward, device = tables[0], tables[0].device
+    held, layout = checked(tables, axis, device)
+    if layout is None:
+        return None
+    size, strides = layout
+    advantage = reward.new_empty(reward.shape, dtype=result_dtype(*tables[:3]))
+    target = advantage if tables[1] is None else torch.empty_like(advantage)
+    # A setting on the host goes by value, since a copy would wait.
+    on_host = [1.0 if x is None or x.device == device else float(x.item()) for x in held[7:]]
+    given = [None if x is None or x.device != device else x for x in held]
+    flags = [int(given[at] is not None) for at in (1, 5, 6, 7, 8)]
+    # What is absent is not read. Its stand-in has the usual dtype, so that it makes no further variant.
+    numbers = [advantage if x is None else x for x in given]
+    masks = [(tables[4] if x is None else x).view(torch.uint8) for x in given[3:7]]
+    addresses = *numbers[:3], *masks, *numbers[7:], advantage, target
+    steps = 16 if size[0] <= 64 else 128
+    options = {"STEPS": steps, "LANES": _TILE // steps, "num_warps": 8, "enable_fp_fusion": False}
+    run = scanning.scan.unaligned[(-(-prod(size[1:]) // options["LANES"]),)]
+    with torch.cuda.device_of(reward):
+        run(*addresses, scanning.disguised(strides), *size, *flags, *on_host, **options)
+    return advantage, target
