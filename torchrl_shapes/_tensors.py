@@ -20,6 +20,7 @@ from tensordict import (
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from ._private import has_values
 from ._versions import contiguous
 from .errors import ShapeError
 from .shapes import Shape
@@ -222,18 +223,21 @@ def leading_dims(data: Any, ndim: int) -> tuple[int, ...]:
 
 def rows_differ(first: Tensor, second: Tensor) -> Tensor:
     """Bool `[rows]`, for two tensors `[rows, ...]` on the CPU."""
-    if first.dtype != torch.bfloat16:  # NumPy compares several times as fast
-        return rows_with(torch.from_numpy(first.numpy() != second.numpy()))
-    return rows_with(first != second)
+    if first.dtype == torch.bfloat16:
+        return rows_with(first != second, 1)
+    return rows_with(torch.from_numpy(first.numpy() != second.numpy()), 1)  # several times as fast as torch
 
 
-def rows_with(found: Tensor) -> Tensor:
-    """Whether each row of bool `found` has a True. Reductions are slow along a short axis."""
-    found = found.reshape(len(found), math.prod(found.shape[1:])).contiguous().view(torch.uint8)
-    # Eight flags at a time, where they divide evenly.
-    words = found.numpy().view(f"u{math.gcd(found.shape[1], 8)}")
-    any_word = words.max(1) if words.shape[1] > _FEW_COLUMNS else reduce(np.bitwise_or, words.T)
-    return torch.from_numpy(any_word.astype(bool))
+def rows_with(found: Tensor, ndim: int) -> Tensor:
+    """Whether each row of bool `found` has a True after its first `ndim` dims."""
+    found = found.reshape(*found.shape[:ndim], math.prod(found.shape[ndim:]))
+    if found.shape[-1] % 8 or not (found.is_cpu and has_values(found) and found.numel()):
+        return found.any(-1)
+    # Eight flags at a time, since reductions are slow along a short axis.
+    words = np.moveaxis(found.contiguous().numpy().view(np.uint64), -1, 0)
+    return torch.from_numpy(
+        (words.max(0) if len(words) > _FEW_COLUMNS else reduce(np.bitwise_or, words)) != 0
+    )
 
 
 def take(data: _Data, ndim: int, index: Tensor) -> _Data:

@@ -37,11 +37,15 @@ _NOT_AVERAGED = (
 
 
 def wrap_trainer(
-    trainer: Trainer, spec: LossSpec | None, turn_key: NestedKey | None, group: "ProcessGroup | None"
+    trainer: Trainer,
+    spec: LossSpec | None,
+    turn_key: NestedKey | None,
+    group: "ProcessGroup | None",
+    find_order: bool | None,
 ) -> None:
-    loss = wrap_module(inner_loss(trainer.loss_module), spec, turn_key, group)
+    loss = wrap_module(inner_loss(trainer.loss_module), spec, turn_key, group, find_order)
     for estimator in dict.fromkeys(_estimators(trainer)):
-        wrap_module(estimator, None, turn_key if isinstance(estimator, VTrace) else None, group)
+        wrap_module(estimator, None, turn_key if isinstance(estimator, VTrace) else None, group, find_order)
         own = _trainable(estimator.value_network)
         if own and own.isdisjoint(_trained(trainer, loss)):
             warnings.warn(_SECOND_CRITIC.format(type(estimator).__name__), ShapeWarning, stacklevel=3)

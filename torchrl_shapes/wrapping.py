@@ -16,6 +16,7 @@ def wrap(
     *,
     turn_key: NestedKey | None = None,
     process_group: "torch.distributed.ProcessGroup | None" = None,
+    find_order: bool | None = None,
 ) -> _Module:
     """Make a loss, value estimator or trainer right on any layout, in place, and return it.
 
@@ -30,6 +31,9 @@ def wrap(
             name is also looked for beside the action.
         process_group: under `DistributedDataParallel`, its processes. Counts of rows and normalisation then
             cover them all, so the gradient is that of one process on the whole batch.
+        find_order: False takes the steps as stored, so that only the done flags and the loss mask end a
+            return. An estimator then needs no host sync, and compiles as one graph. A loss passes it to its
+            own estimator. None keeps an earlier choice, which at first is True.
 
     Returns:
         `module`. It now takes each entry as `[*batch, *agents]` and the entry's own axes, with or without
@@ -54,6 +58,6 @@ def wrap(
         from . import trainers  # TorchRL's take as long to import as this whole package
 
         if isinstance(module, trainers.Trainer):
-            trainers.wrap_trainer(module, spec, turn_key, process_group)
+            trainers.wrap_trainer(module, spec, turn_key, process_group, find_order)
             return module
-    return wrap_module(module, spec, turn_key, process_group)
+    return wrap_module(module, spec, turn_key, process_group, find_order)

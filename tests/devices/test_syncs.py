@@ -24,7 +24,7 @@ from torchrl_shapes import (
 )
 
 from ..objectives.cases import LOSSES, Case, assert_same, results
-from ..objectives.test_recurrent import make
+from ..objectives.test_recurrent import each_step_alone, errors, make
 from ..objectives.test_structured import OPTIONS, Game
 from ..versions import since
 from .simulated import host_syncs
@@ -197,6 +197,18 @@ def recurrent_ppo(device, **options):
     loss, batch = make("PPO", partial(LSTMModule, **options))
     loss.entropy_bonus = False
     return wrap(loss).to(device), to_sequences(batch.clone(), 5)[:8].to(device).chunk(2)
+
+
+def test_two_distant_sequences_in_one_row_restart(device):
+    loss, batch = make("PPO")
+    batch["expected"] = each_step_alone(loss, batch).detach().reshape(3, 20)
+    sequences = to_sequences(batch.clone(), 2)
+    ids, whole = sequences["collector", "traj_ids"][:, 0], sequences["collector", "mask"].all(1)
+    first = int(((ids[:-2] == ids[2:]) & whole[2:]).nonzero()[0])
+    row = torch.cat([sequences[first : first + 1], sequences[first + 2 : first + 3]], 1).refine_names(
+        None, "time"
+    )
+    assert_close(errors(wrap(loss).to(device), row.to(device)).cpu(), row["expected"], atol=1e-4, rtol=1e-4)
 
 
 def test_only_torchrls_module_syncs_in_a_recurrent_loss(device):

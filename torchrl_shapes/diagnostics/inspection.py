@@ -51,6 +51,11 @@ def is_supported(loss: LossModule) -> bool:
     return is_wrapped(loss) or (kind_for(type(loss)) is not None and can_wrap(type(loss)))
 
 
+def estimates_advantages(loss: Any, batch: TensorDictBase) -> bool:
+    """Whether `loss` will run a wrapped estimator on `batch` by itself."""
+    return is_wrapped(loss) and loss._shapes_kind.is_on_policy and loss.tensor_keys.advantage not in batch
+
+
 def unwrap(loss: LossModule) -> Any:
     """Make a private copy of a wrapped loss an instance of its plain class again, and return it."""
     if is_wrapped(loss):

@@ -22,6 +22,7 @@ from . import (
     padding,
     play,
     ratios,
+    repeats,
     results,
     specs,
     turns,
@@ -78,6 +79,7 @@ def check(
         # TorchRL's shapes say nothing about a plain dict that no TorchRL loss reads.
         is_torchrl = is_supported or isinstance(batch, TensorDictBase)
         given, table, known = table, dense(table).detach().clone(), actions_of(env)
+        table, filled = repeats.marked(table, loss)
         subjects = [of_loss(table, loss)] if is_supported else list(of_each_action(table, env, known))
         found: list[Finding | Unexamined] = list(
             contents.attached(given, subjects[0]) if is_supported else ()
@@ -85,6 +87,7 @@ def check(
         found += contents.non_finite(
             _in_use(table, subjects), subjects[0].probe.valid if len(subjects) == 1 else None
         )
+        found += filled
         found += n_step.findings(table)
         for subject in subjects:
             found += _about(subject, env, known, on_policy, is_torchrl)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._tensors import PADDING, join, label
 from ..errors import ShapeError
-from ..time import find_fragments
+from ..time import find_fragments, read_steps
 from .report import Finding
 from .subject import Subject
 
@@ -35,8 +35,9 @@ def _in_consecutive_steps(batch: TensorDictBase, key: NestedKey) -> tuple[Tensor
     mask = batch[key].bool().reshape(batch.numel(), -1)
     if (after := batch.get(join("next", key), None)) is not None and after.numel() == mask.numel():
         return mask, after.bool().reshape(mask.shape)
+    info = read_steps(batch, tuple(batch.batch_size)).on_host()
     try:
-        order, is_last = find_fragments(batch).steps()
+        order, is_last = find_fragments(batch, info).steps(info.done)
     except ShapeError:  # shuffled steps show nothing
         return mask, mask
     steps, continues = mask.cpu()[order], ~is_last[:-1]

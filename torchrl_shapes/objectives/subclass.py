@@ -85,6 +85,10 @@ def is_torchrls(method: Callable[..., Any]) -> bool:
     return (method.__module__ or "").startswith("torchrl.")
 
 
+def finds_order(module: object) -> bool:
+    return vars(module).get("_shapes_find_order", True)
+
+
 def has_users_code(cls: type) -> bool:
     """Whether the wrapped class `cls` is more than TorchRL's own."""
     return not (is_torchrls(cls._plain_class) and cls.__module__.startswith("torchrl_shapes"))  # type: ignore[attr-defined]

@@ -55,10 +55,13 @@ def wrap_module(
     spec: LossSpec | None = None,
     turn_key: NestedKey | None = None,
     process_group: "torch.distributed.ProcessGroup | None" = None,
+    find_order: bool | None = None,
 ) -> _Module:
     """`wrap`, for a loss or a value estimator."""
     if not isinstance(spec, LossSpec | None):
         raise TypeError(f"spec must be a LossSpec, but is a {type(spec).__name__}.")
+    if not isinstance(find_order, bool | None):
+        raise TypeError(f"find_order must be True or False, but is {find_order!r}.")
     group = None if process_group is None else processes.Group(process_group)
     if isinstance(module, estimators.SUPPORTED):
         _attach_estimator(module, spec, turn_key)
@@ -70,6 +73,8 @@ def wrap_module(
         raise TypeError(_unknown(module))
     if group is not None:
         vars(module)["_shapes_group"] = group
+    if find_order is not None:
+        vars(module)["_shapes_find_order"] = find_order
     return module
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from .._tensors import PADDING, as_tensor, leading_dims, leaves, lookup, take_rows
 from ..errors import ShapeError
 from .fragments import find_fragments
-from .step_info import DONE, SOURCE, TRAJ_IDS
+from .repeats import without_repeats
+from .step_info import DONE, SOURCE, TRAJ_IDS, read_steps, time_axis
 
 Batch = TypeVar("Batch")
 
@@ -36,9 +37,9 @@ def to_sequences(
 
     Args:
         batch: A TensorDict, or nested dicts of tensors or arrays, with leading dims `[steps]`,
-            `[envs, time]` or any other layout of steps in time order. It is not changed.
+            or `[envs, time]`, or in any other layout that its ids or `time_dim` show. It is not changed.
         length: The steps in a sequence.
-        time_dim: The batch axis of time, if neither a dim name nor the data shows it.
+        time_dim: The batch axis of time, if it is neither named "time" nor the last.
         traj_key: The entry that gives each step the id of its episode.
         done_key: The entry that is true at the last step of an episode.
 
@@ -48,7 +49,7 @@ def to_sequences(
 
     Raises:
         ShapeError: Entries disagree on their leading dims, nothing tells episodes apart, or the steps are
-            visibly shuffled.
+            not in order.
 
     Example:
         >>> import torch
@@ -63,7 +64,9 @@ def to_sequences(
     if length < 1:
         raise ShapeError(f"length={length} leaves no room for a step.", fix="Pass 1 or more.")
     size = _batch_size(batch, traj_key, done_key)
-    steps, is_last = find_fragments(batch, time_dim, size=size, traj_key=traj_key, done_key=done_key).steps()
+    info = read_steps(batch, size, traj_key, done_key).on_host()
+    info = without_repeats(info, time_axis(batch, size, time_dim)[0])
+    steps, is_last = find_fragments(batch, info, time_dim).steps(info.done)
 
     step = torch.arange(len(steps), device="cpu")
     fragment_start = torch.where(is_last.roll(1), step, 0).cummax(0).values

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from .._tensors import leading_dims, leaves, lookup, take_rows
 from ..errors import ShapeError
 from .fragments import find_fragments
-from .step_info import DONE
+from .step_info import DONE, read_steps
 
 Batch = TypeVar("Batch")
 
@@ -100,8 +100,9 @@ def from_time_major(batch: Batch, length: int | None = None) -> Batch | tuple[Ba
 
 def _refuse_other_fragments(batch: Any, rows: int, length: int) -> None:
     """A column that runs on into another trajectory would bootstrap from it."""
-    fragments = find_fragments(batch, size=(rows,), with_follows=True, warn=False)  # `length` settles it
-    order, is_last = fragments.steps()
+    info = read_steps(batch, (rows,)).on_host()
+    fragments = find_fragments(batch, info, warn=False)  # `length` settles it
+    order, is_last = fragments.steps(info.done)
     # A trajectory may resume in a later fragment, as in consecutive batches of a collector.
     jumps = ~is_last[:-1] & (order.diff() != 1)
     if fragments.is_interleaved and (jumps & (order[:-1] % length != length - 1)).any():
@@ -112,7 +113,7 @@ def _refuse_other_fragments(batch: Any, rows: int, length: int) -> None:
         )
     ends = torch.cat([jumps, jumps.new_zeros(1)])[: len(order)]
     if lookup(batch, DONE) is not None:  # Without it, any break may be the end of an episode.
-        ends |= is_last & ~fragments.done[order]
+        ends |= is_last & ~info.done[order]
     cuts = (order[ends] + 1).sort().values
     cuts = cuts[torch.isin(cuts, order)]  # Padding starts nothing.
     if len(inside := cuts[cuts % length != 0]):

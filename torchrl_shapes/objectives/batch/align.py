@@ -12,7 +12,8 @@ from torch.compiler import is_compiling
 
 from ... import values
 from ..._private import version
-from ..._tensors import any_agent, keep, label, lookup, spread
+from ..._tensors import PADDING, any_agent, keep, label, lookup, spread
+from ..._versions import LOSS_MASK_KEYS
 from ...errors import ShapeError
 from ...shapes import Shape, fit, width
 from ..processes import Group
@@ -70,7 +71,7 @@ def align(plan: Plan, data: TensorDictBase, for_user: bool = False, restarts: bo
     """Give the entries of `data` the shapes of `plan`. Until `blank`, excluded rows hold anything."""
     flags: list[Tensor] = []
     entries, changes, valid, inputs = {}, [], None, data
-    if restarts and plan.memories:
+    if restarts and plan.memories and plan.finds_order:
         inputs = data = recurrent.with_starts(plan.memories, data, flags)
     if plan.restarts_next and plan.memories:
         inputs = data = recurrent.with_next_starts(plan.memories, data)
@@ -157,6 +158,16 @@ def with_entries(batch: Batch) -> TensorDictBase:
     for change in batch.changes:
         data.set(change.key, change.aligned)
     return data
+
+
+def as_padding(batch: Batch, data: TensorDictBase) -> TensorDictBase:
+    """`data`, in which the loss's own estimator finds the excluded steps marked, whatever mask the loss has."""
+    if batch.critic_rows is None or data.batch_size != batch.plan.batch:
+        return data
+    if all([entry.key in LOSS_MASK_KEYS for entry in batch.plan.masks]):  # noqa: C419
+        return data
+    valid, given = any_agent(batch.critic_rows, batch.plan.batch), data.get(PADDING, None)
+    return data.copy().set(PADDING, valid if given is None else keep(valid, given))
 
 
 def restored(batch: Batch, data: TensorDictBase, keys: list[NestedKey] | None = None) -> TensorDictBase:

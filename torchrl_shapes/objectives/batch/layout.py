@@ -156,6 +156,28 @@ def _has_lone_agent(batch: Shape, entries: list[Entry], rule: LoneAgent) -> bool
     return has_scalar and spare == [1] * len(spare)
 
 
+def signal_axes(
+    data: TensorDictBase, keys: Sequence[NestedKey], tensors: list[Tensor], agent_dim: int | None, time: int
+) -> tuple[Shape, Shape]:
+    """The agent axes and the last axis for an estimator's `tensors`, of which the values come last.
+
+    `agent_dim` is that of `MultiAgentGAE`. It must never fall on `time`, so a lone agent gets an axis.
+    """
+    ndim = data.ndim
+    rests = [tuple(x.shape[ndim:]) for x in tensors]
+    declared = max([declared_agents(data, key) for key in keys], key=len)
+    is_wide = rests[-1][-1:] > (1,)  # several objectives, or agents: as TorchRL has them
+    if agent_dim is None:
+        is_as_given = len(set(rests)) == 1 and (rests[0] == (1, 1) or (is_wide and not declared))
+    else:
+        is_as_given = is_wide and (agent_dim % tensors[-1].ndim >= ndim)
+    if is_as_given:
+        return rests[-1][:-1], rests[-1][-1:]
+    agents = declared + max(map(squeezed, set(rests)), key=len)[len(squeezed(declared)) :]
+    is_lone = agent_dim is not None and (agent_dim % (ndim + 1) == time or max(map(len, rests)) > 1)
+    return agents or (1,) * is_lone, (1,)
+
+
 def _starts_all(start: Shape, shapes: list[Shape]) -> bool:
     return [shape[: len(start)] for shape in shapes] == [start] * len(shapes)
 

@@ -78,6 +78,7 @@ class Plan(NamedTuple):
     inputs: KeyTree = None  # the entries to clean for the networks
     is_row_wise: bool = True
     memories: tuple[Any, ...] = ()  # the recurrent modules, if the batch marks where they start
+    finds_order: bool = True  # else they start only there
     actor: tuple[Any, ...] | None = None  # the usual actor's networks, after which no distribution is needed
     float_masks: tuple[NestedKey, ...] = ()  # the heads' stored masks, if they could all be additive
     overridden: tuple[str, ...] = ()  # TorchRL's methods that a user replaced

@@ -17,7 +17,7 @@ from torchrl.objectives import LossModule
 from ..._private import children, is_tracing, own_mask_keys, registries, submodules
 from ..._tensors import has, join, parts
 from ..spec import LossSpec, check_against_batch, joined
-from ..subclass import has_users_code
+from ..subclass import finds_order, has_users_code
 from .kind import FLAGS, LossKind, modules, policy_name
 from .layout import lay_out
 from .networks import is_row_wise, memories, plain
@@ -120,6 +120,7 @@ def make_plan(kind: LossKind, loss: LossModule, data: TensorDictBase) -> Plan:
         keys={x.name: joined(getattr(named, x.name)) for x in (fields(named) if is_dataclass(named) else ())},
         networks=(plain(loss.actor_network), plain(loss.critic_network)) if kind.is_on_policy else (),
         memories=tuple(memories(*networks)) if has(data, "is_init") else (),
+        finds_order=finds_order(loss),
         actor=tuple(children(getattr(loss, policy_name(kind, loss) or ""))[:-1]) if is_usual else None,
         float_masks=tuple(masks) if len(masks) == len(plan.heads) else (),
         overridden=tuple(

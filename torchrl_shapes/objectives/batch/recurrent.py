@@ -10,9 +10,9 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..._tensors import any_agent, keep, label, spread, written
+from ... import time
+from ..._tensors import any_agent, keep, label, spread
 from ...errors import ShapeError, ShapeWarning
-from ...time import Fragments, are_sequences, find_fragments, fragment_starts
 from ...values import may_check, name_rows
 from .networks import memories, state_keys, stateless
 
@@ -26,28 +26,20 @@ def with_starts(
     """
     if not data.ndim or data.shape[-1] < 2:
         return data
-    is_init = data.get("is_init")
-    if not is_compiling() and (may_check(is_init) or not are_sequences(data)):
-        _require_time_last(data)
-    require_restartable(found, data, starts := fragment_starts(data), flags)
+    is_init, steps = data.get("is_init"), time.read_steps(data, tuple(data.batch_size))
+    if not is_compiling() and (may_check(is_init) or not time.are_sequences(data)):
+        _require_time_last(data, steps)
+    starts = time.restarts(steps, time.read_links(steps, data.names[-1] == "time"))
+    require_restartable(found, data, keep(steps.valid, starts), flags)
     starts = starts & (torch.arange(data.shape[-1], device=starts.device) > 0)
     return data.copy().set("is_init", is_init.bool() | spread(starts, is_init))
 
 
-def restarting(
-    network: TensorDictModuleBase,
-    data: TensorDictBase,
-    run: Callable[[TensorDictBase], Any],
-    flags: list[Tensor],
-) -> Any:
-    """`run(data)`, with the starts of fragments marked if `network` now reads sequences."""
-    is_init = data.get("is_init", None)
-    if is_init is None or "next" not in data or not any(x.recurrent_mode for x in memories(network)):
-        return run(data)
-    marked = with_starts(memories(network), data, flags)
-    before, out = marked.copy(), run(marked)
-    data.update(written(before, marked))
-    return data if out is marked else out
+def for_network(network: TensorDictModuleBase, data: TensorDictBase, flags: list[Tensor]) -> TensorDictBase:
+    """The same for a `network` that a user's method runs, if it now reads sequences."""
+    is_marked = data.get("is_init", None) is not None and "next" in data
+    reads_sequences = is_marked and any(x.recurrent_mode for x in memories(network))
+    return with_starts(memories(network), data, flags) if reads_sequences else data
 
 
 def with_next_starts(found: Sequence[TensorDictModuleBase], data: TensorDictBase) -> TensorDictBase:
@@ -84,14 +76,12 @@ class InTimeOrder(NamedTuple):
     restore: Callable[[Tensor], Tensor]
 
 
-def in_time_order(network: TensorDictModuleBase, data: TensorDictBase, fragments: Fragments) -> InTimeOrder:
+def in_time_order(
+    network: TensorDictModuleBase, data: TensorDictBase, fragments: time.Fragments
+) -> InTimeOrder:
     axis, last = fragments.axis, data.ndim - 1
-    if fragments.order is None:
-        assert fragments.follows is not None
-        starts = ~fragments.follows
-    else:
-        starts = fragments.arrange(fragments.ends).roll(1, axis) | fragments.is_first()
-    starts = starts.movedim(axis, last)
+    assert fragments.starts is not None
+    starts = fragments.starts.movedim(axis, last)
     valid = None if fragments.valid is None else fragments.arrange(fragments.valid).movedim(axis, last)
     rows = fragments.arrange(data).permute(*range(axis), *range(axis + 1, last + 1), axis).copy()
     require_restartable(memories(network), rows, keep(valid, starts), [])
@@ -101,8 +91,8 @@ def in_time_order(network: TensorDictModuleBase, data: TensorDictBase, fragments
     return InTimeOrder(rows, starts, valid, lambda result: fragments.restore(result.movedim(last, axis)))
 
 
-def _require_time_last(data: TensorDictBase) -> None:
-    fragments = find_fragments(data, with_follows=True)
+def _require_time_last(data: TensorDictBase, steps: time.StepInfo) -> None:
+    fragments = time.find_fragments(data, steps.on_host(), with_starts=steps.valid is not None)
     if fragments.is_interleaved or (fragments.axis != data.ndim - 1 and data.shape[fragments.axis] > 1):
         raise ShapeError(
             "A recurrent module reads time along the last axis, but the steps of batch size "

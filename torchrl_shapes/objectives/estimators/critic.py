@@ -20,7 +20,7 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import hold_out_net
 from torchrl.objectives.value import ValueEstimatorBase
 
-from ..._tensors import any_agent, join, keep, label, rows_differ, stacked, take
+from ..._tensors import any_agent, has, join, keep, label, rows_differ, stacked, take
 from ..._versions import with_params
 from ...errors import ShapeError
 from ...shapes import Shape
@@ -29,6 +29,7 @@ from ...values import is_free_to_read
 from ..batch import networks, padding
 from ..batch.align import flagged
 from ..batch.recurrent import in_time_order
+from ..subclass import finds_order
 
 Params: TypeAlias = TensorDictBase | None
 Values = tuple[Tensor, Tensor]
@@ -45,23 +46,24 @@ def values(
     estimator: ValueEstimatorBase,
     batch: TensorDictBase,
     fragments: Fragments,
-    cuts: Tensor,
     params: Params = None,
     next_params: Params = None,
 ) -> Values:
-    """The values of the observations under `params`, and of the next ones under `next_params`.
-
-    `cuts [*batch]` are the steps at which a return stops even if they are not done.
-    """
-    network = estimator.value_network
+    """The values of the observations under `params`, and of the next ones under `next_params`."""
+    network, data = estimator.value_network, _inputs(estimator, batch)
+    if 0 in batch.batch_size:
+        return (_call(estimator, data),) * 2
     if needs_order(network):
         route = partial(_recurrent, estimator, fragments)
     elif estimator.shifted and batch.ndim:
-        route = partial(_shifted, estimator, fragments, cuts)
+        route = partial(_shifted, estimator, fragments)
     else:
         route = partial(_unshifted, estimator, fragments.axis)
-        if torch.is_autocast_enabled("cpu") and not estimator.deactivate_vmap:
-            # TorchRL's `vmap` escapes autocast, and bfloat16 values are too coarse to take differences of.
+        if torch.is_autocast_enabled("cpu") and not (
+            estimator.deactivate_vmap or _is_narrow(*network.parameters())
+        ):
+            # TorchRL's `vmap` gives float32 values, and bfloat16 ones are too coarse to take differences of.
+            data = data.apply(lambda x: x.float() if _is_narrow(x) else x)
             route = torch.autocast("cpu", enabled=False)(route)
 
     def evaluate(data: TensorDictBase) -> Values:
@@ -72,7 +74,11 @@ def values(
         with _using(next_params, network):
             return found[0], route(data)[1]
 
-    return _despite_padding(evaluate, network, _inputs(estimator, batch), fragments)
+    return _despite_padding(evaluate, network, data, fragments)
+
+
+def _is_narrow(*tensors: Tensor) -> bool:
+    return any(x.dtype in (torch.bfloat16, torch.float16) for x in tensors)
 
 
 def next_values(
@@ -83,7 +89,8 @@ def next_values(
     if needs_order(network):
         data, evaluate = _inputs(estimator, batch), partial(_recurrent, estimator, fragments, only_next=True)
     else:
-        data, evaluate = step_mdp(batch, keep_other=False), lambda x: (_call(estimator, x),) * 2  # type: ignore[assignment]
+        data, evaluate = step_mdp(batch, keep_other=False), lambda x: (_call(estimator, x.clone()),) * 2  # type: ignore[assignment]
+        _require_next(network, batch, data)
     with _using(params, network):
         return _despite_padding(evaluate, network, data, fragments)[1]
 
@@ -99,7 +106,7 @@ def _inputs(estimator: ValueEstimatorBase, batch: TensorDictBase) -> TensorDictB
     keys, wanted = estimator.tensor_keys, [*estimator.value_network.in_keys]
     if skip_existing() and keys.value in batch and join("next", keys.value) in batch:
         wanted.append(keys.value)
-    after = [join("next", key) for key in (*wanted, keys.done, keys.terminated)]
+    after = [("next", key) for key in (*wanted, keys.done, keys.terminated)]
     return batch.select(*wanted, *after, "step_count", strict=False)
 
 
@@ -180,18 +187,18 @@ def _needs_next(keys: ValueEstimatorBase.default_keys, data: TensorDictBase, cut
 
 
 def _one_pass(
-    critic: Critic, now: TensorDictBase, after: TensorDictBase, slots: Tensor, axis: int, spare: int
+    critic: Critic, now: TensorDictBase, after: TensorDictBase, slots: Tensor, axis: int, spare: int | None
 ) -> Values:
     """Run `critic` once, with the next observation inserted after each step of `slots` and after the last.
 
-    Each row grows by the same number of places, at least `spare`. Those left over hold zeros, and are marked
-    in `"is_init"` as a new episode.
+    Each row grows by the same number of places, at least `spare`. With None it doubles, which spares a host
+    sync. The places left over hold zeros, and are marked in `"is_init"` as a new episode.
     """
     batch, length, count = tuple(now.batch_size), now.shape[axis], now.numel()
     step = torch.arange(count, device=slots.device).view(batch)
     slots = slots.long().index_fill(axis, step.new_full((1,), length - 1), 1)
     place = (slots + 1).cumsum(axis) - slots - 1
-    longer = max(length + spare, int(place.max()) + 2)
+    longer = 2 * length if spare is None else max(length + spare, int(place.max()) + 2)
     source = step.new_full((*batch[:axis], longer, *batch[axis + 1 :]), -1)
     source = source.scatter(axis, place + slots, step + count).scatter(axis, place, step)
 
@@ -206,28 +213,41 @@ def _one_pass(
     return value.gather(axis, place), value.gather(axis, place + 1)
 
 
-def _shifted(
-    estimator: ValueEstimatorBase, fragments: Fragments, cuts: Tensor, data: TensorDictBase
-) -> Values:
-    slots = fragments.arrange(keep(fragments.valid, _needs_next(estimator.tensor_keys, data, cuts)))
-    now, after = _now_and_next(estimator, fragments.arrange(data))
+def _spare(estimator: ValueEstimatorBase, slots: Tensor, least: int) -> int | None:
+    may_count = finds_order(estimator) or (
+        is_free_to_read(slots) and networks.is_row_wise(estimator.value_network)
+    )
+    return least if may_count else None
+
+
+def _shifted(estimator: ValueEstimatorBase, fragments: Fragments, data: TensorDictBase) -> Values:
+    data = fragments.arrange(data)
+    ends = fragments.ends(data["next", estimator.tensor_keys.done].new_zeros(data.shape, dtype=torch.bool))
+    valid = None if fragments.valid is None else fragments.arrange(fragments.valid)
+    slots = keep(valid, _needs_next(estimator.tensor_keys, data, ends))
     critic = partial(_call_in_chunks, estimator, dim=None if fragments.order is None else 0)
-    spare = getattr(estimator, "shifted_budget", 1)
-    value, next_value = _one_pass(critic, now, after, slots, fragments.axis, spare)
+    spare = _spare(estimator, slots, getattr(estimator, "shifted_budget", 1))
+    value, next_value = _one_pass(critic, *_now_and_next(estimator, data), slots, fragments.axis, spare)
     return fragments.restore(value), fragments.restore(next_value)
 
 
 def _unshifted(estimator: ValueEstimatorBase, axis: int, data: TensorDictBase) -> Values:
-    """Two passes, or for a network whose rows are independent, one over the distinct observations."""
+    """Two passes, or for a network whose rows are independent, one over the distinct observations.
+
+    The network gets copies, which it may change in place.
+    """
     network, (now, after) = estimator.value_network, _now_and_next(estimator, data)
-    if networks.is_row_wise(network):
-        pairs = {key: (tensor, after.get(key, None)) for key, tensor in stacked(now)}
-        if missing := [join("next", key) for key, pair in pairs.items() if pair[1] is None]:
-            raise _lacks(missing)
-        can_share = pairs and not networks.is_random(network) and _chunking(estimator) == (None, None)
-        if can_share and all(_are_comparable(*pair) for pair in pairs.values()):
+    _require_next(network, now, after)
+    if (
+        networks.is_row_wise(network)
+        and _chunking(estimator) == (None, None)
+        and not networks.is_random(network)
+    ):
+        pairs = {key: (tensor, after.get(key)) for key, tensor in stacked(now)}
+        if pairs and all([_are_comparable(*pair) for pair in pairs.values()]):  # noqa: C419
             return _distinct(estimator, pairs, tuple(now.batch_size), axis)
-    return _call_in_chunks(estimator, now), _call_in_chunks(estimator, _without_nan(after, now))
+    after = _without_nan(after, now).clone()
+    return _call_in_chunks(estimator, now.clone()), _call_in_chunks(estimator, after)
 
 
 def _distinct(
@@ -242,12 +262,12 @@ def _distinct(
     rows = torch.from_numpy(np.flatnonzero(is_new))
 
     # The last piece takes the further rows too, since a call costs as much as hundreds of rows.
-    pieces = {key: [*now.split(_PIECE)] for key, (now, _) in flat.items()}
+    pieces = {}
     for key, (now, after) in flat.items():
         further = after.index_select(0, rows)
         if further.is_floating_point() and further.sum().isnan():
             further = torch.where(further.isnan(), now.index_select(0, rows), further)
-        pieces[key][-1] = torch.cat([pieces[key][-1], further])
+        pieces[key] = torch.cat([now, further]).tensor_split([*range(_PIECE, count, _PIECE)])
     inputs = [
         TensorDict(dict(zip(pieces, x, strict=True)), [len(x[0])]) for x in zip(*pieces.values(), strict=True)
     ]
@@ -261,12 +281,15 @@ def _are_comparable(own: Tensor, following: Tensor) -> bool:
     return is_alike and is_free_to_read(own) and not (own.requires_grad or following.requires_grad)
 
 
-def _lacks(keys: list[NestedKey]) -> ShapeError:
-    return ShapeError(
-        f"The batch has no {', '.join(map(label, keys))}, which the critic needs for the next values.",
-        fix="Store it, or pass shifted=True to the estimator.",
-        entry=label(keys[0]),
-    )
+def _require_next(network: TensorDictModuleBase, now: TensorDictBase, after: TensorDictBase) -> None:
+    """The network would get None for a missing entry, which a default argument hides."""
+    if keys := [key for key in network.in_keys if has(now, key) and not has(after, key)]:
+        names = [label(join("next", key)) for key in keys]
+        raise ShapeError(
+            f"The batch has no {', '.join(names)}, which the critic needs for the next values.",
+            fix="Store it, or pass shifted=True to the estimator.",
+            entry=names[0],
+        )
 
 
 def _recurrent(
@@ -288,14 +311,16 @@ def _recurrent(
                 ends = valid & (ends | (valid.flip(-1).cumsum(-1).flip(-1) == 1))
             slots = ends & _needs_next(estimator.tensor_keys, rows, ends) if estimator.shifted else ends
             after["is_init"] = torch.zeros_like(now["is_init"])
-            value, next_value = _one_pass(critic, now, after, slots, rows.ndim - 1, 1)
+            value, next_value = _one_pass(
+                critic, now, after, slots, rows.ndim - 1, _spare(estimator, slots, 1)
+            )
         else:
             # The stored next states may be stale or blank, so take one step from the stored states.
             with set_recurrent_mode(False):
-                first = now.exclude(estimator.tensor_keys.value)
+                first = now.exclude(estimator.tensor_keys.value).clone()
                 stepped = network(first.set("is_init", torch.zeros_like(now["is_init"])))
             after = _without_nan(after, now).set("is_init", now["is_init"])
             after.update({key: stepped[at] if at in stepped else rows[at] for key, at in states.items()})
-            next_value = critic(after)
-            value = next_value if only_next else critic(now)
+            next_value = critic(after.clone())
+            value = next_value if only_next else critic(now.clone())
     return restore(value), restore(next_value)

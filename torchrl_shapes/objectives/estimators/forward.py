@@ -21,8 +21,8 @@ from torchrl.objectives.value import (
     VTrace,
 )
 
-from ... import _private, _versions
-from ..._tensors import PADDING, keep, spread, written
+from ... import _private, _versions, kernels
+from ..._tensors import PADDING, has, keep, spread, written
 from ..._versions import SHIFTED_VALID, MultiAgentGAE
 from ...errors import ShapeError
 from ...rows import quietly
@@ -35,38 +35,47 @@ from ..batch.plan import Entry, Plan
 from ..batch.planning import plan_for
 from ..policy import run as policy
 from ..spec import LossSpec, joined
-from ..subclass import Wrapped, beneath, builder, dispatching, is_torchrls, subclass
+from ..subclass import Wrapped, beneath, builder, dispatching, finds_order, is_torchrls, subclass
 from . import critic, maths
 from .critic import Params
+from .order import looks_ahead
 from .signals import Steps, overrides
 
 SUPPORTED = (GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace)
 
 
 def _gae(steps: Steps, auto_resets: bool) -> tuple[Tensor, Tensor]:
-    value = keep(steps.marked, steps.signals[steps.estimator.tensor_keys.value])
-    lmbda = steps.arranged(steps.estimator.lmbda)
-    advantage = maths.generalized_advantage(steps.transitions(auto_resets), steps.arranged(value), lmbda)
-    advantage = steps.restored(advantage)
-    return advantage, advantage + value
+    given = *steps.transitions(auto_resets), steps.arranged(steps.estimator.lmbda), steps.fragments.axis
+    advantage, target = kernels.generalized_advantage(*given)
+    return steps.restored(advantage), steps.restored(target)
 
 
 def _td_return(steps: Steps) -> Tensor:
     estimator, transitions = steps.estimator, steps.transitions()
     if isinstance(estimator, TD0Estimator):
-        return steps.restored(transitions.one_step_return())
+        return steps.restored(maths.one_step_return(transitions))
     lmbda = steps.arranged(estimator.lmbda) if isinstance(estimator, TDLambdaEstimator) else 1.0
-    return steps.restored(maths.lambda_return(transitions, lmbda))
+    return steps.restored(maths.lambda_return(transitions, lmbda, steps.fragments.axis))
 
 
 def _v_trace(steps: Steps, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
-    estimator, ratio = steps.estimator, steps.arranged(log_ratio).exp()
-    rho, trace = (
-        ratio.clamp_max(bound.to(ratio.device)) for bound in (estimator.rho_thresh, estimator.c_thresh)
-    )
-    value = steps.arranged(steps.signals[estimator.tensor_keys.value])
-    advantage, target = maths.v_trace(steps.transitions(), value, rho, trace)
+    estimator, ratio = steps.estimator, steps.arranged(keep(steps.valid, log_ratio)).exp()
+    rho, trace = (ratio.clamp_max(steps.arranged(x)) for x in (estimator.rho_thresh, estimator.c_thresh))
+    advantage, target = maths.v_trace(steps.transitions(), rho, trace, steps.fragments.axis)
     return steps.restored(advantage), steps.restored(target)
+
+
+def _refuse_unclear_agents(steps: Steps, value: Tensor) -> None:
+    """With no trace to follow, nothing shows that the last batch dim is time."""
+    estimator, batch = steps.estimator, steps.batch
+    if isinstance(estimator, MultiAgentGAE) and value.ndim == batch.ndim + 1 > 2 and value.shape[-1] == 1:
+        is_declared = "time" in batch.names or estimator.time_dim is not None or estimator.agent_dim != -2
+        if not is_declared and finds_order(estimator) and not looks_ahead(estimator):
+            raise ShapeError(
+                f"The last axis of batch size {list(batch.shape)} may be time or the agents, and average_gae "
+                "normalises each agent's advantages.",
+                fix='Name the dim of time "time". If it has none, pass batch.unsqueeze(0) and time_dim=0.',
+            )
 
 
 class _Behaviour(LossKind):
@@ -124,18 +133,18 @@ def _results(steps: Steps, params: Params, target_params: Params) -> dict[Nested
                 steps.valid, _versions.normalized(estimator, advantage, steps.valid, steps.batch)
             )
         elif estimator.average_gae:
+            _refuse_unclear_agents(steps, values[keys.value])
             advantage = steps.standardized(advantage, 1e-4, _versions.bessel(estimator))
     else:
         steps.align(values)
         if overrides(estimator, "value_estimate"):
-            data = steps.batch.copy().update(steps.signals)
-            target = estimator.value_estimate(data, next_value=steps.signals[steps.next_value_key])
+            data = steps.batch.copy().update(steps.zeroed())
+            target = estimator.value_estimate(data, next_value=data[steps.next_value_key])
         else:
             target = _td_return(steps)
         advantage = keep(steps.valid, target - steps.signals[keys.value])
-    found = (
-        {} if estimator.value_network is None else {key: steps.signals[key].contiguous() for key in values}
-    )
+    found = {} if estimator.value_network is None else values
+    found = {key: keep(steps.fragments.valid, steps.signals[key]).contiguous() for key in found}
     return found | {keys.advantage: advantage, keys.value_target: target}
 
 
@@ -155,19 +164,22 @@ class OwnEstimates:
             step = tensordict.unsqueeze(0)
             out = OwnEstimates.forward(self, step.copy(), params=params, target_params=target_params)
             return tensordict.update({key: x[0] for key, x in written(step, out).items()})
-        steps, keys = Steps(self, tensordict, time_dim, self.shifted), self.tensor_keys
+        steps, keys = Steps(self, tensordict, time_dim, self.shifted, finds_repeats=True), self.tensor_keys
         if 0 in tensordict.batch_size:
             names = [] if self.value_network is None else [keys.value, steps.next_value_key]
             return tensordict.update(
-                {key: steps.zeros() for key in (*names, keys.advantage, keys.value_target)}
+                dict.fromkeys((*names, keys.advantage, keys.value_target), steps.zeros())
             )
         skipping = nullcontext() if self.skip_existing is None else set_skip_existing(self.skip_existing)
         with torch.set_grad_enabled(self.differentiable), skipping, failures.explaining():
             results = _results(steps, params, target_params)
         # Every step has a value now, whichever steps an earlier estimate dropped.
         is_marked = (self.shifted and _versions.HAS_SHIFTED_BUDGET) or SHIFTED_VALID in steps.batch
+        valid, like = steps.fragments.valid, results[keys.advantage]
         if self.value_network is not None and is_marked:
-            results[SHIFTED_VALID] = keep(steps.fragments.valid, torch.ones_like(steps.cuts))
+            results[SHIFTED_VALID] = keep(valid, like.new_ones(tensordict.batch_size, dtype=torch.bool))
+        if valid is not None and steps.batch.get(PADDING, None) is None:  # the repeats of a rollout
+            results[PADDING] = valid
         for key, result in results.items():
             tensordict.set(key, result)
         return tensordict
@@ -182,12 +194,10 @@ class OwnEstimates:
     ) -> tuple[Tensor | None, ...]:
         """For a subclass that runs the critic itself."""
         steps = Steps(self, data, None, self.shifted)
-        value, after = critic.values(self, steps.batch, steps.fragments, steps.cuts, params, next_params)
+        value, after = critic.values(self, steps.batch, steps.fragments, params, next_params)
         steps.align({self.tensor_keys.value: value, steps.next_value_key: after.detach()})
-        data.update(steps.signals)
-        return _versions.value_results(
-            steps.signals[self.tensor_keys.value], steps.signals[steps.next_value_key]
-        )
+        data.update(steps.zeroed())
+        return _versions.value_results(data[self.tensor_keys.value], data[steps.next_value_key])
 
 
 class _OwnTD(OwnEstimates):
@@ -253,19 +263,23 @@ def _as_torchrl_reads(
         if method.__name__ == "forward" and any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
             return _from_tensors(estimator, *args, method=method, **kwargs)
         return method(estimator, *args, **kwargs)
-    steps, keys = Steps(estimator, batch, kwargs.get("time_dim"), shifted=False), estimator.tensor_keys
+    steps = Steps(estimator, batch, kwargs.get("time_dim"), False, finds_repeats=method.__name__ == "forward")
+    keys = estimator.tensor_keys
+    if steps.fragments.valid is not None and not has(batch, PADDING):
+        steps.batch = steps.batch.copy().set(PADDING, batch.set(PADDING, steps.fragments.valid).get(PADDING))
     stored = (keys.value, steps.next_value_key) if estimator.value_network is None else ()
     values = {key: batch[key] for key in stored if key in batch}
     if (after := kwargs.get("next_value")) is not None:
         values["next_value"] = after
     steps.align(values)
-    fragments, signals = steps.fragments, steps.signals
+    fragments, signals = steps.fragments, dict(steps.zeroed())
     if after is not None:
         kwargs["next_value"] = fragments.arrange(signals.pop("next_value"))
     data = fragments.arrange(steps.batch.copy().update(signals))
     # A cut is done but not terminated, which these two settings cannot express.
     if keys.terminated != keys.done and not getattr(estimator, "auto_reset_env", False) and batch.ndim:
-        cuts = fragments.arrange(steps.cuts & ~fragments.done) & ~fragments.is_last()
+        cuts = fragments.ends(data[steps.done_key].new_zeros(batch.batch_size))
+        cuts.movedim(fragments.axis, -1)[..., -1:] = False
         data[steps.done_key] = data[steps.done_key] | spread(cuts, data[steps.done_key])
     if fragments.axis != batch.ndim - 1:
         data.names = ["time" if axis == fragments.axis else name for axis, name in enumerate(batch.names)]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import TD0Estimator, ValueEstimatorBase
 
-from ..._tensors import keep
-from ..batch.align import Batch, conform, restored, set_entry, with_entries
+from ..._tensors import PADDING, keep
+from ..batch.align import Batch, as_padding, conform, restored, set_entry, with_entries
 from ..batch.kind import Network
 from ..batch.networks import memories, plain
 from .context import LossContext, rows_in, within
@@ -67,8 +67,9 @@ class EstimatorProxy:
     def __call__(self, data: TensorDictBase, *args: object, **kwargs: object) -> TensorDictBase:
         context = self._loss._shapes_context
         batch = context.batch
-        out = within(context, None, self._estimator, restored(batch, data).copy(), *args, **kwargs)
-        data.update(out.exclude(*batch.entries))
+        inputs = as_padding(batch, restored(batch, data))
+        out = within(context, None, self._estimator, inputs.copy(), *args, **kwargs)
+        data.update(out.exclude(PADDING, *batch.entries))
         for entry in batch.plan.wanted:
             if entry.role == "scalar" and entry.event and entry.key in out:
                 given = out[entry.key]
@@ -87,9 +88,7 @@ class EstimatorProxy:
         if not isinstance(estimator, TD0Estimator) or is_recurrent:
             if data.batch_size == batch.plan.batch and rows_in(batch, data) is batch:
                 # The loss may have left out the entries that show the order of the steps.
-                data = with_entries(batch).update(data)
-            if isinstance(estimator, TD0Estimator) and data.shape[-1:] == (1,) and "time" not in data.names:
-                data = data.copy().refine_names(..., "time")  # sequences of one step, in any order
+                data = as_padding(batch, with_entries(batch).update(data))
         elif (
             not batch.for_user
             and not estimator.average_rewards

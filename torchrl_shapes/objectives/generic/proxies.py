@@ -60,11 +60,14 @@ class NetworkProxy(Proxy):
                 return within(self._context, None, plain, inputs, *args, **kwargs)
             return within(self._context, part, aligned, self, part, inputs, *args, **kwargs)
 
-        if (sized := with_batch_size(batch, data)) is data:
-            return recurrent.restarting(self._plain, data, run, batch.flags)
-        before, out = sized.copy(), recurrent.restarting(self._plain, sized, run, batch.flags)
-        data.update(written(before, sized))
-        return data if out is sized else out
+        inputs = with_batch_size(batch, data)
+        if batch.plan.finds_order:
+            inputs = recurrent.for_network(self._plain, inputs, batch.flags)
+        if inputs is data:
+            return run(data)
+        before, out = inputs.copy(), run(inputs)
+        data.update(written(before, inputs))
+        return data if out is inputs else out
 
     def _call_aligned(self, batch: Batch, data: TensorDictBase, /, *args: object, **kwargs: object) -> Any:
         inputs = restored(batch, data, getattr(self._plain, "in_keys", None)) if batch.changes else data

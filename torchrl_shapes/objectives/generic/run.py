@@ -160,7 +160,7 @@ class AlignedLossModule(AlignedLoss):
         estimator = super().value_estimator  # type: ignore[misc]
         if isinstance(estimator, SUPPORTED) and not isinstance(estimator, Wrapped):
             estimator.__class__ = wrapped_class(estimator.__class__)
-        for name in "_shapes_group", "_shapes_turn_key":
+        for name in "_shapes_group", "_shapes_turn_key", "_shapes_find_order":
             if name in vars(self):
                 vars(estimator)[name] = vars(self)[name]
         return estimator if self._shapes_context.batch is None else EstimatorProxy(self, estimator)

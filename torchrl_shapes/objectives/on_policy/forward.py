@@ -13,7 +13,7 @@ from ..._tensors import has, label
 from ..._versions import refuse_unknown_arguments
 from ...rows import quietly
 from .. import failures, processes
-from ..batch.align import Batch, conform, flagged
+from ..batch.align import Batch, as_padding, conform, flagged
 from ..batch.kind import LossKind
 from ..batch.plan import LoneAgent, Plan
 from ..spec import LossSpec
@@ -70,8 +70,9 @@ def _with_advantage(loss: LossModule, batch: Batch) -> Batch:
             "it with. Run a value estimator first."
         )
     target_params = loss.target_critic_network_params if loss.functional else None
-    loss.value_estimator(batch.data, params=estimator_params(loss), target_params=target_params)
-    estimated = begin(loss, batch.data, batch)
+    data = as_padding(batch, batch.data)
+    loss.value_estimator(data, params=estimator_params(loss), target_params=target_params)
+    estimated = begin(loss, data, batch)
     estimated.flags += batch.flags
     return estimated
 
