@@ -9,9 +9,8 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, MultiStep, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
 
+from torchrl_shapes import ShapeError, ShapeWarning, to_sequences
 from torchrl_shapes.demo import COLLECTOR_OPTIONS
-from torchrl_shapes.errors import ShapeError, ShapeWarning
-from torchrl_shapes.time import find_fragments
 
 from ..episodes import EVIDENCE, IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
 
@@ -20,20 +19,15 @@ WITHOUT_IDS = [("counts",), ("observation",), ("counts", "is_init", "observation
 
 
 def fragments(batch, **kwargs):
-    order, is_last = find_fragments(batch, **kwargs).steps()
-    serials = batch["serial"].flatten()[order]
-    return sorted(part.tolist() for part in serials.tensor_split(is_last.nonzero()[:-1, 0] + 1))
-
-
-def time_dim(batch):
-    """None if the steps had to be gathered by id."""
-    found = find_fragments(batch)
-    return found.axis if found.order is None else None
+    """The serial numbers of each run of steps that `to_sequences` keeps together."""
+    sequences = to_sequences(batch, max(batch.numel(), 1), **kwargs)
+    serials = sequences["serial"].reshape(sequences.shape)
+    return sorted(row[real].tolist() for row, real in zip(serials, sequences[MASK], strict=True))
 
 
 def cut_with_a_warning(expected=True):
     """An edited observation or a skipped step would look the same."""
-    return pytest.warns(ShapeWarning, match="two readings.*We cut") if expected else nullcontext()
+    return pytest.warns(ShapeWarning, match="two readings we cut") if expected else nullcontext()
 
 
 def permutation(n, seed=0):
@@ -96,14 +90,14 @@ def test_without_evidence_time_is_the_last_axis(shape):
     batch = TensorDict({"observation": torch.randn(*shape, 2)}, shape)
     batch["next", "observation"] = torch.randn(*shape, 2)
     assert time_dim(batch) == len(shape) - 1
-    assert find_fragments(batch).steps()[1].tolist() == [
+    assert fragments(batch).steps()[1].tolist() == [
         (i + 1) % shape[-1] == 0 for i in range(batch.numel())
     ]
 
 
 @pytest.mark.parametrize("keep", [("is_init",), ("counts",), ("ids",)])
 def test_one_step_from_each_environment_is_not_joined(keep):
-    assert find_fragments(make_rollout([[0]] * 4, [3, 9, 2, 7], keep)).ends.all()
+    assert fragments(make_rollout([[0]] * 4, [3, 9, 2, 7], keep)).ends.all()
 
 
 def test_one_step_episodes_do_not_hide_the_axis():
@@ -121,16 +115,16 @@ def test_a_declared_axis_is_used():
 def test_conflicts_are_refused():
     batch = four_fragments().transpose(0, 1)
     with pytest.raises(ShapeError, match=r"(?s)\[22, 4\].*traj_ids.*along axis 0.*time_dim=0"):
-        find_fragments(batch, time_dim=-1)
+        fragments(batch, time_dim=-1)
     with pytest.raises(ShapeError, match="time runs along axis 0"):
-        find_fragments(batch.transpose(0, 1).reshape(88, 1), time_dim=1)
+        fragments(batch.transpose(0, 1).reshape(88, 1), time_dim=1)
     with pytest.raises(ShapeError, match=r"time_dim=2 is not an axis of batch size \[22, 4\]"):
-        find_fragments(batch, time_dim=2)
+        fragments(batch, time_dim=2)
     batch.names = [None, "time"]
     with pytest.raises(ShapeError, match=r'axis 1 is named "time".*along axis 0'):
-        find_fragments(batch)
+        fragments(batch)
     with pytest.raises(ShapeError, match=r'time_dim=0, but axis 1 .* is named "time"'):
-        find_fragments(batch, time_dim=0)
+        fragments(batch, time_dim=0)
 
 
 @pytest.mark.parametrize("keep", [*WITH_IDS, *WITHOUT_IDS, ("is_init",)])
@@ -138,7 +132,7 @@ def test_conflicts_are_refused():
 def test_shuffled_steps_are_refused(keep, seed):
     rollout = four_fragments(keep)
     with pytest.raises(ShapeError, match=r"(?s)shuffled.*shuffle afterwards"):
-        find_fragments(rollout.reshape(-1)[permutation(88, seed)])
+        fragments(rollout.reshape(-1)[permutation(88, seed)])
 
 
 @pytest.mark.parametrize("keep", [("ids", "counts"), ("ids", "observation"), *WITHOUT_IDS])
@@ -154,7 +148,7 @@ def test_other_kinds_of_disorder_are_refused(keep):
         rollout[:, torch.arange(21, -1, -1)],
     ):
         with pytest.raises(ShapeError, match="shuffled"):
-            find_fragments(batch)
+            fragments(batch)
 
 
 @pytest.mark.parametrize("envs", [2, 4])
@@ -162,7 +156,7 @@ def test_other_kinds_of_disorder_are_refused(keep):
 def test_interleaved_steps_without_ids_are_refused(keep, envs):
     batch = LAYOUTS["interleaved"](make_rollout(torch.zeros(envs, 9), keep=keep))
     with pytest.raises(ShapeError, match=r"interleaved, keep .*traj_ids"):
-        find_fragments(batch)
+        fragments(batch)
 
 
 @pytest.mark.parametrize("keep", [(), *WITH_IDS, *WITHOUT_IDS])
@@ -205,7 +199,7 @@ def test_workers_whose_ids_and_counts_line_up_get_a_warning(first_counts):
     rollout[IDS] = torch.zeros_like(rollout[IDS])
     assert fragments(rollout) == true_fragments(rollout)
     with pytest.warns(ShapeWarning, match=r"Steps \[3\] and \[4\].*two rollouts meet"):
-        find_fragments(rollout.reshape(-1))
+        fragments(rollout.reshape(-1))
 
 
 @pytest.mark.parametrize("edited", [[5], [5, 9, 10]])
@@ -242,7 +236,7 @@ def test_ids_and_counts_outrank_n_step_observations():
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,)])
 def test_degenerate_batches(shape):
-    _, is_last = find_fragments(TensorDict({IDS: torch.zeros(shape, dtype=torch.int64)}, shape)).steps()
+    _, is_last = fragments(TensorDict({IDS: torch.zeros(shape, dtype=torch.int64)}, shape)).steps()
     assert is_last.tolist() == [True] * torch.Size(shape).numel()
 
 
@@ -265,7 +259,7 @@ def test_collector_output(collected, dropped):
     for layout in LAYOUTS.values():
         assert fragments(layout(batch)) == true_fragments(collected)
     with pytest.raises(ShapeError, match="shuffled"):
-        find_fragments(batch[:, permutation(22)])  # It keeps the name "time".
+        fragments(batch[:, permutation(22)])  # It keeps the name "time".
 
 
 @pytest.mark.parametrize("buffer_class", [ReplayBuffer, TensorDictReplayBuffer])
@@ -288,7 +282,7 @@ def test_overlapping_slices_join_only_true_successors(collected, buffer_class, d
 
 def test_multi_step_data_is_in_order():
     batch = next(iter(Collector(GymEnv("CartPole-v1"), frames_per_batch=64, postproc=MultiStep(0.9, 3))))
-    order, is_last = find_fragments(batch).steps()
+    order, is_last = fragments(batch).steps()
     assert order.tolist() == list(range(64))
     assert is_last[:-1].equal(batch["next", "done"][:-1, 0])
 
@@ -302,7 +296,7 @@ def test_episodes_of_one_step_do_not_make_another_axis_time():
         collector={"mask": real},
         batch_size=[3, 2],
     )
-    assert find_fragments(batch).axis == 1
+    assert fragments(batch).axis == 1
 
 
 def test_leaving_the_last_axis_warns_if_ids_last_along_it():
@@ -311,6 +305,6 @@ def test_leaving_the_last_axis_warns_if_ids_last_along_it():
     batch["observation"] = torch.tensor([[0.0, 9], [0, 0], [0, 0]])
     batch["next", "observation"] = torch.tensor([[0.0, 1]] * 3)
     with pytest.warns(ShapeWarning, match="along axis 0, which we take, but ids last along axis 1"):
-        find_fragments(batch)
+        fragments(batch)
     with pytest.raises(ShapeError, match="edited, add a StepCounter"):  # and the name is not blamed
-        find_fragments(batch.refine_names(None, "time"))
+        fragments(batch.refine_names(None, "time"))

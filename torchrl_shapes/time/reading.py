@@ -22,12 +22,13 @@ class Reading(NamedTuple):
     order: Tensor | None = None  # if regrouped, the flat index of the step in each place
 
     def support(self) -> tuple[int, int]:
-        """How many pairs the ids join, and how many any entry does, each less the cuts."""
-        links, cuts = self.links, self.cut.sum()
+        """How many pairs the ids join, and how many any entry does, each less its cuts."""
+        links = self.links
         joined = self.open & links.goes_on & (links.matches | ~(links.stalls & self._is_counted()))
         shown = joined & (links.same_id | links.counts_on | links.matches)
         shown = shown if shown.any() else self.steps.done[..., :-1] & self.firsts()[..., 1:] & self.open.any()
-        return max(int((joined & links.same_id).sum() - cuts), 0), max(int(shown.sum() - cuts), 0)
+        by_ids = (joined & links.same_id).sum() - (self.cut & links.same_id).sum()
+        return max(int(by_ids), 0), max(int(shown.sum() - self.cut.sum()), 0)
 
     def _is_counted(self) -> bool:
         """A count of zeros may be a placeholder."""
