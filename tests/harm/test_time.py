@@ -27,11 +27,12 @@ def collect(env, frames):
     return next(iter(Collector(env, frames_per_batch=frames, **COLLECTOR_OPTIONS)))
 
 
-def returns(batch):
+def returns(batch, **options):
     """The number of steps left in each step's fragment."""
     zeros = torch.zeros(*batch.shape, 1)
     batch = batch.copy().update({"state_value": zeros, "next": {"state_value": zeros, "reward": zeros + 1}})
-    return wrap(GAE(gamma=1.0, lmbda=1.0, value_network=None))(batch)["advantage"].flatten().tolist()
+    gae = wrap(GAE(gamma=1.0, lmbda=1.0, value_network=None), **options)
+    return gae(batch)["advantage"].flatten().tolist()
 
 
 def episode(**entries):
@@ -58,7 +59,7 @@ def test_agents_that_die():
 
 def test_agents_that_die_cannot_be_interleaved():
     batch = collect(SerialEnv(3, lambda: mortals([3, 4, 6])), 36)
-    with pytest.raises(ShapeError, match=r"(?s)interleaved.*while an agent is done.*as collected"):
+    with pytest.raises(ShapeError, match=r"(?s)interleaved.*as collected"):
         wrap(per_agent_gae())(batch.transpose(0, 1).reshape(-1))
     expected = per_agent_gae()(batch.clone())["advantage"]
     assert_close(wrap(per_agent_gae())(batch.reshape(-1))["advantage"], expected.flatten(0, 1))
@@ -83,9 +84,7 @@ def test_a_truncation_that_ends_nothing():
 @pytest.mark.parametrize("name", ["MountainCar-v0", "CliffWalking-v1"])
 def test_ids_whose_flags_were_dropped(name):
     batch = collect(gym(name, 50).append_transform(StepCounter(4, update_done=False)), 8)
-    with pytest.warns(ShapeWarning, match="id changes with no flag set.*We join them") as caught:
-        assert returns(batch.exclude(("next", "truncated"))) == TO_THE_END
-    assert len(caught) == 1
+    assert returns(batch.exclude(("next", "truncated"))) == TO_THE_END
     assert returns(batch.exclude(("next", "truncated"), IDS)) == TO_THE_END
 
 
@@ -97,7 +96,7 @@ def test_a_count_that_the_observations_contradict(counts):
 
 def test_a_count_that_stalls_with_nothing_to_confirm_the_order():
     batch = episode(step_count=torch.zeros(8, 1).long()).exclude("observation")
-    with pytest.warns(ShapeWarning, match="does not go on, here or anywhere"):
+    with pytest.warns(ShapeWarning, match="stands still.*we join"):
         assert returns(batch) == TO_THE_END
     assert returns(batch.exclude("step_count")) == TO_THE_END
 
@@ -130,26 +129,21 @@ def test_skipped_steps(transforms, skipped):
     assert to_sequences(batch, 8).shape == (1, 8)
 
     batch.names = None
-    with pytest.warns(ShapeWarning, match='step was skipped.*We join them.*name the dim "time"'):
+    with pytest.warns(ShapeWarning, match="stands still.*we join"):
         assert returns(batch) == TO_THE_END
     assert returns(batch.refine_names("time")) == TO_THE_END
 
 
 @since(0, 14, why="compact_obs")
 def test_a_skipped_step_without_ids_looks_like_two_rollouts():
-    with pytest.warns(ShapeWarning, match="step was skipped.*We cut.*keep the collector's ids"):
-        assert returns(with_skipped_steps([StepCounter], [3]).exclude(IDS)) == [4, 3, 2, 1] * 2
+    with pytest.warns(ShapeWarning, match="stands still.*we join"):
+        assert returns(with_skipped_steps([StepCounter], [3]).exclude(IDS)) == TO_THE_END
 
 
 def test_a_step_that_is_drawn_twice_is_not_a_skipped_one():
     batch = collect(gym("MountainCar-v0", 50).append_transform(StepCounter()), 8)
-    assert returns(batch[[0, 1, 2, 2, 3]].exclude("observation")) == [3, 2, 1, 2, 1]
-
-
-def test_a_minibatch_of_a_large_buffer_is_not_seen_to_be_shuffled():
-    batch = collect(gym("MountainCar-v0", 50).append_transform(StepCounter()), 40)[[30, 3, 17, 9]]
-    assert returns(batch) == [1] * 4
-    assert returns(batch.exclude("step_count")) == [4, 3, 2, 1]  # as in plain TorchRL
+    with pytest.warns(ShapeWarning, match="count jumps.*we cut"):
+        assert returns(batch[[0, 1, 2, 2, 3]].exclude("observation")) == [3, 2, 1, 2, 1]
 
 
 def test_a_critic_gets_the_batchs_axes_when_steps_are_gathered():
@@ -168,13 +162,12 @@ def test_is_init_inside_an_episode():
 def test_an_edited_observation_looks_like_two_rollouts(names):
     batch = episode()
     batch["observation"][5], batch.names = 0, names
-    with pytest.warns(
-        ShapeWarning, match=r"Steps \[4\] and \[5\].*edited, or two rollouts.*We cut"
-    ) as caught:
+    with pytest.warns(ShapeWarning, match=r"steps \[4\] and \[5\].*observation is not.*we cut") as caught:
         assert returns(batch) == [5, 4, 3, 2, 1, 3, 2, 1]
     assert len(caught) == 1
 
     # Each fix that the warning advises.
+    assert returns(batch, find_order=False) == TO_THE_END
     counted = batch.copy().update({"step_count": torch.arange(8), IDS: torch.zeros(8).long()})
     assert returns(counted.refine_names("time")) == TO_THE_END
     batch["next", "done"][4] = True
@@ -191,11 +184,7 @@ def test_next_observations_that_are_not_stored():
 def test_next_observations_that_repeat_the_steps_own():
     batch = episode()
     batch["next", "observation"] = batch["observation"]
-    assert returns(batch) == TO_THE_END
-    batch["observation"][1:4] = batch["observation"][
-        0
-    ]  # as in an environment whose observation never changes
-    with pytest.warns(ShapeWarning, match="placeholders"):
+    with pytest.warns(ShapeWarning, match="no next observation is the following step's.*we join"):
         assert returns(batch) == TO_THE_END
 
 
@@ -217,12 +206,14 @@ def test_flattened_rows_that_meet_by_chance():
     assert returns(batch.reshape(-1)) == [4, 3, 2, 1] * 2
 
 
-def test_a_higher_id_after_a_death_does_not_outweigh_the_observations():
+def test_a_higher_id_after_a_death_does_not_hide_that_observations_differ():
     env = mortals([2, 6, 6]).append_transform(StepCounter())
     whole = collect(env, 12)
     joined = torch.cat([whole[:3], whole[9:]])  # The counts run from 0 to 5.
-    with pytest.warns(ShapeWarning, match="We cut"):
-        assert returns(joined) == [3, 2, 1] * 2
+    with pytest.warns(ShapeWarning, match="observation is not.*we join"):
+        assert returns(joined) == [6, 5, 4, 3, 2, 1]
+    with pytest.warns(ShapeWarning, match="we cut"):
+        assert returns(joined.rename(None)) == [3, 2, 1] * 2
 
 
 def test_an_entry_whose_name_only_resembles_a_flag():

@@ -215,7 +215,7 @@ def test_time_dim_and_its_conflicts():
     batch = rollout()
     bare = batch.exclude("collector", "step_count").transpose(0, 1)
     assert_estimates(wrap(make(GAE))(bare, time_dim=0), by_definition(GAE, batch).transpose(0, 1))
-    with pytest.raises(ShapeError, match="time runs along axis 1"):
+    with pytest.raises(ShapeError, match="Few steps have their successor along axis 0"):
         wrap(make(GAE, time_dim=0))(batch)
     shuffled = batch.reshape(-1)[torch.randperm(88)]
     with pytest.raises(ShapeError, match="shuffled"):
@@ -286,7 +286,11 @@ def test_the_last_batch_dim_may_count_agents(lmbda, name):
     wide = batch.exclude("step_count", "collector").clone()
     wide["next"].batch_size = wide.batch_size = [3, 5, 2]
     gae = wrap(MultiAgentGAE(gamma=GAMMA, lmbda=lmbda, value_network=networks()[1], average_gae=True))
-    assert_estimates(gae(wide.refine_names(None, name, None)), gae(batch))
+    if lmbda or name:
+        assert_estimates(gae(wide.refine_names(None, name, None)), gae(batch))
+    else:  # it looks like `[envs, time]` with no axis of agents
+        with pytest.raises(ShapeError, match=r'(?s)may be time or the agents.*"time"'):
+            gae(wide)
 
 
 @since(0, 13, why="MultiAgentGAE")

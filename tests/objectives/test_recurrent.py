@@ -153,8 +153,10 @@ def after_zeros():
 
 def test_zeros_that_may_be_padding_or_a_burn_in_give_a_warning():
     loss, rows = after_zeros()
-    with pytest.warns(ShapeWarning, match=r"Steps \[3\] and \[4\].*row of its own.*StepCounter"):
+    with pytest.warns(ShapeWarning, match="readings") as caught:
         flat = errors(wrap(loss), rows.reshape(-1))
+    assert "steps [3] and [4]" in str(caught[-1].message)
+    assert "add a StepCounter" in str(caught[-1].message)
     assert not flat[4:6].allclose(errors(loss, rows)[1, :2])  # the reading matters
 
 

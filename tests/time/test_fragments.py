@@ -51,53 +51,70 @@ def test_environments_may_be_merged_in_any_order(data):
 
 
 @pytest.mark.parametrize("keep", WITHOUT_IDS)
-@pytest.mark.parametrize("layout", ["env-major", "flat", "time-major", "column", "size-1 axes"])
-def test_counts_or_observations_stand_in_for_ids(layout, keep):
-    rollout = four_fragments(keep)
-    # Where two of the rows meet, the count stands still, as it would after a skipped step.
-    with cut_with_a_warning(len(keep) == 1 and layout in ("flat", "column")):
-        assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
+def test_counts_or_observations_stand_in_for_ids(keep):
+    rollout = make_rollout(four_fragments()["next", "done"][..., 0], [0, 40, 20, 0], keep)
+    assert fragments(rollout) == true_fragments(rollout)
+    with cut_with_a_warning(keep == ("observation",)):
+        assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
 
 
-def test_is_init_alone_finds_the_axis_and_the_joins():
+def test_rows_that_meet_on_one_count_look_like_a_skipped_step():
+    rollout = four_fragments(["counts", "observation"])
+    with cut_with_a_warning():
+        assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
+    with pytest.warns(ShapeWarning, match=r"\[43\] and \[44\].*stands still.*we join"):
+        assert list(range(38, 66)) in fragments(rollout.exclude("observation").reshape(-1))
+
+
+@pytest.mark.parametrize("keep", [*WITHOUT_IDS, ("is_init",)])
+def test_another_axis_without_ids_is_refused(keep):
+    rollout = make_rollout(four_fragments()["next", "done"][..., 0], keep=keep)
+    batch = rollout.transpose(0, 1)
+    with pytest.raises(ShapeError, match=r"(?s)along axis 0 of batch size \[22, 4\].*time_dim=0"):
+        fragments(batch)
+    assert fragments(batch, time_dim=0) == true_fragments(rollout)
+    assert fragments(batch.refine_names("time", None)) == true_fragments(rollout)
+
+
+@pytest.mark.parametrize("keep", WITHOUT_IDS)
+def test_an_axis_of_length_one_is_never_refused(keep):
+    rollout = make_rollout(torch.zeros(1, 9), keep=keep)
+    with pytest.warns(ShapeWarning, match="time_dim=0"):
+        assert fragments(rollout.reshape(-1, 1)) == [[step] for step in range(9)]
+    assert fragments(rollout.reshape(-1, 1), time_dim=0) == true_fragments(rollout)
+
+
+def test_is_init_alone_shows_where_rows_meet():
     rollout = make_rollout(four_fragments()["next", "done"][..., 0], keep=["is_init"])
-    for layout in ("env-major", "time-major", "flat"):
-        assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
+    with cut_with_a_warning():
+        assert fragments(rollout.reshape(-1)) == true_fragments(rollout)
 
 
-@pytest.mark.parametrize("keep", WITH_IDS + WITHOUT_IDS)
+@pytest.mark.parametrize("keep", WITH_IDS)
 def test_time_between_two_other_axes(keep):
     rollout = four_fragments(keep)
-    batch = rollout.reshape(2, 2, 22).transpose(1, 2)
-    assert fragments(batch) == true_fragments(rollout)
-    assert time_dim(batch) == 1
+    assert fragments(rollout.reshape(2, 2, 22).transpose(1, 2)) == true_fragments(rollout)
 
 
 def test_an_agent_axis_is_not_taken_for_time():
-    batch = four_fragments().unsqueeze(-1).expand(4, 22, 3)
-    assert time_dim(batch) == 1
-
-
-def test_time_dim_is_given_unless_steps_are_gathered():
     rollout = four_fragments()
-    found = [time_dim(LAYOUTS[name](rollout)) for name in list(LAYOUTS)[:4]]
-    assert found == [1, 0, 0, None]
-    assert time_dim(rollout.set(MASK, rollout["serial"] != 87)) == 1
+    assert fragments(rollout.unsqueeze(-1).expand(4, 22, 3)) == sorted(true_fragments(rollout) * 3)
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (3, 3), (4, 1), (5,)])
 def test_without_evidence_time_is_the_last_axis(shape):
-    batch = TensorDict({"observation": torch.randn(*shape, 2)}, shape)
-    batch["next", "observation"] = torch.randn(*shape, 2)
-    assert time_dim(batch) == len(shape) - 1
-    assert fragments(batch).steps()[1].tolist() == [
-        (i + 1) % shape[-1] == 0 for i in range(batch.numel())
-    ]
+    serial = torch.arange(torch.Size(shape).numel()).view(shape)
+    batch = TensorDict({"serial": serial, ("next", "done"): serial.unsqueeze(-1) < 0}, shape)
+    assert fragments(batch) == serial.view(-1, shape[-1]).tolist()
 
 
-@pytest.mark.parametrize("keep", [("is_init",), ("counts",), ("ids",)])
-def test_one_step_from_each_environment_is_not_joined(keep):
-    assert fragments(make_rollout([[0]] * 4, [3, 9, 2, 7], keep)).ends.all()
+@pytest.mark.parametrize("keep", [("ids",), ("ids", "counts"), tuple(EVIDENCE)])
+def test_one_step_from_each_environment_is_neither_joined_nor_refused(keep):
+    assert fragments(make_rollout([[0]] * 4, [3, 9, 2, 7], keep)[:, 0]) == [[0], [1], [2], [3]]
+
+
+def test_episodes_of_one_step_are_not_refused():
+    assert fragments(make_rollout(torch.ones(1, 5))[0]) == [[step] for step in range(5)]
 
 
 def test_one_step_episodes_do_not_hide_the_axis():
@@ -114,20 +131,18 @@ def test_a_declared_axis_is_used():
 
 def test_conflicts_are_refused():
     batch = four_fragments().transpose(0, 1)
-    with pytest.raises(ShapeError, match=r"(?s)\[22, 4\].*traj_ids.*along axis 0.*time_dim=0"):
+    with pytest.raises(ShapeError, match=r"(?s)along axis 1.*transposed.*\[22, 4\].*time_dim"):
         fragments(batch, time_dim=-1)
-    with pytest.raises(ShapeError, match="time runs along axis 0"):
-        fragments(batch.transpose(0, 1).reshape(88, 1), time_dim=1)
     with pytest.raises(ShapeError, match=r"time_dim=2 is not an axis of batch size \[22, 4\]"):
         fragments(batch, time_dim=2)
     batch.names = [None, "time"]
-    with pytest.raises(ShapeError, match=r'axis 1 is named "time".*along axis 0'):
+    with pytest.raises(ShapeError, match=r"along axis 1.*transposed"):
         fragments(batch)
     with pytest.raises(ShapeError, match=r'time_dim=0, but axis 1 .* is named "time"'):
         fragments(batch, time_dim=0)
 
 
-@pytest.mark.parametrize("keep", [*WITH_IDS, *WITHOUT_IDS, ("is_init",)])
+@pytest.mark.parametrize("keep", [*WITH_IDS[1:], *WITHOUT_IDS])
 @pytest.mark.parametrize("seed", range(3))
 def test_shuffled_steps_are_refused(keep, seed):
     rollout = four_fragments(keep)
@@ -135,13 +150,18 @@ def test_shuffled_steps_are_refused(keep, seed):
         fragments(rollout.reshape(-1)[permutation(88, seed)])
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_shuffle_that_only_the_flags_show(seed):
+    with pytest.raises(ShapeError, match="shuffled"):
+        fragments(four_fragments(["ids"]).reshape(-1)[permutation(88, seed)])
+    with cut_with_a_warning():
+        fragments(four_fragments(["is_init"]).reshape(-1)[permutation(88, seed)])
+
+
 @pytest.mark.parametrize("keep", [("ids", "counts"), ("ids", "observation"), *WITHOUT_IDS])
 def test_other_kinds_of_disorder_are_refused(keep):
     rollout = four_fragments(keep)
-    swapped = torch.arange(88)
-    swapped[[50, 51]] = swapped[[51, 50]]
     for batch in (
-        rollout.reshape(-1)[swapped],
         rollout.reshape(-1)[permutation(88)[:24]],
         rollout[:, permutation(22)],
         rollout[:, permutation(22)].transpose(0, 1),
@@ -151,12 +171,25 @@ def test_other_kinds_of_disorder_are_refused(keep):
             fragments(batch)
 
 
-@pytest.mark.parametrize("envs", [2, 4])
+@pytest.mark.parametrize("keep", [("ids", "counts"), ("ids", "observation"), tuple(EVIDENCE)])
+def test_two_swapped_steps_are_cut_out_with_a_warning(keep):
+    with cut_with_a_warning():
+        found = fragments(make_rollout(torch.zeros(1, 12), keep=keep)[0, [*range(5), 6, 5, *range(7, 12)]])
+    assert found == [[0, 1, 2, 3, 4], [5], [6], [7, 8, 9, 10, 11]]
+
+
 @pytest.mark.parametrize("keep", WITHOUT_IDS)
-def test_interleaved_steps_without_ids_are_refused(keep, envs):
-    batch = LAYOUTS["interleaved"](make_rollout(torch.zeros(envs, 9), keep=keep))
-    with pytest.raises(ShapeError, match=r"interleaved, keep .*traj_ids"):
+def test_interleaved_steps_without_ids_are_refused(keep):
+    rollout = make_rollout(torch.zeros(4, 9), [0, 20, 40, 60], keep)
+    batch = LAYOUTS["interleaved"](rollout)
+    with pytest.raises(ShapeError, match=r"(?s)interleaved.*reshape\(-1, envs\).transpose"):
         fragments(batch)
+    assert fragments(batch.reshape(-1, 4).transpose(0, 1)) == true_fragments(rollout)
+
+
+def test_interleaved_counts_look_like_skipped_steps():
+    with pytest.warns(ShapeWarning, match="stands still"):
+        fragments(LAYOUTS["interleaved"](make_rollout(torch.zeros(2, 9), keep=["counts"])))
 
 
 @pytest.mark.parametrize("keep", [(), *WITH_IDS, *WITHOUT_IDS])
@@ -167,8 +200,10 @@ def test_padding_is_left_out_and_cuts(keep):
 
 
 def test_missing_steps_cut():
-    batch = make_rollout(torch.zeros(1, 9))[0, [0, 1, 4, 6, 7]]
-    assert fragments(batch) == [[0, 1], [4], [6, 7]]
+    batch = make_rollout(torch.zeros(1, 9))[0, [0, 1, 3, 4, 6, 7]]
+    assert fragments(batch) == [[0, 1], [3, 4], [6, 7]]
+    with cut_with_a_warning():
+        assert fragments(batch.refine_names("time")) == [[0, 1], [3, 4], [6, 7]]
 
 
 def test_done_can_be_given():
@@ -192,27 +227,15 @@ def test_workers_may_use_the_same_ids(layout, keep):
         assert fragments(LAYOUTS[layout](rollout)) == true_fragments(rollout)
 
 
-@pytest.mark.parametrize("first_counts", [[0, 4], [0, 4, 8, 2]])
-def test_workers_whose_ids_and_counts_line_up_get_a_warning(first_counts):
-    """It looks the same as an edited observation."""
-    rollout = make_rollout(torch.zeros(len(first_counts), 4), first_counts)
-    rollout[IDS] = torch.zeros_like(rollout[IDS])
-    assert fragments(rollout) == true_fragments(rollout)
-    with pytest.warns(ShapeWarning, match=r"Steps \[3\] and \[4\].*two rollouts meet"):
-        fragments(rollout.reshape(-1))
-
-
 @pytest.mark.parametrize("edited", [[5], [5, 9, 10]])
-def test_edited_observations_cut_nothing(edited):
+def test_edited_observations_cut_nothing_if_two_other_entries_agree(edited):
     rollout = four_fragments().refine_names(None, "time")
     rollout["observation"][2, edited] = -1
-    assert fragments(rollout) == true_fragments(rollout)
-    for batch in (rollout.reshape(-1), rollout.exclude("step_count")):
-        with pytest.warns(ShapeWarning, match=r"We join them.*edited, add a StepCounter"):
-            assert fragments(batch) == true_fragments(rollout)
+    for batch in (rollout, rollout.reshape(-1), rollout.exclude("step_count"), rollout.exclude(IDS)):
+        assert fragments(batch) == true_fragments(rollout)
 
 
-@pytest.mark.parametrize("key", [("obs",), ("agents", "observation"), ("observation", "own")])
+@pytest.mark.parametrize("key", [("obs",), ("state",), ("agents", "observation"), ("observation", "own")])
 def test_observations_under_other_names_part_workers(key):
     rollout = four_fragments(("ids", "observation"))
     rollout[IDS] = rollout[IDS] - rollout[IDS][:, :1]
@@ -234,10 +257,10 @@ def test_ids_and_counts_outrank_n_step_observations():
     assert fragments(rollout) == true_fragments(rollout)
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,)])
+@pytest.mark.parametrize("shape", [(0,), (3, 0), (1,)])
 def test_degenerate_batches(shape):
-    _, is_last = fragments(TensorDict({IDS: torch.zeros(shape, dtype=torch.int64)}, shape)).steps()
-    assert is_last.tolist() == [True] * torch.Size(shape).numel()
+    batch = TensorDict({IDS: torch.zeros(shape).long(), "serial": torch.zeros(shape).long()}, shape)
+    assert fragments(batch) == [[0]] * torch.Size(shape).numel()
 
 
 @pytest.fixture(scope="module")
@@ -258,8 +281,10 @@ def test_collector_output(collected, dropped):
     batch = collected.exclude(*dropped)
     for layout in LAYOUTS.values():
         assert fragments(layout(batch)) == true_fragments(collected)
+    shuffled = batch[:, permutation(22)]
+    shuffled.names = None if dropped else batch.names  # ids and the name would settle it
     with pytest.raises(ShapeError, match="shuffled"):
-        fragments(batch[:, permutation(22)])  # It keeps the name "time".
+        fragments(shuffled)
 
 
 @pytest.mark.parametrize("buffer_class", [ReplayBuffer, TensorDictReplayBuffer])
@@ -282,29 +307,5 @@ def test_overlapping_slices_join_only_true_successors(collected, buffer_class, d
 
 def test_multi_step_data_is_in_order():
     batch = next(iter(Collector(GymEnv("CartPole-v1"), frames_per_batch=64, postproc=MultiStep(0.9, 3))))
-    order, is_last = fragments(batch).steps()
-    assert order.tolist() == list(range(64))
-    assert is_last[:-1].equal(batch["next", "done"][:-1, 0])
-
-
-def test_episodes_of_one_step_do_not_make_another_axis_time():
-    """Down the rows each ends and the next begins, but no step follows another there."""
-    real = torch.tensor([True, False]).expand(3, 2)
-    batch = TensorDict(
-        is_init=real.unsqueeze(-1),
-        next={"done": real.unsqueeze(-1)},
-        collector={"mask": real},
-        batch_size=[3, 2],
-    )
-    assert fragments(batch).axis == 1
-
-
-def test_leaving_the_last_axis_warns_if_ids_last_along_it():
-    """A skipped step that was drawn three times leads into itself, and one observation was edited."""
-    batch = make_rollout([[0, 1]] * 3, keep=["ids"]).set(IDS, torch.zeros(3, 2).long())
-    batch["observation"] = torch.tensor([[0.0, 9], [0, 0], [0, 0]])
-    batch["next", "observation"] = torch.tensor([[0.0, 1]] * 3)
-    with pytest.warns(ShapeWarning, match="along axis 0, which we take, but ids last along axis 1"):
-        fragments(batch)
-    with pytest.raises(ShapeError, match="edited, add a StepCounter"):  # and the name is not blamed
-        fragments(batch.refine_names(None, "time"))
+    batch["serial"] = torch.arange(64)
+    assert fragments(batch) == true_fragments(batch.unsqueeze(0))

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -12,8 +14,8 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacem
 from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, StepCounter, TransformedEnv
 from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor, set_recurrent_mode
 
-from torchrl_shapes import ShapeError
-from torchrl_shapes.time import find_fragments, from_sequences, initial_state, to_sequences
+from torchrl_shapes import ShapeError, ShapeWarning
+from torchrl_shapes.time import from_sequences, initial_state, to_sequences
 
 from ..episodes import IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
 
@@ -66,7 +68,10 @@ def test_three_episodes_of_50_give_9_sequences_of_20():
 def test_any_layout_gives_the_same_sequences_and_comes_back(layout, rollout, length):
     batch = LAYOUTS[layout](rollout)
     before = batch.clone()
-    sequences = to_sequences(batch, length)
+    with warnings.catch_warnings():
+        if len(true_fragments(rollout)) == rollout.numel():  # lone steps may line up by chance
+            warnings.simplefilter("ignore", ShapeWarning)
+        sequences = to_sequences(batch, length)
     expected = [f[i : i + length] for f in true_fragments(rollout) for i in range(0, len(f), length)]
     assert serials(sequences) == expected
     assert sequences[MASK].int().diff().le(0).all()
@@ -74,7 +79,7 @@ def test_any_layout_gives_the_same_sequences_and_comes_back(layout, rollout, len
 
     shuffled = sequences[torch.randperm(len(sequences))]
     assert_same(from_sequences(shuffled), batch)
-    assert find_fragments(shuffled).ends.sum() == len(expected)
+    assert len(to_sequences(shuffled, 100)) == len(expected)
     assert serials(to_sequences(shuffled, length)) == expected
 
 

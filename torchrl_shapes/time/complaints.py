@@ -52,10 +52,11 @@ def refuse_disorder(reading: Reading) -> None:
             )
     elif steps.ids is not None or steps.next_count is None or len(steps.next_count[real].unique()) > 1:
         raise ShapeError(
-            f"Few steps have their successor along axis {reading.axis}, so the batch is shuffled, transposed, "
-            f"interleaved or a minibatch of a buffer. See {_first(reading, reading.cut | ~reading.cut.any())}.",
+            f"Few steps have their successor along axis {reading.axis}, so the batch is shuffled, "
+            "transposed, interleaved or a minibatch of a buffer. "
+            f"See {_first(reading, reading.cut | ~reading.cut.any())}.",
             fix=f'{_AS_COLLECTED}\n  If time is another axis, pass time_dim, or name that dim "time".\n'
-            "  If environments take turns, pass batch.reshape(-1, envs).T.\n"
+            "  If environments take turns, pass batch.reshape(-1, envs).transpose(0, 1).\n"
             "  If the steps are in order, use wrap(..., find_order=False).",
         )
 
@@ -82,6 +83,7 @@ def warn_of_doubts(reading: Reading, is_declared: bool) -> None:
     # Where flattened rows meet, either the count or the observation may go on by chance.
     by_chance = ~(links.counts_on | (links.matches & (links.same_id | (reading.open.ndim > 1))))
     is_parted = breaks & (links.differs | by_chance) & (not is_declared)
+    is_parted &= ~(reading.alone() & links.same_id)  # swapped, or all that is left of a slice
     is_shown = links.is_agreed | (links.matches & (links.same_id | links.counts_on | ~breaks))
     is_odd = breaks | links.stalls | links.differs | links.all_differ
     if (doubts := reading.open & torch.where(links.goes_on, is_odd & ~is_shown, ~is_parted)).any():
@@ -101,7 +103,7 @@ def warn_of_blanks(reading: Reading, valid: Tensor, starts: Tensor) -> None:
         pairs &= fact is None or (fact == 0).reshape(*valid.shape, -1).all(-1)[..., :-1].cpu()
     if pairs.any():
         warn(
-            f"There are two readings of {_first(reading, pairs)}: the first is masked out and holds zeros, as "
-            "padding or a burn-in step of trajectory 0 does. We carry the recurrent state into the second, as "
-            "TorchRL does. If it is padding, cut the batch with to_sequences. If not, add a StepCounter."
+            f"There are two readings of {_first(reading, pairs)}: the first is masked out and holds zeros, "
+            "as padding or a burn-in step of trajectory 0 does. We carry the recurrent state on, as TorchRL "
+            "does. If it is padding, cut the batch with to_sequences. If not, add a StepCounter."
         )

@@ -50,18 +50,14 @@ class Fragments(NamedTuple):
     def ends(self, done: Tensor) -> Tensor:
         """Arranged as `done [*batch]` is: the last real step of each fragment."""
         valid = torch.ones_like(done) if self.valid is None else self.arrange(self.valid)
-        has_next = valid.roll(-1, self.axis).index_fill(
-            self.axis, done.new_full((1,), -1, dtype=torch.long), False
-        )
+        has_next = valid.roll(-1, self.axis)
+        has_next.movedim(self.axis, -1)[..., -1:].fill_(False)
         return valid & (done | ~has_next if self.cuts is None else done | ~has_next | self.cuts)
 
     def steps(self, done: Tensor) -> tuple[Tensor, Tensor]:
         """The flat indices of the real steps, fragment by fragment, and whether each is the last of one."""
-        index, ends = (
-            torch.arange(done.numel(), device=done.device).view(done.shape),
-            self.ends(self.arrange(done)),
-        )
-        index, ends = (x.movedim(self.axis, -1).flatten() for x in (self.arrange(index), ends))
+        index = self.arrange(torch.arange(done.numel(), device=done.device).view(done.shape))
+        index, ends = (x.movedim(self.axis, -1).flatten() for x in (index, self.ends(self.arrange(done))))
         real = slice(None) if self.valid is None else self.valid.flatten()[index]
         return index[real], ends[real]
 
@@ -113,9 +109,7 @@ def find_fragments(
     if other is not None and other.support()[0]:  # the ids regroup a time-major batch
         found, first, axis = other, in_place(steps, other.axis), other.axis
     elif other is not None and warn:
-        message = (
-            f"In batch size {list(steps.size)}, steps follow each other along axis {other.axis}, not {axis}."
-        )
+        message = f"Steps follow each other along axis {other.axis} of batch size {list(steps.size)}."
         fix, warn = f'Pass time_dim={other.axis}, or name the dim of time "time".', False
         if needs != "steps" and steps.size[axis] > 1:
             raise ShapeError(message, fix=fix)
@@ -131,9 +125,8 @@ def find_fragments(
         complaints.warn_of_blanks(found, found.steps.valid, starts)
     cuts = found.cut if found.order is None else ~(found.open & found.links.goes_on)
     moved = [None if x is None else x.movedim(-1, axis) for x in (_for_steps(cuts), found.order, starts)]
-    return Fragments(
-        axis, valid, moved[0], moved[1], moved[2], found is not first and bool(first.alone().any())
-    )
+    is_interleaved = found is not first and bool(first.alone().any())
+    return Fragments(axis, valid, moved[0], moved[1], moved[2], is_interleaved)
 
 
 def _other_axis(steps: StepInfo, usual: Reading) -> Reading | None:

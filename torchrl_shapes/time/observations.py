@@ -31,7 +31,7 @@ def tables(steps: StepInfo) -> list[tuple[Tensor, Tensor, Tensor | None]]:
 
 
 def compared(steps: StepInfo, on_host: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The last three fields of `Links`. Neither NaN, which marks what was not stored, nor a done agent counts."""
+    """The last three fields of `Links`. NaN marks what was not stored, and a done agent says nothing."""
     found = steps.done.new_zeros(3, *steps.done[..., 1:].shape)
     for now, after, ended in tables(steps):
         ahead, ndim = after[..., :-1, :, :], after.ndim - 1

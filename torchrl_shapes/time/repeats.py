@@ -10,9 +10,9 @@ from ..errors import ShapeWarning
 from .step_info import StepInfo
 
 _TWO_READINGS = (
-    "In batch size {}, some episodes of one step are followed by exact copies of themselves. Either those are "
-    "episodes too, or rollout(break_when_all_done=True) filled the rows with them. We count them, as TorchRL "
-    f"does. To say which steps are real, set {PADDING}."
+    "In batch size {}, some episodes of one step are followed by exact copies of themselves. Either those "
+    "are episodes too, or rollout(break_when_all_done=True) filled the rows with them. We count them, as "
+    f"TorchRL does. To say which steps are real, set {PADDING}."
 )
 
 

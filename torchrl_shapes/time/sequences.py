@@ -1,14 +1,11 @@
 """Cutting episodes into padded sequences of one length, for recurrent networks, and back."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
-from tensordict.utils import NestedKey
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from .._tensors import PADDING, as_tensor, leading_dims, leaves, lookup, take_rows
@@ -64,8 +61,8 @@ def to_sequences(
     if length < 1:
         raise ShapeError(f"length={length} leaves no room for a step.", fix="Pass 1 or more.")
     size = _batch_size(batch, traj_key, done_key)
-    info = read_steps(batch, size, traj_key, done_key).on_host()
-    info = without_repeats(info, time_axis(batch, size, time_dim)[0])
+    info = read_steps(batch, size, traj_key, done_key)
+    device, info = info.done.device, without_repeats(info.on_host(), time_axis(batch, size, time_dim)[0])
     steps, is_last = find_fragments(batch, info, time_dim).steps(info.done)
 
     step = torch.arange(len(steps), device="cpu")
@@ -78,7 +75,7 @@ def to_sequences(
     sequences = take_rows(batch, len(size), index)
     names = batch.names if isinstance(batch, TensorDictBase) else []
     named = names.index("time") if "time" in names else -1
-    index = index.to(_device(batch))
+    index = index.to(device)
     mask = lookup(sequences, PADDING)
     if mask is None or math.prod(mask.shape[2:]) == 1:  # One for each agent stays: its padding is 0 already.
         _put(sequences, PADDING, index >= 0)
@@ -201,11 +198,6 @@ def _batch_size(batch: Any, traj_key: NestedKey, done_key: NestedKey) -> tuple[i
     while ndim > 1 and shape[ndim - 1] == 1 and any(other[:ndim] != shape[:ndim] for other in shapes):
         ndim -= 1
     return leading_dims(batch, ndim)
-
-
-def _device(batch: Any) -> torch.device | None:
-    entries = batch.values(True, True) if isinstance(batch, TensorDictBase) else (x for _, x in leaves(batch))
-    return next((entry.device for entry in entries if isinstance(entry, Tensor)), None)
 
 
 def _entries(batch: Any) -> str:

@@ -1,8 +1,6 @@
 """Between flat rows, one fragment after another, and the ``[time, fragments]`` layout of V-trace."""
 
-from __future__ import annotations
-
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -10,10 +8,9 @@ from tensordict import TensorDictBase
 
 from .._tensors import leading_dims, leaves, lookup, take_rows
 from ..errors import ShapeError
-from .fragments import find_fragments
+from .reading import in_place
+from .sequences import Batch
 from .step_info import DONE, read_steps
-
-Batch = TypeVar("Batch")
 
 
 def to_time_major(batch: Batch, length: int) -> Batch:
@@ -100,25 +97,13 @@ def from_time_major(batch: Batch, length: int | None = None) -> Batch | tuple[Ba
 
 def _refuse_other_fragments(batch: Any, rows: int, length: int) -> None:
     """A column that runs on into another trajectory would bootstrap from it."""
-    info = read_steps(batch, (rows,)).on_host()
-    fragments = find_fragments(batch, info, warn=False)  # `length` settles it
-    order, is_last = fragments.steps(info.done)
-    # A trajectory may resume in a later fragment, as in consecutive batches of a collector.
-    jumps = ~is_last[:-1] & (order.diff() != 1)
-    if fragments.is_interleaved and (jumps & (order[:-1] % length != length - 1)).any():
-        raise ShapeError(
-            f"The {rows} rows interleave several trajectories, by their ids.",
-            fix=f"If the environments take turns, batch.reshape({length}, -1) is already time-major. "
-            "Otherwise use to_sequences.",
-        )
-    ends = torch.cat([jumps, jumps.new_zeros(1)])[: len(order)]
-    if lookup(batch, DONE) is not None:  # Without it, any break may be the end of an episode.
-        ends |= is_last & ~info.done[order]
-    cuts = (order[ends] + 1).sort().values
-    cuts = cuts[torch.isin(cuts, order)]  # Padding starts nothing.
-    if len(inside := cuts[cuts % length != 0]):
+    reading = in_place(read_steps(batch, (rows,)).on_host(), 0)
+    # Without flags, a break may be the end of an episode, unless nearly every step is one.
+    starts = (reading.cut & (lookup(batch, DONE) is not None or reading.is_shuffled())).nonzero()[:, 0] + 1
+    if len(inside := starts[starts % length != 0]):
         raise ShapeError(
             f"length={length} does not fit the {rows} rows: another trajectory starts at row "
             f"{int(inside[0])} with no {DONE} before it.",
-            fix="Pass the length of a fragment, or use to_sequences.",
+            fix="Pass the length of a fragment, or use to_sequences. If the rows interleave environments, "
+            f"batch.reshape({length}, -1) is already time-major.",
         )

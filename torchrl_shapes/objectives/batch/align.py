@@ -161,7 +161,7 @@ def with_entries(batch: Batch) -> TensorDictBase:
 
 
 def as_padding(batch: Batch, data: TensorDictBase) -> TensorDictBase:
-    """`data`, in which the loss's own estimator finds the excluded steps marked, whatever mask the loss has."""
+    """`data`, with the excluded steps marked for the loss's own estimator, whatever mask the loss has."""
     if batch.critic_rows is None or data.batch_size != batch.plan.batch:
         return data
     if all([entry.key in LOSS_MASK_KEYS for entry in batch.plan.masks]):  # noqa: C419
