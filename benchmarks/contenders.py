@@ -188,8 +188,8 @@ def cutting(steps: int) -> Callable[[], Any]:
 EPISODES = {"no ends": 0, "short episodes": 0.1, "one long episode, one padded step": 0.1}
 
 
-def estimating(envs: int, time: int, episodes: str, critic: bool, counted: bool, device: str) -> Calls:
-    """GAE on a collector's batch with 32 features. It is `counted` if a `StepCounter` wrote to it."""
+def collected(envs: int, time: int, episodes: str, counted: bool) -> TensorDict:
+    """A collector's batch with 32 features. It is `counted` if a `StepCounter` wrote to it."""
     done, seen = torch.rand(envs, time, 1) < EPISODES[episodes], torch.randn(envs, time + 1, 32)
     data = TensorDict(batch_size=[envs, time], names=[None, "time"])
     if "long" in episodes:
@@ -209,7 +209,12 @@ def estimating(envs: int, time: int, episodes: str, critic: bool, counted: bool,
         "done": done,
         "terminated": done,
     }
-    data, values = data.to(device), torchrl.modules.ValueOperator(network(1)).to(device)
+    return data
+
+
+def estimating(envs: int, time: int, episodes: str, critic: bool, counted: bool, device: str) -> Calls:
+    data = collected(envs, time, episodes, counted).to(device)
+    values = torchrl.modules.ValueOperator(network(1)).to(device)
     if not critic:
         with torch.no_grad():
             values(data), values(data["next"])

@@ -1,4 +1,4 @@
-"""What a ClipPPO step costs, in counts that do not depend on the machine: `python -m benchmarks.counts`."""
+"""What ClipPPO and GAE cost, in counts that do not depend on the machine: `python -m benchmarks.counts`."""
 
 import os
 import sys
@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
+from torchrl.modules import ValueOperator
+from torchrl.objectives.value import GAE
 
 import torchrl_shapes
 
 from . import ppo
-from .contenders import make_batch
+from .contenders import collected, make_batch, network
 
 SHAPE = 64, 6
 
@@ -23,25 +25,36 @@ def _set_up(is_padded: bool) -> tuple[list[Any], TensorDict]:
     return networks, ppo.padded(data) if is_padded else data
 
 
-def python_calls(is_padded: bool) -> Counter[str]:
+def _calls(module: Callable[[TensorDict], Any], data: TensorDict) -> Counter[str]:
     """The calls of our Python functions in one warm `forward` on the CPU, by file and function."""
-    networks, data = _set_up(is_padded)
-    loss, calls = torchrl_shapes.wrap(ppo.clip_ppo(*networks, torchrl_shapes)), Counter[str]()
-    root = torchrl_shapes.__path__[0] + os.sep
+    root, calls = torchrl_shapes.__path__[0] + os.sep, Counter[str]()
 
     def count(frame: Any, event: str, _: Any) -> None:
         if event == "call" and frame.f_code.co_filename.startswith(root):
             calls[f"{frame.f_code.co_filename.removeprefix(root)}: {frame.f_code.co_name}"] += 1
 
     for _ in range(3):
-        loss(data.clone())  # as in a training, each minibatch is new
+        module(data.clone())  # as in a training, each batch is new
     previous = sys.getprofile()
     sys.setprofile(count)
     try:
-        loss(data)
+        module(data)
     finally:
         sys.setprofile(previous)
     return calls
+
+
+def python_calls(is_padded: bool) -> Counter[str]:
+    networks, data = _set_up(is_padded)
+    return _calls(torchrl_shapes.wrap(ppo.clip_ppo(*networks, torchrl_shapes)), data)
+
+
+def python_calls_of_gae(is_padded: bool) -> Counter[str]:
+    """With a critic, on a batch with ids and a named axis."""
+    data = collected(16, 128, "one long episode, one padded step" if is_padded else "short episodes", False)
+    return _calls(
+        torchrl_shapes.wrap(GAE(gamma=0.99, lmbda=0.95, value_network=ValueOperator(network(1)))), data
+    )
 
 
 def launches(is_padded: bool) -> Counter[str]:
@@ -73,7 +86,7 @@ def launches(is_padded: bool) -> Counter[str]:
 
 
 def main() -> None:
-    for counter in python_calls, launches:
+    for counter in python_calls, python_calls_of_gae, launches:
         for is_padded in False, True:
             counts = counter(is_padded)
             print(f"{counter.__name__}{', with padding' * is_padded}: {counts.total()}")

@@ -207,6 +207,16 @@ def estimator_and_its_gradient():
     assert_close(found, *torch.autograd.grad((whole * weight).sum(), critic.weight))
 
 
+def estimator_in_a_process_with_no_rows():
+    batch = Case("DQN", (4, 5)).batch.refine_names(None, "time")
+    batch["observation"][:, 1:] = batch["next", "observation"][:, :-1]
+    batch["state_value"], batch["next", "state_value"] = torch.randn(2, 4, 5, 1)
+    make = partial(GAE, gamma=0.9, lmbda=0.8, value_network=None, average_gae=True)
+    own = slice(4 * dist.get_rank())
+    found = wrap(make(), process_group=dist.group.WORLD)(batch[own])["advantage"]
+    assert_close(found, make()(batch)["advantage"][own])
+
+
 def copies_checks_and_pickles():
     loss, batch, _ = built("normalised", "no padding")
     wrap(loss, process_group=dist.group.WORLD)
@@ -257,6 +267,7 @@ TRIALS |= {
         number_of_collectives,
         without_the_group_each_process_counts_its_own,
         estimator_and_its_gradient,
+        estimator_in_a_process_with_no_rows,
         copies_checks_and_pickles,
         trainers_stay_in_step,
         compiles_as_one_graph,

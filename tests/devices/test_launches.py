@@ -5,9 +5,11 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch.testing import assert_close
+from torchrl.objectives.value import GAE
 
-from torchrl_shapes import MaskedCategorical, MaskedMultiCategorical, last_backend
+from torchrl_shapes import MaskedCategorical, MaskedMultiCategorical, last_backend, wrap
 
+from ..objectives.test_estimators import make, rollout
 from .simulated import HAS_TRITON, INTERPRETED, host_syncs, launches, other_device, with_triton
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -83,6 +85,15 @@ def test_a_sample_and_its_log_prob_are_one_kernel_after_the_noise(served, name):
 def test_a_temperature_is_one_launch_in_collection(served, mode):
     with mode():
         assert launched(served, inputs(served, temperature=0.5)[0]) == ["triton prepare"]
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_gae_of_stored_values_in_stored_order_is_a_few_launches(served, is_padded):
+    batch = make(GAE)(rollout(2, 128)).exclude("advantage", "value_target")
+    if is_padded:
+        batch["collector", "mask"] = (torch.arange(128) < 100).expand(2, 128)
+    batch, gae = batch.to(served), wrap(make(GAE, value_network=None).to(served), find_order=False)
+    assert len(launched(served, lambda: gae(batch))) <= 5
 
 
 @pytest.mark.parametrize("name", CASES)

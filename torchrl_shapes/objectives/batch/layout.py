@@ -165,16 +165,16 @@ def signal_axes(
     """
     ndim = data.ndim
     rests = [tuple(x.shape[ndim:]) for x in tensors]
-    declared = max([declared_agents(data, key) for key in keys], key=len)
+    declared = _longest([declared_agents(data, key) for key in keys])
     is_wide = rests[-1][-1:] > (1,)  # several objectives, or agents: as TorchRL has them
     if agent_dim is None:
-        is_as_given = len(set(rests)) == 1 and (rests[0] == (1, 1) or (is_wide and not declared))
+        is_as_given = rests == rests[:1] * len(rests) and (rests[0] == (1, 1) or (is_wide and not declared))
     else:
         is_as_given = is_wide and (agent_dim % tensors[-1].ndim >= ndim)
     if is_as_given:
         return rests[-1][:-1], rests[-1][-1:]
-    agents = declared + max(map(squeezed, set(rests)), key=len)[len(squeezed(declared)) :]
-    is_lone = agent_dim is not None and (agent_dim % (ndim + 1) == time or max(map(len, rests)) > 1)
+    agents = declared + _longest([squeezed(rest) for rest in rests])[len(squeezed(declared)) :]
+    is_lone = agent_dim is not None and (agent_dim % (ndim + 1) == time or len(_longest(rests)) > 1)
     return agents or (1,) * is_lone, (1,)
 
 
