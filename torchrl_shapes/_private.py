@@ -192,7 +192,7 @@ def own_buffers(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
 def submodules(network: object) -> list[torch.nn.Module]:
     """The same as `network.modules()` in another order, and several times as fast. A function has none."""
     found = [network] if isinstance(network, torch.nn.Module) else []
-    seen = {id(module) for module in found}
+    seen = {id(network)}
     for module in found:
         for child in module._modules.values():
             if child is not None and id(child) not in seen:

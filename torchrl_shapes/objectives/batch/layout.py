@@ -165,10 +165,11 @@ def signal_axes(
     """
     ndim = data.ndim
     rests = [tuple(x.shape[ndim:]) for x in tensors]
-    declared = _longest([declared_agents(data, key) for key in keys])
+    declared = _longest([declared_agents(data, key) for key in keys if not isinstance(key, str)])
     is_wide = rests[-1][-1:] > (1,)  # several objectives, or agents: as TorchRL has them
     if agent_dim is None:
-        is_as_given = rests == rests[:1] * len(rests) and (rests[0] == (1, 1) or (is_wide and not declared))
+        is_usual = rests[0] == (1, 1) or (not declared and (is_wide or rests[0] == (1,)))
+        is_as_given = is_usual and rests == rests[:1] * len(rests)
     else:
         is_as_given = is_wide and (agent_dim % tensors[-1].ndim >= ndim)
     if is_as_given:

@@ -291,7 +291,7 @@ def is_bidirectional(network: TensorDictModuleBase) -> bool:
 
 def is_random(network: TensorDictModuleBase) -> bool:
     """Whether a row-wise network gives the same row another output each time."""
-    return any(isinstance(x, nn.Dropout) and x.training for x in submodules(network))
+    return any([x.training for x in submodules(network) if isinstance(x, nn.Dropout)])  # noqa: C419
 
 
 def memories(*networks: Any) -> list[Any]:

@@ -6,7 +6,7 @@ the caller's layout.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, reduce
+from functools import partial
 from math import prod
 from typing import TypeAlias
 
@@ -53,7 +53,7 @@ def values(
     network, data = estimator.value_network, _inputs(estimator, batch)
     if 0 in batch.batch_size:
         return (_call(estimator, data),) * 2
-    if needs_order(network):
+    if fragments.starts is not None and needs_order(network):
         route = partial(_recurrent, estimator, fragments)
     elif estimator.shifted and batch.ndim:
         route = partial(_shifted, estimator, fragments)
@@ -239,7 +239,8 @@ def _unshifted(estimator: ValueEstimatorBase, axis: int, data: TensorDictBase) -
     network, (now, after) = estimator.value_network, _now_and_next(estimator, data)
     _require_next(network, now, after)
     if (
-        networks.is_row_wise(network)
+        data.ndim
+        and networks.is_row_wise(network)
         and _chunking(estimator) == (None, None)
         and not networks.is_random(network)
     ):
@@ -255,10 +256,10 @@ def _distinct(
 ) -> Values:
     """Run the critic on each observation, and on each next one that is not the following step's."""
     count, stride = prod(batch), prod(batch[axis + 1 :])
-    flat = {key: [x.reshape(count, *x.shape[len(batch) :]) for x in pair] for key, pair in pairs.items()}
-    is_new = np.ones(count, bool)
-    differ = [rows_differ(after[:-stride], now[stride:]).numpy() for now, after in flat.values()]
-    is_new[:-stride] = reduce(np.logical_or, differ)
+    flat, is_new = {}, np.arange(count) >= count - stride
+    for key, (now, after) in pairs.items():
+        now, after = flat[key] = now.flatten(0, len(batch) - 1), after.flatten(0, len(batch) - 1)
+        is_new[:-stride] |= rows_differ(after[:-stride], now[stride:]).numpy()
     rows = torch.from_numpy(np.flatnonzero(is_new))
 
     # The last piece takes the further rows too, since a call costs as much as hundreds of rows.
@@ -268,10 +269,10 @@ def _distinct(
         if further.is_floating_point() and further.sum().isnan():
             further = torch.where(further.isnan(), now.index_select(0, rows), further)
         pieces[key] = torch.cat([now, further]).tensor_split([*range(_PIECE, count, _PIECE)])
-    inputs = [
-        TensorDict(dict(zip(pieces, x, strict=True)), [len(x[0])]) for x in zip(*pieces.values(), strict=True)
-    ]
-    found = torch.cat([_call(estimator, piece) for piece in inputs])
+    values = []
+    for piece in zip(*pieces.values(), strict=True):
+        values.append(_call(estimator, TensorDict(dict(zip(pieces, piece, strict=True)), [len(piece[0])])))
+    found = torch.cat(values)
     value, shape = found[:count], (*batch, *found.shape[1:])
     return value.reshape(shape), value.roll(-stride, 0).index_copy(0, rows, found[count:]).reshape(shape)
 
