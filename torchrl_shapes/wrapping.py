@@ -49,10 +49,10 @@ def wrap(
         >>> from torchrl.objectives.value import GAE
         >>> from torchrl_shapes import wrap
         >>> gae = wrap(GAE(gamma=0.99, lmbda=0.95, value_network=None))
-        >>> step = {"reward": torch.ones(2), "done": torch.ones(2, 1), "state_value": torch.zeros(2, 1, 1)}
+        >>> step = {"reward": torch.ones(2), "done": torch.zeros(2, 1), "state_value": torch.zeros(2, 1, 1)}
         >>> gae(TensorDict({"state_value": torch.zeros(2, 1), "next": step}, [2]))["advantage"]
-        tensor([[1.],
-                [1.]])
+        tensor([[1.9405],
+                [1.0000]])
     """
     if not isinstance(module, torch.nn.Module):
         from . import trainers  # TorchRL's take as long to import as this whole package

@@ -44,7 +44,7 @@ def refuse_disorder(reading: Reading) -> None:
     real = keep(steps.valid, torch.ones_like(steps.done))
     if not reading.is_shuffled():
         return
-    if steps.ids is not None and len(ids := steps.ids[real].unique()) == real.sum():
+    if (ids := reading.distinct_ids()) is not None:
         if ids[-1] - ids[0] > 4 * len(ids):  # the ids of a collector's running episodes lie close together
             warn(
                 f"No two steps of batch size {list(steps.size)} have one id, so each gets a one-step return. "
@@ -64,17 +64,23 @@ def refuse_disorder(reading: Reading) -> None:
 def refuse_gap(reading: Reading, valid: Tensor, is_declared: bool) -> None:
     """Excluded steps inside an episode may hold rewards that a return must have, or nothing real."""
     links, places = reading.links, torch.arange(reading.open.shape[-1])
-    linked = links.goes_on & (links.same_id | links.counts_on | links.matches | is_declared)
-    breaks = ~linked | reading.steps.done[..., :-1]
-    last_real, last_break = (torch.where(x, places, -1).cummax(-1).values for x in (valid[..., :-1], breaks))
+    is_shown = links.same_id | links.counts_on | links.matches | is_declared
+    breaks = ~links.goes_on | reading.steps.done[..., :-1]
+    last_real, last_break, last_unsure = (
+        torch.where(x, places, -1).cummax(-1).values for x in (valid[..., :-1], breaks, ~is_shown)
+    )
     if (gaps := valid[..., 1:] & ~valid[..., :-1] & (last_real > last_break)).any():
-        raise ShapeError(
-            f"A loss mask, such as {PADDING}, excludes steps inside an episode, so returns would stop short. "
-            f"See {_first(reading, gaps)}.",
+        is_sure = (sure := gaps & (last_real > last_unsure)).any()
+        error = ShapeError(
+            f"A loss mask, such as {PADDING}, {'excludes' if is_sure else 'may exclude'} steps inside an "
+            f"episode, so returns would stop short. See {_first(reading, sure if is_sure else gaps)}.",
             fix="If those steps are real, as a tool's or an opponent's are, store the mask under another key "
             "and use wrap(loss, turn_key=key). To stop returns there, use wrap(..., find_order=False).",
             entry="turn_key",
         )
+        if is_sure:
+            raise error
+        warn(str(error))
 
 
 def warn_of_doubts(reading: Reading, is_declared: bool) -> None:
@@ -83,7 +89,8 @@ def warn_of_doubts(reading: Reading, is_declared: bool) -> None:
     # Where flattened rows meet, either the count or the observation may go on by chance.
     by_chance = ~(links.counts_on | (links.matches & (links.same_id | (reading.open.ndim > 1))))
     is_parted = breaks & (links.differs | by_chance) & (not is_declared)
-    is_parted &= ~(reading.alone() & links.same_id)  # swapped, or all that is left of a slice
+    if reading.order is None and (alone := reading.alone()).any() and reading.distinct_ids() is None:
+        is_parted &= ~alone  # no row or slice has one step, so it may be out of place
     is_shown = links.is_agreed | (links.matches & (links.same_id | links.counts_on | ~breaks))
     is_odd = breaks | links.stalls | links.differs | links.all_differ
     if (doubts := reading.open & torch.where(links.goes_on, is_odd & ~is_shown, ~is_parted)).any():

@@ -106,12 +106,13 @@ def find_fragments(
     if steps.source is None or not is_named:  # `of_sequences` regroups nothing
         found = regrouped(steps, first)
     other = None if is_declared or first.support()[steps.ids is None] else _other_axis(steps, found)
-    if other is not None and other.support()[0]:  # the ids regroup a time-major batch
+    by_ids = other is not None and other.support()[0] > 0
+    if other is not None and by_ids and (first.cut.any() or not first.open.any()):  # it is time-major
         found, first, axis = other, in_place(steps, other.axis), other.axis
     elif other is not None and warn:
         message = f"Steps follow each other along axis {other.axis} of batch size {list(steps.size)}."
         fix, warn = f'Pass time_dim={other.axis}, or name the dim of time "time".', False
-        if needs != "steps" and steps.size[axis] > 1:
+        if needs != "steps" and steps.size[axis] > 1 and not by_ids:
             raise ShapeError(message, fix=fix)
         complaints.warn(f"{message} {fix}")
     if needs == "returns" and first.resumes and first.steps.valid is not None:

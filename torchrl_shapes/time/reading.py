@@ -44,6 +44,12 @@ class Reading(NamedTuple):
         """The pairs whose first step belongs to neither neighbour. A row or a slice has two steps or more."""
         return self.cut & torch.cat([torch.ones_like(self.cut[..., :1]), self.cut[..., :-1]], -1)
 
+    def distinct_ids(self) -> Tensor | None:
+        """The sorted ids, if each real step has its own, as in one step from each environment."""
+        ids, valid = self.steps.ids, self.steps.valid
+        ids = ids if ids is None or valid is None else ids[valid]
+        return found if ids is not None and len(found := ids.unique()) == ids.numel() else None
+
     def is_shuffled(self) -> bool:
         steps, links, firsts = self.steps, self.links, self.firsts()
         # With only ids to go by: an episode can neither go on past its end, nor begin half way.

@@ -20,7 +20,7 @@ from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import hold_out_net
 from torchrl.objectives.value import ValueEstimatorBase
 
-from ..._tensors import any_agent, has, join, keep, label, rows_differ, stacked, take
+from ..._tensors import any_agent, join, keep, label, rows_differ, stacked, take
 from ..._versions import with_params
 from ...errors import ShapeError
 from ...shapes import Shape
@@ -284,7 +284,7 @@ def _are_comparable(own: Tensor, following: Tensor) -> bool:
 
 def _require_next(network: TensorDictModuleBase, now: TensorDictBase, after: TensorDictBase) -> None:
     """The network would get None for a missing entry, which a default argument hides."""
-    if keys := [key for key in network.in_keys if has(now, key) and not has(after, key)]:
+    if keys := [key for key in network.in_keys if key in now and key not in after]:
         names = [label(join("next", key)) for key in keys]
         raise ShapeError(
             f"The batch has no {', '.join(names)}, which the critic needs for the next values.",

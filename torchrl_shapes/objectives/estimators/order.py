@@ -67,7 +67,7 @@ def found(
     else:
         steps, axis = steps.on_host(), time.time_axis(batch, size, time_dim)[0]
         steps = time.without_repeats(steps, axis) if finds_repeats else steps
-        lacks_next = shifted and any(has(batch, key) and not has(batch, join("next", key)) for key in keys)
+        lacks_next = shifted and any(key in batch and join("next", key) not in batch for key in keys)
         fragments = Fragments(axis, steps.valid)
         if is_needed:
             needs = "returns" if is_ahead else "runs" if lacks_next else "steps"
