@@ -89,7 +89,7 @@ def warn_of_doubts(reading: Reading, is_declared: bool) -> None:
     # Where flattened rows meet, either the count or the observation may go on by chance.
     by_chance = ~(links.counts_on | (links.matches & (links.same_id | (reading.open.ndim > 1))))
     is_parted = breaks & (links.differs | by_chance) & (not is_declared)
-    if reading.order is None and (alone := reading.alone()).any() and reading.distinct_ids() is None:
+    if (alone := reading.alone()).any() and reading.distinct_ids() is None:
         is_parted &= ~alone  # no row or slice has one step, so it may be out of place
     is_shown = links.is_agreed | (links.matches & (links.same_id | links.counts_on | ~breaks))
     is_odd = breaks | links.stalls | links.differs | links.all_differ
@@ -106,7 +106,12 @@ def warn_of_blanks(reading: Reading, valid: Tensor, starts: Tensor) -> None:
     """Padding of zeros looks like a burn-in of trajectory 0."""
     steps, links = reading.steps, reading.links
     pairs = ~valid[..., :-1] & (valid & ~starts)[..., 1:] & (links.same_id | links.counts_on | links.matches)
-    for fact in steps.ids, steps.count, steps.next_count, *[x for both in tables(steps) for x in both[:2]]:
+    for fact in (
+        steps.ids,
+        steps.step_count,
+        steps.next_count,
+        *[x for both in tables(steps) for x in both[:2]],
+    ):
         pairs &= fact is None or (fact == 0).reshape(*valid.shape, -1).all(-1)[..., :-1].cpu()
     if pairs.any():
         warn(

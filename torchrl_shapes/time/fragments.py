@@ -14,6 +14,7 @@ from .reading import Reading, in_place, regrouped
 from .step_info import DONE, INDEX, StepInfo, time_axis
 
 _Data = TypeVar("_Data", Tensor, TensorDictBase)
+Needs = Literal["returns", "runs", "steps"]
 
 
 class Fragments(NamedTuple):
@@ -82,7 +83,7 @@ def find_fragments(
     steps: StepInfo,
     time_dim: int | None = None,
     *,
-    needs: Literal["returns", "runs", "steps"] = "runs",
+    needs: Needs = "runs",
     with_starts: bool = False,
     warn: bool = True,
 ) -> Fragments:

@@ -31,7 +31,7 @@ class Links(NamedTuple):
 
 def read_links(steps: StepInfo, is_named: bool, on_host: bool = False, wanted: Tensor | None = None) -> Links:
     """Unless `on_host`, with no host sync. No observation is read if the `wanted` pairs are all agreed."""
-    ids, count, is_init, source = steps.ids, steps.count, steps.is_init, steps.source
+    ids, count, is_init, source = steps.ids, steps.step_count, steps.is_init, steps.source
     same_id = new_id = counts_on = jumps = stalls = begins = never = torch.zeros_like(steps.done[..., 1:])
     named = ~never if is_named else never
     if ids is not None:

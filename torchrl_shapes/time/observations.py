@@ -21,8 +21,8 @@ def tables(steps: StepInfo) -> list[tuple[Tensor, Tensor, Tensor | None]]:
     read = [x for x in twins for key in steps.observed if x[: len(parts(key))] == parts(key)]
     for path in read or [x for x in twins if _USUAL_NAMES & {*x}]:
         flags = [x for depth in range(len(path)) if (x := ("next", *path[:depth], "done")) in entries]
-        is_own = flags and (len(flags[-1]) > 2 or rests[flags[-1]])
-        is_own = is_own and rests[path][: len(rests[flags[-1]])] == rests[flags[-1]]
+        agents = rests[flags[-1]] if flags else ()
+        is_own = flags and (len(flags[-1]) > 2 or agents) and rests[path][: len(agents)] == agents
         ended = steps.table(flags[-1]).bool() if is_own else None
         shape = 1 if ended is None else ended.shape[-1], -1
         now, after = (steps.table(x).unflatten(-1, shape) for x in (path, ("next", *path)))
@@ -54,7 +54,7 @@ def compared(steps: StepInfo, on_host: bool) -> tuple[Tensor, Tensor, Tensor]:
 
 def are_distinct(steps: StepInfo) -> bool:
     """Whether no observation occurs under two ids or counts, so that a match is not chance."""
-    facts = [x.reshape(*steps.done.shape, -1)[..., 0] for x in (steps.ids, steps.count) if x is not None]
+    facts = [x.reshape(*steps.done.shape, -1)[..., 0] for x in (steps.ids, steps.step_count) if x is not None]
     seen, real = _marks(steps)[0], keep(steps.valid, torch.ones_like(steps.done))
     described = torch.stack([seen, *[x[real].double() for x in facts]], -1)
     return len(seen.unique()) == len(described.unique(dim=0) if facts else seen)

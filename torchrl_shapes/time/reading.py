@@ -32,11 +32,11 @@ class Reading(NamedTuple):
 
     def _is_counted(self) -> bool:
         """A count of zeros may be a placeholder."""
-        return any(x is not None and x.any() for x in (self.steps.count, self.steps.next_count))
+        return any(x is not None and x.any() for x in (self.steps.step_count, self.steps.next_count))
 
     def firsts(self) -> Tensor:
         """The steps that are marked as the first of an episode."""
-        count, is_init = self.steps.count, self.steps.is_init
+        count, is_init = self.steps.step_count, self.steps.is_init
         found = torch.zeros_like(self.steps.done) if is_init is None else is_init
         return found if count is None else found | ((count == 0).all(-1) & self._is_counted())
 

@@ -19,7 +19,6 @@ SOURCE = ("collector", "source")
 INDEX = (*SOURCE, "index")
 
 _FLAG_NAMES = ("done", "terminated", "truncated")
-_FACTS = 8
 Path = tuple[str, ...]
 
 
@@ -30,7 +29,7 @@ class StepInfo(NamedTuple):
     flagged: Tensor | None  # a flag of some agent, or one that ends nothing, is set
     valid: Tensor | None  # the step is not padding
     ids: Tensor | None
-    count: Tensor | None  # these two have a last axis, of the agents
+    step_count: Tensor | None  # these two have a last axis, of the agents
     next_count: Tensor | None
     is_init: Tensor | None
     source: Tensor | None
@@ -40,15 +39,17 @@ class StepInfo(NamedTuple):
     observed: Iterable[NestedKey] = ()  # the entries that a critic reads
     arrange: Callable[[Tensor], Tensor] = Tensor.detach  # how the facts were moved from the batch's layout
 
+    def _with(self, change: Callable[[Tensor], Tensor]) -> "StepInfo":
+        return StepInfo._make([change(x) if isinstance(x, Tensor) else x for x in self])
+
     def arranged(self, arrange: Callable[[Tensor], Tensor]) -> "StepInfo":
-        facts = [None if x is None else arrange(x) for x in self[:_FACTS]]
-        return StepInfo._make([*facts, *self[_FACTS:-1], arrange])
+        return self._with(arrange)._replace(arrange=arrange)
 
     def on_host(self) -> "StepInfo":
         if self.done.is_cpu:
             return self
-        found = iter(to_host([x for x in self[:_FACTS] if x is not None]))
-        return StepInfo._make([*[None if x is None else next(found) for x in self[:_FACTS]], *self[_FACTS:]])
+        found = iter(to_host([x for x in self if isinstance(x, Tensor)]))
+        return self._with(lambda _: next(found))
 
     def table(self, path: Path) -> Tensor:
         """An entry as `[*size, features]`."""

@@ -74,9 +74,9 @@ def lay_out(plan: Plan, data: TensorDictBase, lone_agent: LoneAgent = "if every 
         agents = (1,)
     entries = [x._replace(is_ready=_is_ready(plan, x, data.get(x.key).dtype)) for x in planned(agents)]
     turns = [entry for entry in entries if entry.role == "turn"]
-    own = plan.log_prob if isinstance(plan.log_prob, list) else [plan.log_prob]
+    named: list[Any] = plan.log_prob if isinstance(plan.log_prob, list) else [plan.log_prob]
     found = [entry.key for entry in entries]
-    whole = [keys for keys in (own, [x.log_prob for x in heads]) if all([key in found for key in keys])]  # noqa: C419
+    whole = [keys for keys in (named, [x.log_prob for x in heads]) if all([key in found for key in keys])]  # noqa: C419
     return plan._replace(
         batch=batch,
         agents=agents,

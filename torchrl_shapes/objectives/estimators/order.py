@@ -2,6 +2,7 @@
 
 import torch
 from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
 from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator, ValueEstimatorBase, VTrace
 
 from ... import time
@@ -60,7 +61,7 @@ def found(
         keys = [key for key in keys if key not in networks.state_keys(networks.memories(network))]
     # The estimator's own flag may mark a lost life, or never be set. It then decides for itself whether
     # returns run on past an episode's end.
-    has_own_flag = done_key[-1] != "done" and has(batch, DONE)
+    has_own_flag = done_key[-1] != "done" and isinstance(batch.get(DONE, None), Tensor)
     steps = time.read_steps(batch, size, done_key=DONE if has_own_flag else done_key, observed=keys)
     if not may_check(done) and time_dim in (None, -1, len(size) - 1) and time.are_sequences(batch):
         fragments = time.of_sequences(steps)
@@ -70,7 +71,7 @@ def found(
         lacks_next = shifted and any(key in batch and join("next", key) not in batch for key in keys)
         fragments = Fragments(axis, steps.valid)
         if is_needed:
-            needs = "returns" if is_ahead else "runs" if lacks_next else "steps"
+            needs: time.Needs = "returns" if is_ahead else "runs" if lacks_next else "steps"
             fragments = time.find_fragments(batch, steps, time_dim, needs=needs, with_starts=with_starts)
     if done_key != DONE and not has_own_flag:  # the team's flag ends each agent's return
         ends = fragments.arrange(steps.done)

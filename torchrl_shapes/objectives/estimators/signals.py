@@ -127,12 +127,10 @@ class Steps:
         if auto_resets:
             reward = reward + discount * keep(self.valid, value) * signals[_TRUNCATED]
         ends = done if auto_resets else signals[self.terminated_key]
-        found = [reward, value, after, ends, done, None, self.valid, discount]
+        found = Transitions(reward, value, after, ends, done, None, self.valid, discount)
         if fragments.order is not None:
-            found = [None if x is None else self.arranged(x) for x in found]
-        return Transitions(
-            *found[:5], None if fragments.cuts is None else spread(fragments.cuts, done), *found[6:]
-        )
+            found = Transitions._make([None if x is None else self.arranged(x) for x in found])
+        return found if fragments.cuts is None else found._replace(cuts=spread(fragments.cuts, done))
 
     def arranged(self, tensor: Tensor) -> Tensor:
         """A signal, or a setting that may have one number for each step, in time order."""
