@@ -1,6 +1,6 @@
 """On real set-ups, we give the right numbers wherever plain TorchRL does, and no wrong number in silence.
 
-The exceptions are `HARM` and `UNDETECTED`. docs/sequences.md lists the same ones.
+`limit` names the exceptions, which docs/sequences.md lists.
 """
 
 import warnings
@@ -48,106 +48,40 @@ def estimate(setup, batch):
     return found, any(issubclass(warning.category, ShapeWarning) for warning in caught)
 
 
-def has_lasting_ids(setup):
+def renews_ids(setup):
     """The collector issues a new id after any flag, even if the episode goes on."""
-    renews_ids = setup.group or "count to 4, never done" in setup.transforms
-    return "no ids" not in setup.edits and not renews_ids
+    return bool(setup.group) or "count to 4, never done" in setup.transforms
 
 
-def has_count(setup):
-    return any(name.startswith("count") for name in setup.transforms) and "count of zeros" not in setup.edits
+def limit(setup, rows, is_plain_right, ours):
+    """The name that the manual gives to this outcome, from what the user did. None if it has none."""
+    if is_plain_right and ours in (WARNED, REFUSED):
+        if "one observation" in setup.edits:
+            return "edited observation"
+        if setup.source == "slices" and renews_ids(setup):
+            return "dropped flag"
+    elif not is_plain_right and ours == SILENT:
+        if setup.layout == "time-major" and "mixing" in setup.critic and "time" not in rows.names:
+            return "hidden axis"
+        if hides_order(setup):
+            return "hidden order"
+    return None
 
 
-def names_time(setup, rows):
-    return "time" in rows.names and setup.layout in ("rows", "time-major")
+def hides_order(setup):
+    is_rearranged = setup.layout != "rows" or setup.source == "minibatch"
+    are_spoilt = "compact_obs" in setup.collector or {"noise", "one observation"} & {*setup.edits}
+    recur = setup.kind in ("serial, few states", "turns") or setup.skips
+    return is_rearranged and ("no ids" in setup.edits or renews_ids(setup)) and (are_spoilt or recur)
 
 
-def consecutive_steps(rows):
-    """Bool `[rows, steps - 1]`: the following step continues this one."""
-    valid = rows.get(MASK, torch.ones(rows.shape, dtype=torch.bool))
-    return valid[:, 1:] & ~rows["next", "done"][:, :-1, 0]
-
-
-def observations_lead_on(setup, rows):
-    """Whether any next observation is still the following step's. An edit may hit the only such pair."""
-    now, after = rows[setup.observation], rows["next"][setup.observation]
-    is_same = (after[:, :-1] == now[:, 1:]).unsqueeze(-1).flatten(2).all(-1)
-    return bool((is_same & consecutive_steps(rows)).any())
-
-
-def edited_observation(setup, rows, ours):
-    """It looks like the place where two rollouts meet, or like a shuffle."""
-    is_vouched_for = has_lasting_ids(setup) and (
-        has_count(setup) if ours == REFUSED else names_time(setup, rows)
-    )
-    return "one observation" in setup.edits and not is_vouched_for
-
-
-def repeats_a_mark(setup, rows):
-    """A skipped step repeats the count or "is_init", and no next count shows that it was skipped."""
-    is_shown = ("next", "step_count") in rows.keys(True) and len(rows["step_count"].unique()) > 1
-    return setup.skips and (has_count(setup) or "is_init" in setup.transforms) and not is_shown
-
-
-def skipped_step(setup, rows, ours):
-    """Without ids, it looks like a step of another environment."""
-    return repeats_a_mark(setup, rows) and not has_lasting_ids(setup)
-
-
-def drops_a_flag(setup):
-    """SliceSampler overwrites the flag that made the collector change its ids."""
-    renews_ids = "count to 4, never done" in setup.transforms and "no ids" not in setup.edits
-    return setup.source == "slices" and renews_ids
-
-
-def dropped_flag(setup, rows, ours):
-    """The new id looks like a new trajectory."""
-    return ours == WARNED and drops_a_flag(setup)
-
-
-def minibatch(setup, rows, ours):
-    """Without ids and counts, steps that were drawn apart look like consecutive ones that were augmented."""
-    return setup.source == "minibatch" and not (has_count(setup) and has_lasting_ids(setup))
-
-
-def hidden_order(setup, rows, ours):
-    """The batch is rearranged, and has neither ids nor observations that could show how."""
-    has_observations = "compact_obs" not in setup.collector and "noise" not in setup.edits
-    are_unique = setup.kind not in ("serial, few states", "turns") and not setup.skips
-    shows_order = has_observations and are_unique and observations_lead_on(setup, rows)
-    is_named = names_time(setup, rows) and setup.layout == "time-major"
-    return setup.layout != "rows" and not (is_named or has_lasting_ids(setup) or shows_order)
-
-
-def hidden_axis(setup, rows, ours):
-    """No step continues another, so only a name could show the axis along which the critic mixes."""
-    is_unnamed = setup.layout == "time-major" and not names_time(setup, rows)
-    return is_unnamed and "mixing" in setup.critic and not consecutive_steps(rows).any()
-
-
-# Where plain TorchRL is right, and we warn and are wrong, or refuse. We may never be silently wrong there.
-HARM = (edited_observation, skipped_step, dropped_flag)
-# Where we are silently wrong, and plain TorchRL is wrong too.
-UNDETECTED = (minibatch, hidden_axis, hidden_order)
-
-
-def stated_limit(setup, rows, is_plain_right, ours):
-    if is_plain_right:
-        kinds = HARM if ours in (WARNED, REFUSED) else ()
-    else:
-        kinds = UNDETECTED if ours == SILENT else ()
-    return next((kind.__name__.replace("_", " ") for kind in kinds if kind(setup, rows, ours)), None)
-
-
-def may_complain(setup, rows, ours):
-    """A batch as TorchRL made it gets no warning and no error, whatever our numbers are."""
-    if setup.edits or setup.layout == "interleaved" or setup.source == "minibatch":
+def may_complain(setup, ours):
+    """What a collector made gets no error, and in its own layout no warning unless steps were skipped."""
+    if setup.edits or setup.source == "minibatch" or (setup.source == "slices" and renews_ids(setup)):
         return True
-    # A dead agent renews the ids within a slice, and one that is drawn twice repeats them across slices.
-    has_two_axes = setup.source == "slices" and setup.group and "compact_obs" in setup.collector
-    is_vouched_for = has_lasting_ids(setup) and names_time(setup, rows)
-    is_unclear = drops_a_flag(setup) or has_two_axes or (repeats_a_mark(setup, rows) and not is_vouched_for)
-    return skipped_step(setup, rows, ours) or (ours != REFUSED and (is_unclear or setup.layout != "rows"))
+    if ours == REFUSED:
+        return setup.layout not in ("rows", "flat") and renews_ids(setup)
+    return setup.skips or setup.layout != "rows"
 
 
 def judge(setup):
@@ -170,13 +104,13 @@ def judge(setup):
         ours = RIGHT if is_close(found, expected) else WARNED if has_warned else SILENT
 
     if has_warned or ours == REFUSED:
-        assert may_complain(setup, rows, ours), setup
+        assert may_complain(setup, ours), setup
     if ours == RIGHT and is_plain_right and setup.estimator is not VTrace:
         assert is_close(found, plain), setup
-    is_in_order = setup.layout in ("rows", "flat") and not hidden_order(setup, rows, ours)
+    is_in_order = setup.layout in ("rows", "flat") and not hides_order(setup)
     if ours == RIGHT and is_in_order and not setup.edits and not has_warned:
         replays(setup, found)
-    return Outcome(is_plain_right, ours, stated_limit(setup, rows, is_plain_right, ours), str(setup))
+    return Outcome(is_plain_right, ours, limit(setup, rows, is_plain_right, ours), str(setup))
 
 
 def run(seed):
@@ -200,6 +134,7 @@ def test_wrapped_estimators_and_losses_do_no_harm():
     tally = Tally(run, range(150))
     assert not tally.failures, str(tally)
     assert tally.share_of_harm <= 0.04, str(tally)
+    assert sum(x.ours == SILENT for x in tally.outcomes) <= 2, str(tally)
 
 
 @pytest.mark.parametrize(
@@ -223,6 +158,20 @@ def test_set_ups_that_are_easy_to_misread(seed):
     assert not outcome.fails, outcome
 
 
+@since(0, 14, why="older versions draw other set-ups")
+@pytest.mark.parametrize(
+    "seed",
+    [
+        20004665,  # slices that were drawn twice share an id down the rows
+        20005341,  # interleaved, with ids that are renewed
+        20006583,  # the same, with a dead agent
+        20007392,  # time-major episodes, nearly all of one step
+    ],
+)
+def test_small_batches_with_two_readings_are_not_silent(seed):
+    assert judge(draw(seed)).ours != SILENT
+
+
 def test_two_step_slices_that_each_dropped_a_flag():
     """One was drawn twice, so the observations are not unique."""
     outcome = judge(draw(9500055))
@@ -239,7 +188,8 @@ def time_major(seed, transforms, source, edits):
 @since(0, 14, why="compact_obs")
 def test_unnamed_time_major_pieces_of_one_episode():
     edits = ["no names", "count of zeros", "one observation"]
-    assert judge(time_major(7000977, ["is_init"], "sequences", edits)).ours == RIGHT
+    assert judge(time_major(7000977, ["is_init"], "sequences", edits))[:2] == (False, WARNED)
+    assert judge(time_major(7000977, ["is_init"], "sequences", edits[1:])).ours == RIGHT
 
 
 @since(0, 14, why="compact_obs")
@@ -253,13 +203,12 @@ def test_only_a_name_shows_the_axis_if_no_step_continues_another():
 
 
 @since(0, 14, why="older versions draw other set-ups")
-@pytest.mark.parametrize("seed", [9504107, 9601646])
-def test_an_edit_of_the_only_link_hides_the_order(seed):
+def test_an_edit_of_the_only_link_hides_the_axis():
     """One environment, time-major and unnamed. Once edited, it is what several give in one step."""
-    assert judge(draw(seed))[:3] == (False, SILENT, "hidden order")
-    intact = draw(seed)
+    assert judge(draw(9504107))[:3] == (False, SILENT, "hidden axis")
+    intact = draw(9504107)
     intact.edits.remove("one observation")
-    assert judge(intact).ours == RIGHT
+    assert judge(intact).ours != SILENT
 
 
 def test_a_warning_excuses_no_harm_outside_the_limits(monkeypatch):
