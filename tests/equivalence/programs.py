@@ -289,8 +289,10 @@ def _exclude(program, batch, loss):
         batch[PADDING] = valid = valid | (kind == "all True")
     elif kind != "none":
         valid = valid if kind == "own key" else (torch.rand(envs, steps, 3) < 0.7) | (kind == "no agent")
+        if kind == "agents" and program.estimator == "the loss's":  # which refuses a gap in an episode
+            valid[..., 0] |= ~valid.any(-1)
         loss.loss_mask_key, batch["counts"] = "counts", valid
-    # Returns run through the rows that only a loss's own key excludes.
+    # An estimator that runs before the loss does not know the loss's own key.
     if program.junk is None or kind == "none" or (kind != "padding" and program.estimator != "stored"):
         return
     for key, x in (batch["agents"] if valid.ndim == 3 else batch).items(True, True):

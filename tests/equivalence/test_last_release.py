@@ -31,6 +31,14 @@ INTENDED = {
         and program.options.get("normalize_advantage")
         and "critic" not in name
     ),
+    "a loss's own estimator stops at the rows that its own key excludes": lambda program, _: (
+        program.excluded == "own key" and program.estimator == "the loss's"
+    ),
+    "so a recurrent Q-network takes no next value from them": lambda program, _: (
+        program.excluded == "own key"
+        and program.loss in ("DQN", "CQL")
+        and program.network in ("LSTM", "GRU")
+    ),
     "16-bit logits give float32 results": lambda program, _: program.logits_dtype != torch.float32,
     "a MaskedComposite logs each head's entropy": lambda program, name: (
         program.head == "structured" and name.startswith("composite_entropy")
