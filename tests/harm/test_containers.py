@@ -16,7 +16,7 @@ from torchrl.objectives.value import GAE
 import torchrl_shapes
 from torchrl_shapes import LossSpec, ShapeError, check, valid_mean, wrap
 
-from ..objectives.cases import LOSSES, Case, assert_same, results
+from ..objectives.cases import LOSSES, Case, assert_same, results, unrelated_steps
 from ..objectives.test_estimators import assert_estimates, by_definition, make, networks, rollout
 from ..objectives.test_own_forward import Own, with_gradients
 from ..objectives.test_policies import layer
@@ -95,6 +95,7 @@ def test_a_lazy_group_in_other_layouts(name, change):
 
 @pytest.mark.parametrize("shifted", [False, True])
 @pytest.mark.parametrize("shape", [(3,), (3, 3)])
+@unrelated_steps
 def test_an_estimator_on_a_lazy_group(shape, shifted):
     case = Unlike("ClipPPO", shape)
     gae = wrap(GAE(gamma=0.9, lmbda=0.8, value_network=case.net(1, "state_value", {}), shifted=shifted))
@@ -282,7 +283,7 @@ def test_observations_in_a_nested_tensorclass_show_where_rows_meet():
     for part in flat, flat["next"]:
         part["seen"] = Seen(part.pop("observation"), batch_size=[12])
     critic = TensorDictModule(networks()[1][0].module, [("seen", "observation")], ["state_value"])
-    with pytest.warns(torchrl_shapes.ShapeWarning, match="two rollouts meet"):
+    with pytest.warns(torchrl_shapes.ShapeWarning, match="observation is not.*we cut"):
         assert_estimates(wrap(make(GAE, value_network=critic))(flat), expected)
 
 

@@ -18,7 +18,7 @@ from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator
 
 from torchrl_shapes import ShapeError, ShapeWarning, to_sequences, wrap
 
-from ..objectives.cases import Case, assert_same, results
+from ..objectives.cases import Case, assert_same, results, unrelated_steps
 from ..objectives.test_estimators import rollout
 from ..objectives.test_recurrent import each_step_alone, errors, make
 from ..versions import since
@@ -147,7 +147,7 @@ def test_a_transformer_as_actor(transformer):
     for sound in (batch, batch.reshape(-1), to_sequences(batch, 5)):
         assert loss(sound)["kl_approx"].abs() < 1e-5
     flat = batch.reshape(-1)
-    with pytest.raises(ShapeError, match="shuffled"):
+    with pytest.raises(ShapeError, match="shuffle whole"), pytest.warns(ShapeWarning, match="count jumps"):
         loss(flat[[0, *(torch.randperm(21) + 1)]])
     for cut in (flat[[0, 1, 13, 14]], to_sequences(batch, 3)):
         with pytest.raises(ShapeError, match=r"stores no state.*whole episodes"):
@@ -252,6 +252,7 @@ def test_batch_norm_runs_once_and_sees_zeros_for_nan():
 
 @pytest.mark.parametrize("number", [-torch.inf, torch.inf, torch.finfo().min, 1e30, -1e9])
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.01}, {"track_running_stats": False}])
+@unrelated_steps
 def test_padding_that_would_swamp_batch_norm_is_refused(number, options):
     loss, batch = with_batch_norm(**options), with_padding(number, 1)
     before = copy.deepcopy(loss.actor_network.state_dict())

@@ -18,7 +18,7 @@ from torchrl.objectives.value import GAE, TD1Estimator, TDLambdaEstimator, VTrac
 import torchrl_shapes
 from torchrl_shapes import wrap
 
-from ..objectives.cases import Case, assert_same, results
+from ..objectives.cases import Case, assert_same, results, unrelated_steps
 from ..objectives.test_estimators import by_definition, make, rollout
 from ..objectives.test_layouts import contract_case
 from ..objectives.test_policies import collect, layer
@@ -90,6 +90,7 @@ def test_flags_nested_under_their_usual_names(layout):
     assert_close(estimator(layout(batch))["advantage"], layout(expected)["advantage"])
 
 
+@unrelated_steps
 def test_a_critic_with_no_in_keys():
     case = Case("ClipPPO")
     critic = WrapModule(

@@ -1,5 +1,6 @@
 """Every supported loss on a small clean batch, with networks whose outputs can be given any layout."""
 
+import pytest
 import torch
 import torchrl.modules
 from tensordict import TensorDict
@@ -26,6 +27,8 @@ POLICY_LOSSES = {
 VALUE_LOSSES = ["SAC", "IQL", "CQL", "DQN"]
 LOSSES = [name for name, cls in POLICY_LOSSES.items() if exists(cls) and can_wrap(cls)] + VALUE_LOSSES
 FEATURES = 3
+# Random observations look shuffled to a module that reads along time.
+unrelated_steps = pytest.mark.filterwarnings("ignore:No flag parts.*no next observation is the following")
 
 
 class Net(nn.Linear):

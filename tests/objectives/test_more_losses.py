@@ -22,7 +22,7 @@ from torchrl_shapes._versions import VERSION
 
 from ..strategies import restrided, seeds
 from ..versions import since
-from .cases import Case, assert_same, results
+from .cases import Case, assert_same, results, unrelated_steps
 from .test_layouts import spoil
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
@@ -205,6 +205,7 @@ def test_q_values_that_add_the_log_of_their_mask(name, is_one_hot):
 
 
 @since(0, 14, why="BCLoss")
+@unrelated_steps
 def test_a_recurrent_module_shared_by_agents():
     def make(group):
         memory = LSTMModule(3, 3, in_key=(*group, "observation"), out_key=(*group, "x"))
@@ -237,6 +238,7 @@ def test_a_recurrent_module_shared_by_agents():
 
 
 @pytest.mark.parametrize("name", ["SAC", "IQL"])
+@unrelated_steps
 def test_a_recurrent_q_network_under_vmap_names_the_fix(name):
     case = Case(name, (2, 5))
     batch = case.batch.set("is_init", (torch.arange(5) == 0).expand(2, 5).unsqueeze(-1))

@@ -22,7 +22,7 @@ from torchrl.objectives.value import GAE
 from torchrl_shapes import ShapeError, wrap
 
 from ..versions import since
-from .cases import Case, assert_same, results
+from .cases import Case, assert_same, results, unrelated_steps
 from .test_policies import collect, gaussian, layer
 
 
@@ -158,6 +158,7 @@ def test_burn_in_steps_still_reach_the_network():
     assert_close(*(each(batch)["loss_objective"] for each in (wrap(copy.deepcopy(loss)), loss)))
 
 
+@unrelated_steps
 def test_ragged_entries_pass_through():
     case = Case("ClipPPO")
     ragged = lazy_stack([TensorDict({"x": torch.zeros(6, width)}, [6]) for width in (3, 5)], 1)

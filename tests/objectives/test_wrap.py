@@ -13,10 +13,10 @@ from torch.testing import assert_close
 from torchrl.modules import ProbabilisticActor
 
 import torchrl_shapes
-from torchrl_shapes import ClipPPOLoss, MaskedCategorical, ShapeError, wrap
+from torchrl_shapes import ClipPPOLoss, MaskedCategorical, ShapeError, ShapeWarning, wrap
 
 from ..versions import since
-from .cases import LOSSES, VALUE_LOSSES, Case, assert_same, results
+from .cases import LOSSES, VALUE_LOSSES, Case, assert_same, results, unrelated_steps
 from .test_layouts import contract_case
 
 
@@ -111,6 +111,7 @@ def test_only_td_error_reaches_the_callers_batch(name):
     assert batch["td_error"].all() and not old.any()
 
 
+@unrelated_steps
 def test_keyword_call():
     case, batch = contract_case()
     batch, clean = (
@@ -190,6 +191,7 @@ def test_an_actor_with_its_own_get_dist():
 
 
 @since(0, 14, why="delay_actor")
+@unrelated_steps
 def test_a_delayed_actor_and_an_advantage_made_by_the_loss():
     case, batch = contract_case()
     batch, clean = (
@@ -202,14 +204,17 @@ def test_a_delayed_actor_and_an_advantage_made_by_the_loss():
     assert_same(results(losses[0], batch), results(losses[1], clean))
 
 
-def test_rows_off_turn_still_feed_the_advantage():
+@unrelated_steps
+def test_a_loss_mask_that_may_hide_turns_warns():
     case = Case("ClipPPO", (8,))
     batch = case.batch.exclude("advantage", "value_target").set("on_turn", torch.arange(8) % 2 == 0)
     loss, plain = wrap(case.loss()), case.loss()
     loss.loss_mask_key = "on_turn"
-    assert_same(
-        results(loss, batch), results(plain, plain.value_estimator(batch.exclude("state_value").clone())[::2])
-    )
+    with pytest.warns(ShapeWarning, match=r"(?s)may exclude steps inside an episode.*turn_key"):
+        loss(batch)
+    expected = plain(plain.value_estimator(batch.exclude("state_value").clone())[::2])
+    found = wrap(case.loss(), turn_key="on_turn", find_order=False)(batch)
+    assert_close(found["loss_objective"], expected["loss_objective"])
 
 
 def test_a_mistyped_loss_mask_key_lists_near_names():
