@@ -1,6 +1,7 @@
 """Decides which axes of a batch count agents, and so what shape each entry must have."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
