@@ -166,6 +166,7 @@ def test_set_ups_that_are_easy_to_misread(seed):
         20005341,  # interleaved, with ids that are renewed
         20006583,  # the same, with a dead agent
         20007392,  # time-major episodes, nearly all of one step
+        20011716,  # the same, and in the first row most steps go on
     ],
 )
 def test_small_batches_with_two_readings_are_not_silent(seed):

@@ -106,7 +106,12 @@ def find_fragments(
 
     if steps.source is None or not is_named:  # `of_sequences` regroups nothing
         found = regrouped(steps, first)
-    other = None if is_declared or first.support()[steps.ids is None] else _other_axis(steps, found)
+    is_settled = (
+        is_declared
+        or first.support()[0]
+        or (steps.ids is None and first.support()[1] and not first.cut.any())
+    )
+    other = None if is_settled else _other_axis(steps, found)
     by_ids = other is not None and other.support()[0] > 0
     if other is not None and by_ids and (first.cut.any() or not first.open.any()):  # it is time-major
         found, first, axis = other, in_place(steps, other.axis), other.axis
