@@ -79,8 +79,8 @@ class Rows:
         if backend is not None:
             self._hold(logits, mask)
             self._prepare(heat, backend)
-        else:  # Torch does not count a fused optimiser's write to a parameter, nor NumPy's to a mask.
-            is_exposed = not is_compiling() and is_parameter(logits)
+        else:  # Torch counts no write by a fused optimiser or NumPy, and none to an inference tensor.
+            is_exposed = not is_compiling() and (is_parameter(logits) or logits.is_inference())
             self._hold(_snapshot(logits) if is_exposed else logits, bits.private_copy(mask))
         if odd is not None:
             self.poison(odd.reshape(*plan.mask, 1))

@@ -392,3 +392,11 @@ def test_kl_beside_the_lowest_float_has_a_finite_scaled_gradient():
     logits = torch.tensor([0, 1, torch.finfo().min], requires_grad=True)
     kl = kl_divergence(*(MaskedCategorical(x, mask=torch.ones(3)) for x in (logits, torch.zeros(3))))
     assert torch.autograd.grad(1024 * kl, logits)[0].isfinite().all()
+
+
+def test_logits_that_are_edited_in_inference_mode():
+    with torch.inference_mode():
+        logits, mask = torch.randn(3, 4), torch.tensor([True, True, True, False])
+        expected, dist = logits[:, :3].log_softmax(-1)[:, 0], MaskedCategorical(logits, mask=mask)
+        logits.mul_(5)
+        torch.testing.assert_close(dist.log_prob(torch.zeros(3)), expected)

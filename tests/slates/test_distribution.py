@@ -65,7 +65,7 @@ def test_exactly_the_real_slates_have_a_probability(seed, n, k):
 
 
 @given(seeds, sizes, sizes, st.sampled_from([0, 120]), st.booleans())
-def test_the_entropy_and_its_gradient_are_unbiased(seed, n, k, lead, is_double):
+def test_the_entropy_and_its_derivatives_are_unbiased(seed, n, k, lead, is_double):
     logits, mask = draw(seed, (), n, torch.float64 if is_double else torch.float32)
     raised = logits + lead * (torch.arange(n) == seed % n)
     # It draws two slates for each row. Here each possible pair gets a row.
@@ -76,7 +76,9 @@ def test_the_entropy_and_its_gradient_are_unbiased(seed, n, k, lead, is_double):
     found, wanted = (chance.sum(0).exp() * dist.entropy()).sum(), by_hand.entropy(raised, mask, k)
     tolerance = {"atol": 1e-10 if is_double else 2e-5, "rtol": 0}
     assert_close(found, wanted, **tolerance)
-    assert_close(gradient(found, logits), gradient(wanted, logits), **tolerance)
+    slopes = [torch.autograd.grad(x, logits, create_graph=True)[0] for x in (found, wanted)]
+    assert_close(*slopes, **tolerance)
+    assert_close(*(gradient((x * torch.arange(n).cos()).sum(), logits) for x in slopes), **tolerance)
 
 
 def test_a_uniform_policy_has_an_entropy_with_no_noise():

@@ -86,13 +86,13 @@ class MaskedPlackettLuce(MaskedDistribution):
         return self._encode(in_order(sort_keys(self._rows), min(self.k, self._rows.n)))
 
     def entropy(self) -> Tensor:
-        """`[*batch]`: a random estimate, whose value and gradient are both unbiased. Exact for `k = 1`."""
+        """`[*batch]`: a random estimate, whose value and derivatives are all unbiased. Exact for `k = 1`."""
         drawn = draws.score(self._rows, self.sample((2,)))
         each = drawn.entropies()
-        # An item also decides what the later draws choose among. The other slate is the baseline for that.
-        later = (each.sum(-1, keepdim=True) - each.cumsum(-1)).detach()
-        through_items = (drawn.log_probs - drawn.log_probs.detach()) * (later - later.flip(0))
-        return (each + through_items).sum(-1).mean(0)
+        # Earlier items decide what a draw chooses among (DiCE, Foerster et al., 2018). The other slate is the
+        # baseline for that.
+        earlier = torch.nn.functional.pad(drawn.log_probs[..., :-1].cumsum(-1), (1, 0))
+        return (each + (earlier - earlier.detach()).expm1() * (each - each.detach().flip(0))).sum(-1).mean(0)
 
     def _encode(self, index: Tensor) -> Tensor:
         return index if self.k <= self._rows.n else pad(index, (0, self.k - self._rows.n), value=-1)
