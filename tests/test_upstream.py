@@ -70,6 +70,22 @@ def test_has_values():
     assert seen == [False] * 5 + [True] * 2
 
 
+def test_after_backward():
+    first, second, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    for x in first, second:
+        x.register_hook(lambda _: _private.after_backward(lambda: seen.append(first.grad + second.grad)))
+    (first + 2 * second).backward()
+    assert seen == [3, 3]
+
+
+def test_hook_tables():
+    module = torch.nn.Identity()
+    for kind in "forward", "forward_pre", "full_backward", "full_backward_pre":
+        getattr(module, f"register_{kind}_hook")(kind)
+    found = [hook for table in _private.hook_tables(module) for hook in table.values()]
+    assert found == ["forward", "forward_pre", "full_backward", "full_backward_pre"]
+
+
 def test_version():
     tensor = torch.zeros(1)
     before = _private.version(tensor)

@@ -109,6 +109,7 @@ IQL_ENSEMBLE = "_vmap_qvalue_networkN0"  # the same
 
 # The method of `PettingZooWrapper` that is the last to see the masks as the environment gave them.
 PETTINGZOO_MASKS = "_update_action_mask"  # (batch, observations, infos) -> observations, infos
+ENV_STEP = "_step"  # of an environment: (batch) -> what goes under "next"
 
 # The hooks of a `Transform`, which TorchRL documents for subclasses.
 TRANSFORM_HOOKS = ("_inv_call", "_reset", "_reset_env_preprocess", "_step")
@@ -172,6 +173,16 @@ def holds(network: torch.nn.Module, params: TensorDictBase) -> bool:
 def registries(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
     """The very dicts in which `module` keeps its children, and then its hooks."""
     return module._modules, module._forward_hooks, module._forward_pre_hooks
+
+
+def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """The very dicts of the hooks of `module`: two for `forward`, and two for the backward pass."""
+    return *registries(module)[1:], module._backward_hooks, module._backward_pre_hooks
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """From a hook of the backward pass: call `function` once that has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:

@@ -140,6 +140,7 @@ def test_random_actions_obey_both_masks_of_one_action(names):
     assert judge.judged >= 70 and not torch.equal(batch["legal"], batch["safe"])
 
 
+@pytest.mark.filterwarnings("ignore:The mask forbids")  # the first mask does
 def test_where_two_masks_have_nothing_in_common_the_last_decides():
     class Opposed(Judge):
         def observe(self):

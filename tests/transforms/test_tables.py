@@ -1,8 +1,7 @@
 """Tables of masks, with a row for each value of a parent action."""
 
-import multiprocessing
 import random
-import threading
+import re
 from functools import partial
 
 import gymnasium as gym
@@ -63,7 +62,13 @@ class Game(Judge):
         self.judged += 1
 
 
+def needed(game):
+    """The `given` for tables that no spec shows."""
+    return None if game.source == "observation" else getattr(game, "parents", None)
+
+
 def single(game, indices=True, **options):
+    options.setdefault("given", needed(game))
     return masked(host("single", [game], indices), **options)
 
 
@@ -72,7 +77,7 @@ def single(game, indices=True, **options):
 @pytest.mark.parametrize(("source", "targets"), [*((x, 5) for x in SOURCES), ("info", 3), ("observation", 3)])
 def test_a_table_is_stored_and_obeyed(source, targets, kind, indices):
     games = [Game(source, target=targets) for _ in range(3)]
-    env = masked(host(kind, games, indices))
+    env = masked(host(kind, games, indices), given=needed(games[0]))
     assert env.observation_spec["action_mask", "target"].shape == (*env.batch_size, 3, targets)
     check_env_specs(env, seed=0)
     batch = collect(env)
@@ -117,7 +122,8 @@ def test_agents(kind, given, indices):
 @pytest.mark.parametrize("kind", ["single", "serial"])
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_chain(source, kind):
-    env = masked(host(kind, [Game(source, CHAIN, extra=2) for _ in range(2)]))
+    games = [Game(source, CHAIN, extra=2) for _ in range(2)]
+    env = masked(host(kind, games), given=needed(games[0]))
     batch = collect(env)
     assert batch["action_mask", "extra"].shape[-2:] == (5, 2) and check(batch, env=env).ok
 
@@ -132,21 +138,19 @@ def test_a_table_for_several_heads():
 def test_an_ambiguous_parent_must_be_named(source):
     game = partial(Game, source, CHAIN, target=3, extra=3)
     with pytest.raises(ShapeError, match=r"given=\{.*'target': <'(extra|kind)' or '(extra|kind)'>"):
-        single(game()).reset()
+        single(game(), given=None).reset()
     assert check(collect(env := single(game(), given=CHAIN)), env=env).ok
 
 
-@pytest.mark.parametrize("held", [threading.Lock, multiprocessing.Pipe])
-def test_an_environment_that_cannot_be_copied_needs_given(held):
-    game, flat = Game(), Game(parents={})
-    game.held = flat.held = held()
-    with pytest.raises(ShapeError, match=r"given=\{'target': 'kind'\}"):
-        single(game).reset()
-    assert collect(single(game, given=GIVEN))["action_mask", "target"].shape == (40, 3, 5)
-    assert collect(single(flat))["action_mask", "target"].shape == (40, 5)
-    if isinstance(game.held, tuple):
-        game.held[0].send("open")
-        assert game.held[1].recv() == "open"
+@pytest.mark.parametrize("source", ["info", "method"])
+@pytest.mark.parametrize("parents", [GIVEN, CHAIN])
+def test_the_first_reset_gives_the_line_for_tables_that_no_spec_shows(source, parents):
+    sizes = {"extra": 4} if "extra" in parents else {}
+    with pytest.raises(ShapeError, match="No spec shows it") as caught:
+        single(Game(source, parents, **sizes), given=None).reset()
+    advised = eval(re.search(r"ReadActionMask\(.*?\)", caught.value.fix)[0])
+    env = host("single", [game := Game(source, parents, **sizes)]).append_transform(advised)
+    assert advised.given == parents and check(collect(env), env=env).ok and game.judged >= 40
 
 
 @pytest.mark.parametrize(
@@ -216,7 +220,7 @@ def test_the_episodes_are_those_of_the_bare_environment(source):
         env = transform(env)
         return [(env.reset()["observation"].item(), str(noisy.env.shown())) for _ in range(3)], noisy.resets
 
-    assert episodes(masked) == episodes(lambda env: env)
+    assert episodes(partial(masked, given=GIVEN)) == episodes(lambda env: env)
 
 
 @copies
@@ -266,14 +270,14 @@ def test_later_transforms(later):
 
 def test_a_transform_around_a_nested_environment():
     inner = host("single", [game := Game()]).append_transform(StepCounter())
-    collect(TransformedEnv(inner, ReadActionMask(), auto_unwrap=False))
+    collect(TransformedEnv(inner, ReadActionMask(given=GIVEN), auto_unwrap=False))
     assert game.judged == 70
 
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_partial_reset_keeps_the_tables_of_the_others(source):
     games = [Game(source) for _ in range(3)]
-    data = (env := masked(host("serial", games))).reset()
+    data = (env := masked(host("serial", games), given=needed(games[0]))).reset()
     for at in range(12):
         data = env.reset(data.set("_reset", (torch.arange(3) == at % 3).unsqueeze(-1)))
         assert np.array_equal(data["action_mask", "target"], [x.mask["target"] for x in games])
@@ -281,8 +285,8 @@ def test_a_partial_reset_keeps_the_tables_of_the_others(source):
     assert [x.judged for x in games] == [12, 12, 12]
 
 
-@pytest.mark.parametrize("given", [GIVEN, {}], ids=str)
-def test_given_spares_the_copy(given):
+@pytest.mark.parametrize("given", [GIVEN, None], ids=str)
+def test_no_copy_is_reset(given):
     class Counted(Game):
         resets = 0
 
@@ -290,7 +294,7 @@ def test_given_spares_the_copy(given):
             Counted.resets += 1
             return super().reset(**options)
 
-    single(Counted(parents=given), given=given).reset()
+    single(Counted(parents=given or {}), given=given).reset()
     assert Counted.resets == 1
 
 

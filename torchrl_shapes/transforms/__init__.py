@@ -3,6 +3,7 @@
 from .actions import own_inverses
 from .environments import base_env, holds_others
 from .forms import to_mask
+from .openspiel import stores_returns
 from .read_action_mask import ReadActionMask, stored_masks, stored_parents
 
 # Pickles of format 1 look these up here.
@@ -22,5 +23,6 @@ __all__ = [
     "own_inverses",
     "stored_masks",
     "stored_parents",
+    "stores_returns",
     "to_mask",
 ]

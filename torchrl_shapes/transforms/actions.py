@@ -121,3 +121,20 @@ def send(space: Space, data: TensorDictBase, guard: BufferGuard) -> None:
         index = index + space.start.to(index.device)
     action = torch.nn.functional.one_hot(index) if is_one_hot else index.to(space.spec.dtype)
     data.set(space.key, action).set(f"_sent {name}", torch.ones(data.shape, dtype=torch.bool))
+
+
+def is_forbidden(space: Space, action: Tensor, mask: Tensor, may_be_unused: bool) -> bool:
+    """Whether `mask` forbids a head of `action`. 0 is no choice in one that is empty or may be unused."""
+    table, starts = mask.numpy().reshape(-1, sum(space.nvec)), [0, *sorted(space.ends)[:-1]]
+    if isinstance(space.spec, OneHot) and action.numel() == table.size:
+        heads = np.split(action.detach().float().numpy().reshape(table.shape), starts[1:], -1)
+        index = np.stack([head.argmax(-1) for head in heads], -1)
+    elif action.numel() == len(table) * len(starts):
+        index = action.long().numpy().reshape(len(table), -1)
+    else:
+        return False
+    is_legal = table[np.arange(len(table))[:, None], (index + starts) % table.shape[-1]]
+    if is_legal.all():
+        return False
+    is_idle = (index == 0) & (may_be_unused | ~np.logical_or.reduceat(table, starts, -1))
+    return not (is_legal | is_idle).all()

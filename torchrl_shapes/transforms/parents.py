@@ -1,6 +1,7 @@
 """Which masks are tables, and which action picks the row of each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
 from tensordict import NestedKey
@@ -9,9 +10,8 @@ from torchrl.envs import EnvBase
 from .._tensors import join, label, parts
 from ..errors import ShapeError
 from ..shapes import Shape
-from .environments import base_env, holds_others
+from .environments import base_env
 from .forms import shape_of
-from .preview import first_shapes
 from .spaces import Space
 from .targets import Target, discrete_spaces
 
@@ -36,7 +36,7 @@ def find_parents(env: EnvBase, targets: list[Target], given: Parents | None) -> 
     """Give a parent to the space of each target whose mask is a table."""
     if given == {}:
         return
-    base, spaces = base_env(env), {x.key: x for x in discrete_spaces(env)}
+    spaces = {x.key: x for x in discrete_spaces(env)}
     parents = _named(env, spaces, given or {})
     refuse_cycle({key: [parent] for key, parent in parents.items()})
     options = {
@@ -50,12 +50,11 @@ def find_parents(env: EnvBase, targets: list[Target], given: Parents | None) -> 
         for x in targets
         if x.space.key not in parents
     }
-    unseen = [x for x in targets if x.shape is None and options.get(x.space.key) and not holds_others(base)]
-    for target, shape in zip(unseen, first_shapes(base, unseen), strict=True):
-        target.shape = shape
+    seen = vars(base_env(env)).get("_shapes_of_masks", {})  # in pickles of format 3
     unclear: dict[NestedKey, list[Space]] = {}
     for target in targets:
-        found = _fitting(target.space, target.shape, options.get(target.space.key, ()))
+        shape = target.shape or seen.get((target.name, target.space.key))
+        found = _fitting(target.space, shape, options.get(target.space.key, ()))
         if len(found) > 1:
             unclear[target.space.key] = found
         elif found:
@@ -118,16 +117,16 @@ def refuse_cycle(parents: Mapping[NestedKey, Iterable[NestedKey]]) -> None:
         ) from None
 
 
-def refuse_unforeseen_table(
-    env: EnvBase, targets: list[Target], space: Space, mask: object, name: str
-) -> None:
-    """Raise if `mask`, which does not fit `space`, is a table that the specs have no room for."""
-    own = next(x.space for x in targets if x.space.key == space.key)
-    options = [x for x in discrete_spaces(env) if _can_pick(x, own)]
-    if space.parent is None and (found := _fitting(space, shape_of(mask), options)):
-        known = {x.space.key: x.space.parent.key for x in targets if x.space.parent is not None}
-        why = f"That could not be found out before {name} was read, when the specs were made."
-        raise _unclear({space.key: found}, known, why) from None
+def refuse_unforeseen_tables(env: EnvBase, targets: list[Target], read: Callable[[Target], object]) -> None:
+    """Raise if some masks, which `read` gives, are tables that the specs have no room for."""
+    found, known = {}, {x.space.key: x.space.parent.key for x in targets if x.space.parent is not None}
+    for target in (x for x in targets if x.space.parent is None):
+        options = [x for x in discrete_spaces(env) if _can_pick(x, target.space)]
+        with suppress(ShapeError):
+            if fitting := _fitting(target.space, shape_of(read(target)), options):
+                found[target.space.key] = fitting
+    if found:
+        raise _unclear(found, known, "No spec shows it.") from None
 
 
 def _unclear(options: Mapping[NestedKey, list[Space]], known: Parents, why: str) -> ShapeError:

@@ -1,10 +1,11 @@
 """Reads PettingZoo's masks before TorchRL's wrapper does.
 
 The wrapper casts a mask to bool, which inverts an additive one. It allows everything where a mask is missing,
-and takes a mask in only one shape.
+or where an agent has left the game, and takes a mask in only one shape.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
@@ -29,12 +30,17 @@ class MaskReader:
     def __call__(self, data: TensorDictBase, observations: dict[str, Any], infos: dict[str, Any]) -> Any:
         base, game, holders = self.base, inner_env(self.base), (dict(observations), dict(infos))
         acting = game.agents if base.parallel else [game.agent_selection]
+        last = []
         for group, space in self.spaces.items():
-            for agent in base.group_map[group]:
-                if agent not in acting or agent not in observations:
+            for at, agent in enumerate(base.group_map[group]):
+                if agent not in observations or not (agent in acting or base.parallel):
                     continue
                 holder = next((x for x in holders if isinstance(x[agent], Mapping) and KEY in x[agent]), None)
-                if holder is not None:
+                if agent not in acting:
+                    with suppress(ShapeError):  # no one acts on it, so it may be anything
+                        if holder is not None and (mask := to_mask(holder[agent][KEY], space, KEY)).any():
+                            last.append((group, at, mask))
+                elif holder is not None:
                     mask = to_mask(holder[agent][KEY], space, f"{KEY} of {agent}")
                     holder[agent] = {**holder[agent], KEY: mask.cpu().numpy()}
                 elif base.parallel or not (game.terminations[agent] or game.truncations[agent]):
@@ -43,7 +49,10 @@ class MaskReader:
                         fix="Return it from reset() and from every step(), for each agent that acts.",
                         entry=KEY,
                     )
-        return getattr(type(base), PETTINGZOO_MASKS)(base, data, *holders)
+        out = getattr(type(base), PETTINGZOO_MASKS)(base, data, *holders)
+        for group, at, mask in last:  # after a truncation, Q-learning bootstraps from it
+            data[group, KEY][at] = mask
+        return out
 
 
 def read_masks_first(base: PettingZooWrapper, action_key: NestedKey | None) -> None:

@@ -1,7 +1,6 @@
 """The transform that gets an environment's action mask into the data."""
 
-from __future__ import annotations
-
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,14 +11,16 @@ from torch import Tensor
 from torchrl.data import Binary, Bounded, Categorical, Composite
 from torchrl.envs import EnvBase, OpenSpielWrapper, PettingZooWrapper, RenameTransform, Transform
 
-from .._tensors import join, parts, spread
-from ..errors import ShapeError
-from .actions import BufferGuard, is_sent_as_it_is, may_add_start, send
+from .._private import ENV_STEP
+from .._tensors import join, label, parts, spread
+from ..errors import ShapeError, ShapeWarning
+from .actions import BufferGuard, is_forbidden, is_sent_as_it_is, may_add_start, send
 from .environments import base_env, drawing_envs, holds_others, outer_key, reset_rows, resets_itself
 from .forms import to_mask, warn_if_padded
 from .gym_spaces import refuse_unrunnable
 from .indices import index_dtype, to_indices
-from .parents import find_parents, read_given, refuse_unforeseen_table
+from .openspiel import StepRewards
+from .parents import find_parents, read_given, refuse_unforeseen_tables
 from .pettingzoo import read_masks_first
 from .sharing import Stored, share
 from .sources import Moment, find_source, keep_info
@@ -29,6 +30,12 @@ from .tables import any_row
 from .targets import Path, Target, find_targets
 from .turns import read_turn
 
+_FORBIDDEN = (
+    "The mask forbids {} = {}, which is played all the same. Give the policy the mask. A copy of the action "
+    "spec has none, or an old one: use init_random_frames in place of policy=None, leave cache_specs on and "
+    "safe off, and call collector.reset() after set_seed."
+)
+
 
 class _Plan(NamedTuple):
     """All that can be decided once for an environment, so that a step only reads and writes."""
@@ -36,11 +43,13 @@ class _Plan(NamedTuple):
     base: EnvBase
     targets: list[Target]
     sent: list[Space]  # the actions that are checked or changed on their way in
-    rewards: list[tuple[NestedKey, torch.Size]]  # OpenSpiel's, which lack the last axis of their spec
+    legal: dict[NestedKey, Tensor]  # the latest masks, against which actions are checked
     maskers: dict[NestedKey, list[SpecMasker]]
     guard: BufferGuard
     takes_any_batch: bool  # its specs describe one state, and it steps a batch of them
     holds_others: bool
+    has_several_actions: bool
+    is_watched: bool  # for illegal actions
 
     def fitted(self, space: Space, data: TensorDictBase) -> Space:
         """`space`, for the batch of `data`."""
@@ -68,8 +77,8 @@ class ReadActionMask(Transform):
             integer dtype, padded with -1. A state with more is an error.
         indices_key: The name of that entry.
         given: For an action whose mask is a table, the action that picks the row: `{"target": "kind"}`. By
-            default it is the one other action of the group with a value for each row. To find tables that
-            no spec shows, a copy of the environment is reset once. `{}` says that there are none.
+            default it is the one other action of the group with a value for each row. A table that no spec
+            shows, as in `info`, must be named here.
 
     Example:
         >>> from torchrl.envs import GymEnv
@@ -79,11 +88,12 @@ class ReadActionMask(Transform):
         torch.Size([6])
     """
 
-    # Pickles of format 1 lack these.
+    # Older pickles lack these.
     turn_key: NestedKey | None = None
     max_legal: int | None = None
     indices_key = "legal_actions"
     given: dict[NestedKey, NestedKey] | None = None
+    _has_warned = False
 
     def __init__(
         self,
@@ -164,12 +174,24 @@ class ReadActionMask(Transform):
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         plan = self._planned()
+        given = tensordict.copy() if plan.sent else tensordict
         for space in plan.sent:
             send(plan.fitted(space, tensordict) if plan.takes_any_batch else space, tensordict, plan.guard)
         for target in plan.targets:
+            if not self._has_warned:
+                self._warn_if_forbidden(plan, target, given)
             if target.state is not None:
                 _restore_state(plan, target, tensordict)
         return tensordict
+
+    def _warn_if_forbidden(self, plan: _Plan, target: Target, data: TensorDictBase) -> None:
+        action, mask = data.get(key := target.space.key, None), plan.legal.get(key)
+        # A partial step leaves some actions unplayed.
+        if action is None or mask is None or not action.is_cpu or (plan.holds_others and "_step" in data):
+            return
+        if is_forbidden(target.space, action, mask, plan.has_several_actions):
+            self._has_warned = True
+            warnings.warn(_FORBIDDEN.format(label(key), action.tolist()), ShapeWarning, stacklevel=2)
 
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         base = base_env(self.container)
@@ -193,9 +215,6 @@ class ReadActionMask(Transform):
         plan = self._planned()
         if not self._has_stepped:
             self._has_stepped = True
-        for key, shape in plan.rewards:  # A SerialEnv or ParallelEnv cannot take them as they are.
-            if (reward := next_tensordict.get(key, None)) is not None and reward.shape == shape:
-                next_tensordict.set(key, reward.unsqueeze(-1))
         rows = tensordict.get("_step", None) if plan.holds_others else None
         return self._write(plan, Moment(plan.base, tensordict, next_tensordict, rows, is_step=True))
 
@@ -203,12 +222,12 @@ class ReadActionMask(Transform):
         data = now.data
         for target in plan.targets:
             space = plan.fitted(target.space, data) if plan.takes_any_batch else target.space
-            target.source = target.source or find_source(target, now, self._indices_key(target))
-            name, found = target.source(target, now)
+            name, found = self._read(target, now)
             try:
                 mask = to_mask(found, space, name)
             except ShapeError:
-                refuse_unforeseen_table(self.parent, plan.targets, space, found, name)
+                if space.parent is None:
+                    refuse_unforeseen_tables(self.parent, plan.targets, lambda x: self._read(x, now)[1])
                 raise
             if space is target.space and (data.batch_size or space.parent):
                 if now.rows is not None and (last := self._last_masks.get(space.key)) is not None:
@@ -230,9 +249,16 @@ class ReadActionMask(Transform):
                 warn_if_padded(mask, space, name)
             if space.parent is not None:
                 mask = any_row(mask, space)
+            # A stateless environment may be given any state, and OpenSpiel refuses an illegal move itself.
+            if mask.is_cpu and plan.is_watched and target.state is None and space.start is None:
+                plan.legal[space.key] = mask
             for masker in plan.maskers[space.key]:
                 masker(mask)
         return data
+
+    def _read(self, target: Target, now: Moment) -> tuple[str, Any]:
+        target.source = target.source or find_source(target, now, self._indices_key(target))
+        return target.source(target, now)
 
     def _maskers(self, target: Target) -> list[SpecMasker]:
         key = outer_key(self.container, self.parent, target.space.key)
@@ -262,18 +288,21 @@ class ReadActionMask(Transform):
                 x if x.start is None or may_add_start(self.container, x) else replace(x, start=None)
                 for x in spaces
             ]
-            rewards = base.full_reward_spec.items(True, True) if isinstance(base, OpenSpielWrapper) else ()
+            if isinstance(base, OpenSpielWrapper):
+                vars(base).setdefault(ENV_STEP, StepRewards(base))
             sent = [space for space in spaces if not is_sent_as_it_is(space)]
             maskers: dict[NestedKey, list[SpecMasker]] = {}
             self._plan = _Plan(
                 base,
                 targets,
                 sent,
-                [(key, x.shape[:-1]) for key, x in rewards],
+                {},
                 maskers,
                 BufferGuard(maskers),
                 not base.batch_locked and not parent.batch_size,
                 holds_others(base),
+                len(parent.action_keys) > 1,
+                base.batch_locked and not isinstance(base, OpenSpielWrapper),
             )
             draw_from_the_states(self.container, _stored, any(x.space.parent for x in targets))
         return self._plan
