@@ -52,7 +52,18 @@ def non_finite(data: Any, valid: Tensor | None) -> Iterator[Finding]:
             where = values.name_rows(any_agent(bad, tuple(bad.shape[:ndim])))
             effect = "One such number makes the loss NaN, and after one update every weight."
             fix = "Find where it is first computed: a division by zero, the log of 0, or a diverged network."
-            yield Finding("non-finite", label(key), f"NaN or infinity in {where}.", effect, fix)
+            if is_fine := _is_terminal(found, path, bad):
+                effect, fix = "None if wrapped, since these steps terminate.", "Wrap the loss and estimator."
+            yield Finding("non-finite", label(key), f"NaN or infinity in {where}.", effect, fix, not is_fine)
+
+
+def _is_terminal(found: dict[Any, Tensor], path: tuple[str, ...], bad: Tensor) -> bool:
+    """Whether the entry describes next states, and is `bad` only in those from which nothing bootstraps."""
+    flags = [found.get((*path[:depth], "terminated")) for depth in range(len(path) - 1, 0, -1)]
+    ended = next((x for x in flags if x is not None), None)
+    if path[0] != "next" or "reward" in path[-1] or ended is None or bad.numel() % ended.numel():
+        return False
+    return not (bad.reshape(ended.numel(), -1) & ~ended.bool().reshape(-1, 1)).any()
 
 
 def leading_dims(data: Any) -> Iterator[Finding]:

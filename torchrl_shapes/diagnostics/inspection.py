@@ -28,6 +28,7 @@ from ..objectives.batch.networks import picks_action, plain, run_step, steps
 from ..objectives.batch.plan import Entry, Head, Plan, Role
 from ..objectives.batch.planning import plan_for
 from ..objectives.batch.recurrent import with_starts
+from ..objectives.estimators.forward import WITHOUT_TURNS
 from ..objectives.generic.context import within
 from ..objectives.generic.install import install_proxies
 from ..objectives.generic.run import AlignedLoss
@@ -54,6 +55,11 @@ def is_supported(loss: LossModule) -> bool:
 def estimates_advantages(loss: Any, batch: TensorDictBase) -> bool:
     """Whether `loss` will run a wrapped estimator on `batch` by itself."""
     return is_wrapped(loss) and loss._shapes_kind.is_on_policy and loss.tensor_keys.advantage not in batch
+
+
+def turn_key_that_v_trace_lacks(loss: Any) -> NestedKey | None:
+    key = vars(loss).get("_shapes_turn_key") if is_wrapped(loss) else None
+    return key if key is not None and plain(loss.actor_network) in WITHOUT_TURNS else None
 
 
 def unwrap(loss: LossModule) -> Any:
@@ -177,6 +183,11 @@ class Inspection:
     def takes_turn_key(self) -> bool:
         """Whether the loss has a critic and could be told of turns."""
         return getattr(self._kind, "is_on_policy", False) and self._loss.critic_network is not None
+
+    @property
+    def learns_values(self) -> bool:
+        entries = () if self._plan is None or self._kind is None else self._plan.entries
+        return self.takes_turn_key or any(entry.role == "signal" for entry in entries)
 
     @property
     def policy(self) -> nn.Module | None:

@@ -1,6 +1,7 @@
 """`check`, which asks each kind of finding in turn."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from pickle import PicklingError
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from . import (
     turns,
 )
 from .report import Finding, Report, Unexamined
-from .sandbox import attempt, isolated
+from .sandbox import attempt, copied, describe, isolated
 from .subject import Actions, Subject, actions_of, of_each_action, of_loss
 
 
@@ -59,7 +60,15 @@ def check(
         raise TypeError(f"batch must be a TensorDict or a dict, but is a {type(batch).__name__}.")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a module or a function of the batch, but is a {type(loss).__name__}.")
-    loss = inner_loss(loss)
+    loss, hooked, limits = inner_loss(loss), list[torch.nn.Module](), list[Unexamined]()
+    estimated = turns.unweighted(loss)
+    try:
+        loss = copied(loss, hooked)
+    except (TypeError, RuntimeError, PicklingError) as error:
+        loss, limits = None, [Unexamined(f"The loss, which cannot be copied: {describe(error)}.")]
+    if names := ", ".join(dict.fromkeys(type(x).__name__ for x in hooked if x is not loss)):
+        limits.append(Unexamined(f"The hooks of {names}, which are not fired, and the stored log-probs."))
+        on_policy = False
     is_supported = inspection.is_supported(loss)
     with isolated(), inspection.alone(), always_checking(), torch.compiler.set_stance("force_eager"):
         table: Any = batch
@@ -87,7 +96,7 @@ def check(
         found += contents.non_finite(
             _in_use(table, subjects), subjects[0].probe.valid if len(subjects) == 1 else None
         )
-        found += filled
+        found += [*filled, *estimated, *limits]
         found += n_step.findings(table)
         for subject in subjects:
             found += _about(subject, env, known, on_policy, is_torchrl)

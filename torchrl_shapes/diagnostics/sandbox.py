@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from .._private import hook_tables, is_users
 from .._tensors import as_tensor, label, stacked
 
 
@@ -56,12 +57,23 @@ class _Detaching(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def copied(thing: Any) -> Any:
-    """A deep copy, also of modules and batches that hold tensors with a graph."""
+def copied(thing: Any, hooked: list[nn.Module] | None = None) -> Any:
+    """A deep copy, also of tensors with a graph. It lacks the user's hooks, whose effects no copy contains.
+
+    The modules that lost a hook of their `forward` are added to `hooked`.
+    """
     if isinstance(thing, TensorDictBase):
         return thing.detach().clone()
+    copies: dict[int, Any] = {}
     with _Detaching():
-        return deepcopy(thing)
+        found = deepcopy(thing, copies)
+    for module in (x for x in copies.values() if isinstance(x, nn.Module)):
+        for at, table in enumerate(hook_tables(module)):
+            for key in [key for key, hook in table.items() if is_users(hook)]:
+                del table[key]
+                if hooked is not None and at < 2:
+                    hooked.append(module)
+    return found
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torchrl.data import Bounded, OneHot
 
 from .._tensors import any_agent, keep, label
 from ..shapes import Shape, squeezed
-from ..transforms import Space, own_inverses
+from ..transforms import Space, base_env, own_inverses, stores_returns
 from ..values import name_rows
 from . import slates
 from .inspection import Head
@@ -22,6 +22,9 @@ _OUT_OF_REACH = 100  # this far below the best, a Q-value has been masked
 
 
 def findings(subject: Subject, env: Any, known: Actions) -> Iterator[Finding]:
+    if stores_returns(base_env(env)):
+        found, effect = "TorchRL stores the game's return so far.", "Each reward counts at every later step."
+        yield Finding("spec", "reward", found, effect, "Append ReadActionMask, which corrects that.")
     specs = env.full_action_spec_unbatched
     for head in subject.probe.heads:
         action, name = subject.batch.get(head.key, None), label(head.key)

@@ -1,4 +1,4 @@
-"""Finds a loss mask that marks whose turn it is, which keeps the critic from learning half of the game."""
+"""Finds turns that are given as a loss mask, or that only the loss knows of."""
 
 from collections.abc import Iterator
 
@@ -8,12 +8,13 @@ from torch import Tensor
 from .._tensors import PADDING, join, label
 from ..errors import ShapeError
 from ..time import find_fragments, read_steps
+from .inspection import turn_key_that_v_trace_lacks
 from .report import Finding
 from .subject import Subject
 
 
 def findings(subject: Subject) -> Iterator[Finding]:
-    if not subject.probe.takes_turn_key:
+    if not subject.probe.learns_values:
         return
     key = getattr(subject.wrapped, "loss_mask_key", "auto")
     if key in (None, "auto", PADDING) or key not in subject.batch:
@@ -21,13 +22,22 @@ def findings(subject: Subject) -> Iterator[Finding]:
     now, after = _in_consecutive_steps(subject.batch, key)
     # Padding, a burn-in or an agent's death switches a mask one way only.
     if (now & ~after).any() and (~now & after).any():
+        then = f"use wrap(loss, turn_key={key!r})" if subject.probe.takes_turn_key else "train on every row"
         yield Finding(
             "mask",
             label(key),
             "It is the loss mask, and it goes off and on again within episodes, as turns do.",
-            "The critic never learns the excluded rows, but advantages bootstrap from them and are biased.",
-            f"If it marks turns, set loss.loss_mask_key to 'auto' and use wrap(loss, turn_key={key!r}).",
+            "No value is learnt in the excluded rows, where rewards such as a defeat arrive.",
+            f"If it marks turns, set loss.loss_mask_key to 'auto' and {then}.",
         )
+
+
+def unweighted(loss: object) -> list[Finding]:
+    if (key := turn_key_that_v_trace_lacks(loss)) is None:
+        return []
+    found = "The VTrace that last ran this policy has no turn_key, and the loss has."
+    effect = "Moves that were never played weight the returns."
+    return [Finding("mask", label(key), found, effect, f"Use wrap(estimator, turn_key={key!r}).")]
 
 
 def _in_consecutive_steps(batch: TensorDictBase, key: NestedKey) -> tuple[Tensor, Tensor]:

@@ -167,7 +167,9 @@ def check_turn_key(key: NestedKey, loss: LossModule, takes_turn_key: bool) -> No
     if not takes_turn_key:
         raise ShapeError(
             f"turn_key is for PPO, A2C, REINFORCE and V-trace, but this is a {type(loss).__name__}.",
-            fix=f"To leave the other rows out of every term, set loss.loss_mask_key = {key!r}.",
+            fix="Leave it out. A loss that learns values needs every row, since a defeat arrives in a "
+            f"waiting player's: give its network {key!r} as an input. Only if the loss reads no reward, as "
+            f"in cloning, set loss.loss_mask_key = {key!r}.",
             entry="turn_key",
         )
 

@@ -6,6 +6,7 @@ A call finds the order of the steps, gets the values, aligns the signals with th
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection
@@ -42,6 +43,8 @@ from .order import looks_ahead
 from .signals import Steps, overrides
 
 SUPPORTED = (GAE, MultiAgentGAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace)
+# The actors whose last V-trace had no `turn_key`. `check` sees no estimator, and a batch does not show it.
+WITHOUT_TURNS: WeakSet[torch.nn.Module] = WeakSet()
 
 
 def _gae(steps: Steps, auto_resets: bool) -> tuple[Tensor, Tensor]:
@@ -106,6 +109,8 @@ def _log_ratio(steps: Steps) -> Tensor:
     """`[*S, 1]`: for the stored action, and 0 for a player who waits. TorchRL's scores a fresh action."""
     estimator, inputs, restore = steps.estimator, steps.batch, None
     actor = plain(estimator.actor_network)
+    if not torch.compiler.is_compiling():
+        (WITHOUT_TURNS.discard if turn_keys(estimator, _actions(estimator)) else WITHOUT_TURNS.add)(actor)
     if networks.memories(actor):
         inputs, _, _, restore = recurrent.in_time_order(actor, inputs, steps.fragments)
     batch = blank(
