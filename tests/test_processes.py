@@ -15,9 +15,11 @@ from tensordict import TensorDict
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torchrl.collectors import Evaluator
 from torchrl.modules import MLP
 from torchrl.objectives import ClipPPOLoss, DistributionalDQNLoss
 from torchrl.objectives.value import GAE
+from torchrl.trainers import EvaluatorHook, UpdateWeights
 
 from torchrl_shapes import DistributionalQValueActor, ShapeWarning, check, valid_mean, wrap
 from torchrl_shapes._versions import BCLoss, PercentileValueNorm, PopArtValueNorm, RunningValueNorm
@@ -25,7 +27,8 @@ from torchrl_shapes._versions import BCLoss, PercentileValueNorm, PopArtValueNor
 from .objectives.cases import LOSSES, Case
 from .objectives.test_more_losses import qmix
 from .objectives.test_own_losses import SPEC, weighted
-from .test_trainers import on_policy, trained
+from .test_at_scale import taxi
+from .test_trainers import on_policy, trained, weights
 
 pytestmark = pytest.mark.slow
 MASK, ROWS = ("collector", "mask"), 12
@@ -232,23 +235,34 @@ def copies_checks_and_pickles():
     assert loss.state_dict().keys() == built("normalised", "no padding")[0].state_dict().keys()
 
 
+def parallel_trainer(**options):
+    trainer = on_policy(clip_norm=0.01, **options)
+    for parameter in trainer.loss_module.parameters():  # the processes start apart
+        parameter.data += dist.get_rank()
+    wrap(trainer, process_group=dist.group.WORLD)
+    torch.manual_seed(dist.get_rank())
+    return trainer
+
+
 def trainers_stay_in_step():
-    def gap(trainer):
-        weights = torch.cat([x.flatten() for x in trained(trainer)])
-        dist.broadcast(first := weights.clone(), 0)
-        dist.all_reduce(largest := (first - weights).abs().max(), dist.ReduceOp.MAX)
-        return largest
-
-    def make():
-        trainer = wrap(on_policy(), process_group=dist.group.WORLD)
-        torch.manual_seed(dist.get_rank())
-        return trainer
-
-    with pytest.warns(ShapeWarning, match="DistributedDataParallel"):
-        assert gap(make()) > 1e-4
-    trainer = make()
+    found, trainer = trained(parallel_trainer()), parallel_trainer()
     trainer.loss_module = DistributedDataParallel(trainer.loss_module)
-    assert gap(trainer) == 0
+    assert_close(found, trained(trainer))
+    for own in found:
+        dist.broadcast(first := own.clone(), 0)
+        assert own.equal(first)
+
+
+def a_trainers_hooks_and_checkpoints_are_as_without_the_group():
+    trainer, plain = parallel_trainer(), on_policy()
+    assert trainer.state_dict()["loss_module"].keys() == plain.state_dict()["loss_module"].keys()
+    evaluator = Evaluator(taxi, plain.loss_module.actor_network, max_steps=3)
+    EvaluatorHook(evaluator, every_frames=1).register(trainer)
+    sources = {"policy": "loss_module.actor_network"}
+    UpdateWeights(trainer.collector, 1, weight_update_map=sources, trainer=trainer).register(trainer)
+    trained(trainer)
+    plain.load_state_dict(trainer.state_dict())
+    assert_close(weights(plain), weights(trainer))
 
 
 def compiles_as_one_graph():
@@ -270,6 +284,7 @@ TRIALS |= {
         estimator_in_a_process_with_no_rows,
         copies_checks_and_pickles,
         trainers_stay_in_step,
+        a_trainers_hooks_and_checkpoints_are_as_without_the_group,
         compiles_as_one_graph,
     )
 }

@@ -117,6 +117,28 @@ def test_a_turn_key_reaches_v_trace():
     assert ["on_turn" in estimator.in_keys for estimator in estimators] == [True, False]
 
 
+def test_the_first_check_fires_no_hook():
+    def annealed(prepare):
+        loss = (trainer := on_policy()).loss_module
+        loss.register_forward_hook(lambda *_: (loss.clip_epsilon.mul_(0.9), None)[1])
+        return trained(prepare(trainer)), loss.clip_epsilon
+
+    assert_close(annealed(wrap), annealed(lambda trainer: trainer))
+
+
+def test_a_loss_may_hold_an_open_file(tmp_path):
+    expected, trainer = trained(on_policy()), on_policy()
+    with (tmp_path / "log").open("w") as trainer.loss_module.log:
+        assert_close(trained(wrap(trainer)), expected)
+
+
+def test_a_check_that_fails_does_not_stop_the_training(monkeypatch):
+    monkeypatch.setattr("torchrl_shapes.trainers.check", lambda *_: 1 / 0)
+    expected = trained(on_policy())
+    with pytest.warns(ShapeWarning, match="not checked: ZeroDivisionError"):
+        assert_close(trained(wrap(on_policy())), expected)
+
+
 def test_dqn():
     def make():
         torch.manual_seed(0)
