@@ -22,7 +22,7 @@ from torchrl.envs import (
     check_env_specs,
 )
 
-from torchrl_shapes import ReadActionMask, ShapeError, check
+from torchrl_shapes import ReadActionMask, ShapeError, ShapeWarning, check
 
 from .judges import Judge, is_legal
 from .play import host, masked
@@ -126,6 +126,14 @@ def test_a_chain(source, kind):
     env = masked(host(kind, games), given=needed(games[0]))
     batch = collect(env)
     assert batch["action_mask", "extra"].shape[-2:] == (5, 2) and check(batch, env=env).ok
+
+
+def test_an_illegal_pair_gives_a_warning():
+    data = (env := single(game := Game())).reset()
+    target = int(np.flatnonzero(game.mask["target"][1:, 1:].any(0))[0]) + 1  # legal for another kind than 0
+    data.update(env.full_action_spec.zero()).set("target", torch.tensor(target))
+    with pytest.warns(ShapeWarning, match="forbids target"), pytest.raises(AssertionError, match="breaks"):
+        env.step(data)
 
 
 def test_a_table_for_several_heads():

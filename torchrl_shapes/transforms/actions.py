@@ -56,6 +56,23 @@ def is_sent_as_it_is(space: Space) -> bool:
     return not isinstance(space.spec, OneHot) and not is_changed(space)
 
 
+def is_forbidden(space: Space, action: Tensor, mask: Tensor, may_be_unused: bool = False) -> bool:
+    """Whether `mask` forbids a head of `action`. 0 is no choice in one that is empty or may be unused."""
+    table, starts = mask.numpy().reshape(-1, sum(space.nvec)), [0, *sorted(space.ends)[:-1]]
+    if isinstance(space.spec, OneHot) and action.numel() == table.size:
+        heads = np.split(action.detach().float().numpy().reshape(table.shape), starts[1:], -1)
+        index = np.stack([head.argmax(-1) for head in heads], -1)
+    elif action.numel() == len(table) * len(starts):
+        index = action.long().numpy().reshape(len(table), -1)
+    else:
+        return False
+    is_legal = table[np.arange(len(table))[:, None], (index + starts) % table.shape[-1]]
+    if is_legal.all():
+        return False
+    is_idle = (index == 0) & (may_be_unused | ~np.logical_or.reduceat(table, starts, -1))
+    return not (is_legal | is_idle).all()
+
+
 class BufferGuard:
     """Finds index actions that a `ParallelEnv` has broadcast into its buffer of one-hot actions.
 
@@ -82,10 +99,7 @@ class BufferGuard:
             tie = "If it is a tie of Q-values, the first is played."
             warnings.warn(f"{found} {_USE_INDICES} {tie}", ShapeWarning, stacklevel=2)
         mask = next((getattr(x.spec, "mask", None) for x in self.maskers.get(space.key, ())), None)
-        if mask is None or mask.numel() != table.size:
-            return
-        played = np.stack([head.argmax(-1) for head in np.split(table, starts[1:], -1)], -1) + starts
-        if not np.take_along_axis(mask.cpu().numpy().reshape(table.shape), played, -1).all():
+        if mask is not None and mask.numel() == table.size and is_forbidden(space, action, mask.cpu()):
             found = f"{self.found[space.key]} It would now play an illegal action."
             raise ShapeError(found, fix=_USE_INDICES, entry=name)
 
@@ -121,20 +135,3 @@ def send(space: Space, data: TensorDictBase, guard: BufferGuard) -> None:
         index = index + space.start.to(index.device)
     action = torch.nn.functional.one_hot(index) if is_one_hot else index.to(space.spec.dtype)
     data.set(space.key, action).set(f"_sent {name}", torch.ones(data.shape, dtype=torch.bool))
-
-
-def is_forbidden(space: Space, action: Tensor, mask: Tensor, may_be_unused: bool) -> bool:
-    """Whether `mask` forbids a head of `action`. 0 is no choice in one that is empty or may be unused."""
-    table, starts = mask.numpy().reshape(-1, sum(space.nvec)), [0, *sorted(space.ends)[:-1]]
-    if isinstance(space.spec, OneHot) and action.numel() == table.size:
-        heads = np.split(action.detach().float().numpy().reshape(table.shape), starts[1:], -1)
-        index = np.stack([head.argmax(-1) for head in heads], -1)
-    elif action.numel() == len(table) * len(starts):
-        index = action.long().numpy().reshape(len(table), -1)
-    else:
-        return False
-    is_legal = table[np.arange(len(table))[:, None], (index + starts) % table.shape[-1]]
-    if is_legal.all():
-        return False
-    is_idle = (index == 0) & (may_be_unused | ~np.logical_or.reduceat(table, starts, -1))
-    return not (is_legal | is_idle).all()

@@ -26,7 +26,7 @@ from .sharing import Stored, share
 from .sources import Moment, find_source, keep_info
 from .spaces import Space, SpecMasker, expanded, spec_mask_shape
 from .stateless import draw_from_the_states
-from .tables import any_row
+from .tables import any_row, chosen_row
 from .targets import Path, Target, find_targets
 from .turns import read_turn
 
@@ -189,6 +189,8 @@ class ReadActionMask(Transform):
         # A partial step leaves some actions unplayed.
         if action is None or mask is None or not action.is_cpu or (plan.holds_others and "_step" in data):
             return
+        if (parent := target.space.parent) is not None:
+            mask = chosen_row(mask, data.get(parent.key), target.space)
         if is_forbidden(target.space, action, mask, plan.has_several_actions):
             self._has_warned = True
             warnings.warn(_FORBIDDEN.format(label(key), action.tolist()), ShapeWarning, stacklevel=2)
@@ -247,11 +249,11 @@ class ReadActionMask(Transform):
             if space.key not in plan.maskers:
                 plan.maskers[space.key] = self._maskers(target)
                 warn_if_padded(mask, space, name)
-            if space.parent is not None:
-                mask = any_row(mask, space)
             # A stateless environment may be given any state, and OpenSpiel refuses an illegal move itself.
             if mask.is_cpu and plan.is_watched and target.state is None and space.start is None:
                 plan.legal[space.key] = mask
+            if space.parent is not None:
+                mask = any_row(mask, space)
             for masker in plan.maskers[space.key]:
                 masker(mask)
         return data
