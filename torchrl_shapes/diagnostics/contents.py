@@ -53,7 +53,8 @@ def non_finite(data: Any, valid: Tensor | None) -> Iterator[Finding]:
             effect = "One such number makes the loss NaN, and after one update every weight."
             fix = "Find where it is first computed: a division by zero, the log of 0, or a diverged network."
             if is_fine := _is_terminal(found, path, bad):
-                effect, fix = "None if wrapped, since these steps terminate.", "Wrap the loss and estimator."
+                effect = "None in a wrapped estimator, since these steps terminate. Q-learning gives NaN."
+                fix = "Wrap the loss and estimator. For DQN, SAC, IQL or CQL, store 0 there."
             yield Finding("non-finite", label(key), f"NaN or infinity in {where}.", effect, fix, not is_fine)
 
 

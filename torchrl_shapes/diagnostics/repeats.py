@@ -25,7 +25,8 @@ def marked(batch: TensorDictBase, loss: Any) -> tuple[TensorDictBase, list[Findi
         "rollout(break_when_all_done=True).",
         "Unless they are marked as padding, a loss trains on the copies.",
         f"Run a wrapped value estimator first, which marks them, or set {PADDING} to "
-        'done.cumsum(-1) <= 1, where done is batch["next", "done"][..., 0].',
+        'done.cumsum(-1) <= 1, where done is batch["next", "done"][..., 0], '
+        "on the rollout as it was returned, before it is flattened or transposed.",
         failure=not estimates_advantages(loss, batch),
     )
     return batch.copy().set(PADDING, valid.to(batch["next", "done"].device)), [finding]

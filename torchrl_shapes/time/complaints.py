@@ -98,7 +98,8 @@ def warn_of_doubts(reading: Reading, is_declared: bool) -> None:
             f"No flag parts {_first(reading, doubts)}. Of these two readings we "
             f"{'cut between them' if reading.cut[doubts][0] else 'join them, as TorchRL does'}. If they are "
             "consecutive, use wrap(..., find_order=False), or give them one id and a count that goes on. If "
-            f"they are not, set {DONE} at the first."
+            f"they are not, set {DONE} at the first. Unless that step is terminal, also store a "
+            "('next', 'terminated') that is False there."
         )
 
 

@@ -105,5 +105,6 @@ def _refuse_other_fragments(batch: Any, rows: int, length: int) -> None:
             f"length={length} does not fit the {rows} rows: another trajectory starts at row "
             f"{int(inside[0])} with no {DONE} before it.",
             fix="Pass the length of a fragment, or use to_sequences. If the rows interleave environments, "
-            f"batch.reshape({length}, -1) is already time-major.",
+            f"batch.reshape(-1, envs) is already time-major. That is batch.reshape({length}, -1) only if "
+            f"each has {length} steps.",
         )

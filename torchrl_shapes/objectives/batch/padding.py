@@ -159,7 +159,7 @@ def guarded(
         name = label(join(tables[int(is_huge.byte().argmax())][1]))
         raise ShapeError(
             f"{name} is infinite or huge in excluded rows, and a batch norm in training mode counts those.",
-            fix="Store 0 in them, or give the network a LayerNorm.",
+            fix="Replace it with a LayerNorm. Store 0 in them only if its statistics may count those zeros.",
             entry=name,
         )
     return out

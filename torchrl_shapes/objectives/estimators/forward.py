@@ -77,7 +77,7 @@ def _refuse_unclear_agents(steps: Steps, value: Tensor) -> None:
             raise ShapeError(
                 f"The last axis of batch size {list(batch.shape)} may be time or the agents, and average_gae "
                 "normalises each agent's advantages.",
-                fix='Name the dim of time "time". If it has none, pass batch.unsqueeze(0) and time_dim=0.',
+                fix='Name the dim of time "time". If it has none, add one so named with batch.unsqueeze(0).',
             )
 
 

@@ -47,8 +47,9 @@ class Steps:
         ]
         for name, key in ("reward", self.reward_key), ("done", self.done_key):
             if not isinstance(batch.get(key, None), Tensor):
+                too = " If terminated has another key too, pass terminated=... with it." * (name == "done")
                 raise ShapeError(
-                    f"The batch has no {label(key)}.", fix=f"Name the entry with set_keys({name}=...)."
+                    f"The batch has no {label(key)}.", fix=f"Name the entry with set_keys({name}=...).{too}"
                 )
         if hasattr(type(estimator), _private.VALIDATE_RECURRENT):  # we move time to the last axis ourselves
             getattr(estimator, _private.VALIDATE_RECURRENT)(batch, -1)

@@ -86,7 +86,9 @@ class DistributionalDQN(QLearning):
             raise ShapeError(
                 f"{label(head.key)} {list(batch.plan.shape(action))} has agent axes, but "
                 "DistributionalDQNLoss takes one action a row.",
-                fix="Pass the agents' own TensorDict, whose batch size includes them.",
+                fix="Pass the agents' own TensorDict, whose batch size includes them, with its next step: "
+                '`batch["agents"].copy().set("next", batch["next", "agents"])`. Give the network and the '
+                'loss their keys without "agents".',
                 entry=label(head.key),
             )
         rows = data.reshape(-1).copy()
