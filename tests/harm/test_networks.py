@@ -266,6 +266,7 @@ def test_padding_that_would_swamp_batch_norm_is_refused(number, options):
 
 
 @pytest.mark.parametrize("hidden", [-torch.inf, -1e9])
+@since(0, 14, why="a loss mask in plain TorchRL")
 def test_an_attention_bias_beside_batch_norm_gives_plain_torchrls_numbers(hidden):
     class Attending(nn.Module):
         def __init__(self):

@@ -113,7 +113,7 @@ def test_every_entry_and_gradient_is_torchrls(cls, data, seed):
         expected = estimates(cls(value_network=network, **options), batch, method)
     except RuntimeError as error:
         # Its convolution mixes dtypes, and an old version edits a reward that its gradient needs.
-        edits_reward = VERSION < (0, 12) and options.get("auto_reset_env") and options.get("differentiable")
+        edits_reward = VERSION < (0, 13) and options.get("auto_reset_env") and options.get("differentiable")
         assert "float64" in extras or edits_reward, error
         reject()
     assert_close(estimates(wrap(cls(value_network=network, **options)), batch, method), expected, **CLOSE)
