@@ -154,6 +154,25 @@ def test_a_critic_gets_the_batchs_axes_when_steps_are_gathered():
     assert found["advantage"][..., 0].tolist() == [[3, 3, 2, 2, 1, 1]] * 2
 
 
+def test_a_flattened_rollout_with_is_init():
+    rows = SerialEnv(4, lambda: gym("Taxi-v4", 50).append_transform(InitTracker())).rollout(8)
+    assert returns(rows.reshape(-1)) == TO_THE_END * 4
+
+
+def test_a_row_that_ends_on_a_first_step_in_the_first_state():
+    seen, is_init = torch.tensor([[0, 1, 0, 0], [0, 0, 1, 0]]), torch.tensor([[1, 0, 1], [1, 0, 0]]).bool()
+    after = {"observation": seen[:, 1:], "done": is_init.roll(-1, 1) & (torch.arange(3) < 2)}
+    batch = TensorDict({"observation": seen[:, :3], "is_init": is_init, "next": after}, [2, 3])
+    with pytest.warns(ShapeWarning, match="we cut"):
+        assert returns(batch.reshape(-1)) == [2, 1, 1, 3, 2, 1]
+
+
+def test_slices_of_one_episode_that_may_meet_by_chance():
+    batch = episode(is_init=(torch.arange(8) % 4 == 0).unsqueeze(-1)).set(IDS, torch.zeros(8).long())
+    with pytest.warns(ShapeWarning, match='"is_init" is set.*we join'):
+        assert returns(batch.rename(None)) == TO_THE_END
+
+
 def test_is_init_inside_an_episode():
     assert returns(episode(is_init=(torch.arange(8) % 4 == 0).unsqueeze(-1))) == TO_THE_END
 

@@ -88,11 +88,12 @@ def warn_of_doubts(reading: Reading, is_declared: bool) -> None:
     links, breaks = reading.links, reading.links.new_id | reading.links.jumps
     # Where flattened rows meet, either the count or the observation may go on by chance.
     by_chance = ~(links.counts_on | (links.matches & (links.same_id | (reading.open.ndim > 1))))
-    is_parted = breaks & (links.differs | by_chance) & (not is_declared)
+    is_parted = ((breaks & by_chance) | ((breaks | links.begins) & links.differs)) & (not is_declared)
     if (alone := reading.alone()).any() and reading.distinct_ids() is None:
         is_parted &= ~alone  # no row or slice has one step, so it may be out of place
     is_shown = links.is_agreed | (links.matches & (links.same_id | links.counts_on | ~breaks))
-    is_odd = breaks | links.stalls | links.differs | links.all_differ
+    is_shown &= ~(links.begins & links.same_id)  # two slices of an episode may meet by chance
+    is_odd = breaks | links.begins | links.stalls | links.differs | links.all_differ
     if (doubts := reading.open & torch.where(links.goes_on, is_odd & ~is_shown, ~is_parted)).any():
         warn(
             f"No flag parts {_first(reading, doubts)}. Of these two readings we "

@@ -44,8 +44,9 @@ def read_links(steps: StepInfo, is_named: bool, on_host: bool = False, wanted: T
         stalls = (after == left).all(-1) & ~counts_on
         jumps = ~(counts_on | stalls)
     if is_init is not None:
-        begins = is_init[..., 1:] & ~(is_init[..., :-1] | counts_on)
-        stalls = stalls | (is_init[..., 1:] & is_init[..., :-1] & ~(counts_on | jumps))
+        # After a skipped first step it stays set. With no other sign, a row has ended on a first step.
+        stays = is_init[..., 1:] & is_init[..., :-1] & (same_id | named | (count is not None))
+        begins, stalls = is_init[..., 1:] & ~(stays | counts_on), stalls | (stays & ~(counts_on | jumps))
     if source is not None:  # the rows of `to_sequences` keep their name when they are joined
         jumps, named = jumps | (source.diff() <= 0) | (source[..., :-1] < 0), named & (source.diff() == 1)
     two = (same_id & counts_on) | (named & (same_id | counts_on))
