@@ -90,6 +90,34 @@ def test_no_hook_is_fired():
     assert fired
 
 
+def test_a_hook_on_the_critic_hides_no_fault_of_the_policy():
+    actor, critic = networks()
+    batch = make(GAE)(played(actor)).detach()
+    critic[0].module.register_forward_hook(lambda *_: None)
+    batch["action_log_prob"] -= 1
+    assert [x.kind for x in check(batch, wrap(ClipPPOLoss(actor, critic))).findings] == ["log-prob"]
+
+
+def test_a_loss_that_needs_its_hook_is_not_failed():
+    actor, critic = networks()
+    batch = make(GAE)(played(actor)).detach()
+    critic = TensorDictModule(nn.Linear(1, 1), ["observation"], ["state_value"])
+    critic.module.register_forward_pre_hook(lambda _, given: given[0][..., :1])
+    report = check(batch, wrap(ClipPPOLoss(actor, critic)))
+    assert report.ok and "the loss, which then raises" in str(report)
+
+
+def test_a_critic_that_writes_another_key_fails():
+    actor, _ = networks()
+    batch = make(GAE)(played(actor)).detach()
+    loss = wrap(ClipPPOLoss(actor, TensorDictModule(nn.Linear(3, 1), ["observation"], ["own"])))
+    assert not check(batch, loss).ok
+    with pytest.raises(KeyError, match=r"set_keys\(value="):
+        loss(batch)
+    loss.set_keys(value="own")
+    assert loss(batch)["loss_critic"].requires_grad
+
+
 def test_the_hooks_of_pytorch_stay():
     actor, critic = networks()
     nn.utils.spectral_norm(critic[0].module)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from .._private import inner_loss
+from .._private import inner_loss, submodules
 from .._tensors import dense, keep
 from ..shapes import Shape
 from ..transforms import base_env, holds_others
@@ -60,15 +60,8 @@ def check(
         raise TypeError(f"batch must be a TensorDict or a dict, but is a {type(batch).__name__}.")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a module or a function of the batch, but is a {type(loss).__name__}.")
-    loss, hooked, limits = inner_loss(loss), list[torch.nn.Module](), list[Unexamined]()
-    estimated = turns.unweighted(loss)
-    try:
-        loss = copied(loss, hooked)
-    except (TypeError, RuntimeError, PicklingError) as error:
-        loss, limits = None, [Unexamined(f"The loss, which cannot be copied: {describe(error)}.")]
-    if names := ", ".join(dict.fromkeys(type(x).__name__ for x in hooked if x is not loss)):
-        limits.append(Unexamined(f"The hooks of {names}, which are not fired, and the stored log-probs."))
-        on_policy = False
+    estimated = turns.unweighted(loss := inner_loss(loss))
+    loss, knows_policy, limits = _private_copy(loss, batch)
     is_supported = inspection.is_supported(loss)
     with isolated(), inspection.alone(), always_checking(), torch.compiler.set_stance("force_eager"):
         table: Any = batch
@@ -100,6 +93,7 @@ def check(
         found += n_step.findings(table)
         for subject in subjects:
             found += _about(subject, env, known, on_policy, is_torchrl)
+            found += ratios.findings(subject, on_policy) if knows_policy else ()
         if loss is not None:
             given = table if is_torchrl else batch
             found += broadcast.findings(given, tuple(table.batch_size), loss)
@@ -111,7 +105,7 @@ def check(
                 found.append(
                     Unexamined("Whether the loss and its gradients are finite. Mend the faults first.")
                 )
-            if not _fails(found, "shape", "broadcast", "loss", "non-finite"):
+            if knows_policy and not _fails(found, "shape", "broadcast", "loss", "non-finite"):
                 of_table = loss if is_torchrl else lambda data: loss(results.like(batch, data))
                 unread = [x for subject in subjects for x in results.unread_masks(subject, of_table, known)]
                 found += unread
@@ -119,6 +113,24 @@ def check(
                     found += [x for subject in subjects for x in play.findings(subject, loss, known)]
     found += _not_given(loss, env, is_supported)
     return _report(found, [row for subject in subjects for row in axes.table(subject) if is_torchrl])
+
+
+def _private_copy(loss: Any, batch: Any) -> tuple[Any, bool, list[Unexamined]]:
+    """`loss` without the user's hooks, or None. Whether its policy is then the same, and what is left out."""
+    hooked: list[torch.nn.Module] = []
+    try:
+        loss = copied(loss, hooked)
+    except (TypeError, RuntimeError, PicklingError) as error:
+        return None, True, [Unexamined(f"The loss, which cannot be copied: {describe(error)}.")]
+    if not (hooked := [x for x in hooked if x is not loss]):
+        return loss, True, []
+    text = f"The hooks of {', '.join(dict.fromkeys(type(x).__name__ for x in hooked))}, which are not fired"
+    with inspection.alone():
+        if isinstance(found := attempt(loss, batch), Exception):
+            return None, True, [Unexamined(f"{text}, and the loss, which then raises {describe(found)}.")]
+    knows_policy = set(hooked) <= set(submodules(getattr(loss, "critic_network", None)))
+    rest = "" if knows_policy else ", the stored log-probs, and whether the policy obeys its mask"
+    return loss, knows_policy, [Unexamined(f"{text}{rest}.")]
 
 
 def _in_use(table: TensorDictBase, subjects: list[Subject]) -> TensorDictBase:
@@ -139,7 +151,6 @@ def _about(
     yield from actions
     yield from contents.dead_ends(subject)
     yield from turns.findings(subject)
-    yield from ratios.findings(subject, on_policy)
     yield from greedy.findings(subject) if on_policy else ()
     if env is not None:
         yield from specs.findings(subject, env, known)
@@ -162,7 +173,8 @@ def _not_given(loss: Any, env: Any, is_supported: bool) -> Iterator[Unexamined]:
     elif holds_others(base_env(env)):
         name = type(base_env(env)).__name__
         yield Unexamined(
-            f"Whether the action spaces inside the {name} have a start. A ReadActionMask in each adds it."
+            f"Whether the action spaces inside the {name} have a start, or OpenSpiel's rewards there are "
+            "returns. A ReadActionMask in each environment sees to both."
         )
 
 

@@ -27,13 +27,13 @@ from .sources import Moment, find_source, keep_info
 from .spaces import Space, SpecMasker, expanded, spec_mask_shape
 from .stateless import draw_from_the_states
 from .tables import any_row, chosen_row
-from .targets import Path, Target, find_targets
+from .targets import Path, Target, discrete_spaces, find_targets
 from .turns import read_turn
 
 _FORBIDDEN = (
     "The mask forbids {} = {}, which is played all the same. Give the policy the mask. A copy of the action "
-    "spec has none, or an old one: use init_random_frames in place of policy=None, leave cache_specs on and "
-    "safe off, and call collector.reset() after set_seed."
+    "spec has none, or an old one: use init_random_frames in place of policy=None, leave cache_specs on, and "
+    "leave safe off."
 )
 
 
@@ -251,7 +251,7 @@ class ReadActionMask(Transform):
                 warn_if_padded(mask, space, name)
             # A stateless environment may be given any state, and OpenSpiel refuses an illegal move itself.
             if mask.is_cpu and plan.is_watched and target.state is None and space.start is None:
-                plan.legal[space.key] = mask
+                plan.legal[space.key] = mask.clone()
             if space.parent is not None:
                 mask = any_row(mask, space)
             for masker in plan.maskers[space.key]:
@@ -303,7 +303,7 @@ class ReadActionMask(Transform):
                 BufferGuard(maskers),
                 not base.batch_locked and not parent.batch_size,
                 holds_others(base),
-                len(parent.action_keys) > 1,
+                len(discrete_spaces(parent)) > 1,
                 base.batch_locked and not isinstance(base, OpenSpielWrapper),
             )
             draw_from_the_states(self.container, _stored, any(x.space.parent for x in targets))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensordict import NestedKey
-from torchrl.data import Binary, TensorSpec
+from torchrl.data import Binary, Stacked, TensorSpec
 from torchrl.envs import EnvBase, GymLikeEnv, GymWrapper
 
 from .._tensors import join, label, parts
@@ -79,12 +79,16 @@ def find_targets(env: EnvBase, name: str, list_name: str, action_key: NestedKey 
     spaces = [space for space in discrete if space.key in asked]
     if not spaces:
         spec = env.full_action_spec.get(asked[0], None)
+        fix = "Leave ReadActionMask out, or make the action space discrete."
+        fix = (
+            "Give ParallelEnv one function for all workers, with create_env_kwargs."
+            if isinstance(spec, Stacked) and holds_others(base_env(env))
+            else fix
+        )
         raise ShapeError(
             f"The spec of {asked[0]!r} is {'missing' if spec is None else type(spec).__name__}, but only a "
             "discrete action has a mask.",
-            fix=f"Pass one of {[x.key for x in discrete]} as action_key=."
-            if discrete
-            else "Leave ReadActionMask out, or make the action space discrete.",
+            fix=f"Pass one of {[x.key for x in discrete]} as action_key=." if discrete else fix,
         )
     targets = [
         _place(env, name, list_name, space, [x.key for x in spaces if x is not space]) for space in spaces

@@ -42,7 +42,8 @@ def value_loss(loss: LossModule, batch: Batch, reduction: str) -> tuple[Tensor, 
     network = plan.networks[-1]
     with with_params(loss.critic_network_params if loss.functional else None, network):
         out = run_network(batch, network, batch.data if is_ppo else apart(network, batch.data))
-    if (value := regular(out, key)) is None:
+    value = regular(out, key)
+    if value is None or (value is batch.entries.get(key) and key not in getattr(network, "out_keys", [key])):
         raise KeyError(f"The critic wrote no {label(key)}. Name its output with set_keys(value=...).")
     value, rows = meet(batch, key, value, plan.batch, plan.agents, (1,)), batch.critic_rows
     if reduction == "none":  # a user's method may go on to read it
