@@ -100,6 +100,7 @@ ESTIMATOR_HELPERS = """
 """.split()  # noqa: SIM905
 
 # Attributes of TorchRL's losses and estimators.
+ESTIMATOR = "_value_estimator"  # behind the property, or None until its first use
 TENSOR_KEYS = "_tensor_keys"  # what `tensor_keys` returns
 CLIP_BOUNDS = "_clip_bounds"  # the bounds of the log-ratio
 HAS_CRITIC = "_has_critic"  # whether PPO has a value loss

@@ -22,6 +22,7 @@ from torchrl_shapes.demo import COLLECTOR_OPTIONS
 
 from ..episodes import IDS, MASK
 from ..versions import since
+from .cases import Case
 from .test_estimators import assert_estimates, by_definition, make, networks, rollout
 
 LOOKING_AHEAD = [GAE, TD1Estimator, TDLambdaEstimator]
@@ -281,3 +282,13 @@ def test_steps_as_stored_compile_as_one_graph(cls, has_critic):
     torch.compiler.reset()
     compiled = torch.compile(estimator, fullgraph=True, backend="aot_eager")
     assert_estimates(compiled(batch.clone())[:, :20], by_definition(cls, batch[:, :20]))
+
+
+@pytest.mark.parametrize("agents", [(), (3,)])
+def test_a_padded_loss_that_estimates_compiles_as_one_graph(agents):
+    case = Case("ClipPPO", (2, 4), agents, nested=bool(agents))
+    batch = case.batch.exclude(case.key("advantage"), case.key("value_target"))
+    batch[MASK] = (torch.arange(4) < 3).expand(2, 4)
+    loss = wrap(case.loss(), find_order=False)
+    expected = loss(batch.clone())  # which makes the estimator
+    assert_close(dict(torch.compile(loss, fullgraph=True, backend="aot_eager")(batch)), dict(expected))

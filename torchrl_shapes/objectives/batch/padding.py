@@ -114,7 +114,7 @@ def with_copies(
         if path[-1] == "is_init" or join(path) in masks:  # a copied start would split a row
             continue
         team = any_agent(own, batch)
-        if (needed is not None or team is not own) and x.is_signed():
+        if (needed is not None or team is not own) and x.dtype.is_signed:
             x = _zero_unless(
                 x.abs() < _LARGEST if x.is_floating_point() else x >= 0, x, rows_for(own, x, batch)
             )

@@ -72,7 +72,7 @@ def _refuse_unclear_agents(steps: Steps, value: Tensor) -> None:
     """With no trace to follow, nothing shows that the last batch dim is time."""
     estimator, batch = steps.estimator, steps.batch
     if isinstance(estimator, MultiAgentGAE) and value.ndim == batch.ndim + 1 > 2 and value.shape[-1] == 1:
-        is_declared = "time" in batch.names or estimator.time_dim is not None or estimator.agent_dim != -2
+        is_declared = "time" in batch.names or steps.time_dim is not None or estimator.agent_dim != -2
         if not is_declared and finds_order(estimator) and not looks_ahead(estimator):
             raise ShapeError(
                 f"The last axis of batch size {list(batch.shape)} may be time or the agents, and average_gae "

@@ -53,7 +53,7 @@ class Steps:
                 )
         if hasattr(type(estimator), _private.VALIDATE_RECURRENT):  # we move time to the last axis ourselves
             getattr(estimator, _private.VALIDATE_RECURRENT)(batch, -1)
-        time_dim = getattr(estimator, "time_dim", None) if time_dim is None else time_dim
+        self.time_dim = time_dim = getattr(estimator, "time_dim", None) if time_dim is None else time_dim
         if 0 in batch.batch_size or not batch.ndim:
             self.fragments = order.as_stored(batch, None, self.done_key, False)
         elif finds_order(estimator):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
+from ..._private import ESTIMATOR
 from ..._tensors import any_agent, dense, keep, written
 from ..._versions import require
 from ...errors import ShapeError
@@ -157,11 +158,13 @@ class AlignedLoss(Wrapped):
 class AlignedLossModule(AlignedLoss):
     @property
     def value_estimator(self) -> object:
-        estimator = super().value_estimator  # type: ignore[misc]
+        estimator = getattr(self, ESTIMATOR) if is_compiling() else None  # it cannot trace this `super()`
+        if estimator is None:
+            estimator = super().value_estimator  # type: ignore[misc]
         if isinstance(estimator, SUPPORTED) and not isinstance(estimator, Wrapped):
             estimator.__class__ = wrapped_class(estimator.__class__)
         for name in "_shapes_group", "_shapes_turn_key", "_shapes_find_order":
-            if name in vars(self):
+            if name in vars(self) and vars(estimator).get(name) is not vars(self)[name]:
                 vars(estimator)[name] = vars(self)[name]
         return estimator if self._shapes_context.batch is None else EstimatorProxy(self, estimator)
 

@@ -71,7 +71,8 @@ def _with_advantage(loss: LossModule, batch: Batch) -> Batch:
         )
     target_params = loss.target_critic_network_params if loss.functional else None
     data = as_padding(batch, batch.data)
-    loss.value_estimator(data, params=estimator_params(loss), target_params=target_params)
+    estimator = loss.value_estimator  # the compiler takes a call of this property for a method
+    estimator(data, params=estimator_params(loss), target_params=target_params)
     estimated = begin(loss, data, batch)
     estimated.flags += batch.flags
     return estimated
