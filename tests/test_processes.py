@@ -254,14 +254,15 @@ def trainers_stay_in_step():
 
 
 def a_trainers_hooks_and_checkpoints_are_as_without_the_group():
-    trainer, plain = parallel_trainer(), on_policy()
+    trainer, plain, saved = parallel_trainer(), on_policy(), {}
     assert trainer.state_dict()["loss_module"].keys() == plain.state_dict()["loss_module"].keys()
     evaluator = Evaluator(taxi, plain.loss_module.actor_network, max_steps=3)
     EvaluatorHook(evaluator, every_frames=1).register(trainer)
     sources = {"policy": "loss_module.actor_network"}
     UpdateWeights(trainer.collector, 1, weight_update_map=sources, trainer=trainer).register(trainer)
+    trainer.register_op("post_steps", lambda: saved.update(trainer.state_dict()))
     trained(trainer)
-    plain.load_state_dict(trainer.state_dict())
+    plain.loss_module.load_state_dict(saved["loss_module"])
     assert_close(weights(plain), weights(trainer))
 
 

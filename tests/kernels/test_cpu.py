@@ -174,7 +174,7 @@ def install(tmp_path):
     """A copy of the kernels in a package that imports nothing else, and so starts sooner."""
     source, package = Path(kernels.__file__).parent, tmp_path / "torchrl_shapes"
     shutil.copytree(source, package / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in "_versions.py", "errors.py":
+    for name in "_private.py", "_tensors.py", "_versions.py", "errors.py", "shapes.py", "values.py":
         shutil.copy(source.parent / name, package)
     (package / "__init__.py").touch()
     return package / "kernels"

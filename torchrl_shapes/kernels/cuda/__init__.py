@@ -150,7 +150,9 @@ def prepare_backward(grad: Tensor, scale: Tensor, n: int, dtype: torch.dtype) ->
     out = torch.empty_like(grad, dtype=dtype)
     if size := out.numel():
         with torch.cuda.device_of(grad):
-            copying.prepare_backward.unaligned[(-(-size // _SPAN),)](grad, scale, out, size, n, SPAN=_SPAN)
+            copying.prepare_backward.unaligned[(-(-size // _SPAN),)](
+                grad, scale, out, size, n, SPAN=_SPAN, enable_fp_fusion=True
+            )
     return out
 
 

@@ -1,5 +1,7 @@
 """Finds the order of a batch's steps, as far as one estimator needs it."""
 
+from functools import partial
+
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
@@ -7,6 +9,7 @@ from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator, Value
 
 from ... import time
 from ..._tensors import PADDING, any_agent, has, join
+from ...errors import ShapeError
 from ...time import DONE, Fragments
 from ...values import may_check
 from ..batch import networks
@@ -49,9 +52,29 @@ def found(
     shifted: bool,
     finds_repeats: bool,
 ) -> Fragments:
-    """By the rule in docs/sequences.md."""
+    """By the rule in docs/sequences.md. To read `lmbda` on a GPU is a sync, so only a refusal asks for it."""
+    find = partial(_found, estimator, batch, time_dim, done_key, shifted, finds_repeats)
+    if not isinstance(estimator, GAE | TDLambdaEstimator) or estimator.lmbda.is_cpu:
+        return find(looks_ahead(estimator))
+    try:
+        return find(True)
+    except ShapeError:
+        if looks_ahead(estimator):
+            raise
+    return find(False)
+
+
+def _found(
+    estimator: ValueEstimatorBase,
+    batch: TensorDictBase,
+    time_dim: int | None,
+    done_key: NestedKey,
+    shifted: bool,
+    finds_repeats: bool,
+    is_ahead: bool,
+) -> Fragments:
     size, network, done = tuple(batch.batch_size), estimator.value_network, batch.get(done_key)
-    with_starts, is_ahead = has_memory(estimator), looks_ahead(estimator)
+    with_starts = has_memory(estimator)
     shifted = shifted and network is not None
     is_needed = is_ahead or shifted or with_starts
     if not is_needed and (not finds_repeats or has(batch, PADDING) or has(batch, time.TRAJ_IDS)):
