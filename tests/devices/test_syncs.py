@@ -17,6 +17,7 @@ from torchrl_shapes import (
     MaskedLinear,
     MaskedMultiCategorical,
     MaskedOneHotCategorical,
+    ShapeError,
     _versions,
     masked_cross_entropy,
     to_sequences,
@@ -167,7 +168,7 @@ def collected():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*ESTIMATORS, "VTrace"])
 @pytest.mark.parametrize("layout", ["rows", "flat", "interleaved", "sequences", "no ids"])
-def test_an_estimator_adds_two_at_most(collected, device, name, layout):
+def test_an_estimator_syncs_to_read_the_signs_and_each_order_of_observations(collected, device, name, layout):
     batch = {
         "rows": lambda x: x,
         "flat": lambda x: x.reshape(-1),
@@ -189,7 +190,18 @@ def test_an_estimator_adds_two_at_most(collected, device, name, layout):
     def run(estimator, data):
         return dict(estimator(data.copy()).select("advantage", "value_target"))
 
-    assert added_syncs(device, build, batch, run) <= 2
+    most = {"rows": 1, "sequences": 0, "flat": 2, "no ids": 2, "interleaved": 4}[layout]
+    assert added_syncs(device, build, batch, run) <= most + (name == "shifted")
+
+
+def test_a_shuffled_batch_is_refused_unless_lmbda_is_zero(collected, device):
+    batch = collected.exclude("collector").reshape(-1)[torch.randperm(60)].to(device)
+    critic = TensorDictModule(nn.Linear(4, 1), ["observation"], ["state_value"]).to(device)
+    plain, ours = (value.GAE(gamma=0.9, lmbda=0.0, value_network=critic).to(device) for _ in range(2))
+    plain.vectorized = False
+    assert_close(wrap(ours)(batch.copy())["advantage"].cpu(), plain(batch.copy())["advantage"].cpu())
+    with pytest.raises(ShapeError, match="shuffled"):
+        wrap(value.GAE(gamma=0.9, lmbda=0.5, value_network=critic).to(device))(batch)
 
 
 def recurrent_ppo(device, **options):
