@@ -39,10 +39,12 @@ def stepping(game: str, steps: int) -> Calls:
     """Every contender replays the same actions, so that no policy's time is counted."""
     recorder = GAMES[game]().append_transform(ReadActionMask())
     key = recorder.action_key
+    recorder.set_seed(0)
     actions = recorder.rollout(steps, break_when_any_done=False)[key].unbind()
 
     def make_call(env: EnvBase) -> Callable[[], Any]:
         def call() -> None:
+            env.set_seed(0)  # so that the actions are legal, and each is checked
             data = env.reset()
             for action in actions:
                 _, data = env.step_and_maybe_reset(data.set(key, action))

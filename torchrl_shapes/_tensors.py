@@ -231,6 +231,8 @@ def rows_differ(first: Tensor, second: Tensor) -> Tensor:
 def rows_with(found: Tensor, ndim: int) -> Tensor:
     """Whether each row of bool `found` has a True after its first `ndim` dims."""
     found = found.reshape(*found.shape[:ndim], math.prod(found.shape[ndim:]))
+    if found.shape[-1] == 1:
+        return found[..., 0]
     if found.shape[-1] % 8 or not (found.is_cpu and has_values(found) and found.numel()):
         return found.any(-1)
     # Eight flags at a time, since reductions are slow along a short axis.

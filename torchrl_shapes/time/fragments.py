@@ -100,8 +100,7 @@ def find_fragments(
     if not ndim or 0 in steps.size:
         return Fragments(axis, valid)
     found = first = in_place(steps, axis, is_named, reads_all=with_starts)
-    is_agreed = not (first.open & ~first.links.is_agreed).any() and (is_declared or first.open.any())
-    if is_agreed and not (first.resumes or with_starts):
+    if first.links.is_settled and not first.resumes and (is_declared or first.open.any()):
         return Fragments(axis, valid)
 
     if steps.source is None or not is_named:  # `of_sequences` regroups nothing

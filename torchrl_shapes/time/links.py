@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import keep
+from .._tensors import keep, rows_with
 from .observations import are_distinct, compared
 from .step_info import StepInfo
 
@@ -27,6 +27,7 @@ class Links(NamedTuple):
     matches: Tensor  # the next observation is the following step's
     differs: Tensor
     all_differ: Tensor  # it differs, but that says nothing, as after augmentation
+    is_settled: bool = False  # all the wanted pairs are agreed, so no observation was read
 
 
 def read_links(steps: StepInfo, is_named: bool, on_host: bool = False, wanted: Tensor | None = None) -> Links:
@@ -37,11 +38,13 @@ def read_links(steps: StepInfo, is_named: bool, on_host: bool = False, wanted: T
     if ids is not None:
         new_id = ~(same_id := ids[..., 1:] == ids[..., :-1])
     if count is not None:
-        before, after = count[..., :-1, :], count[..., 1:, :]
-        # Under frame skipping a step counts more than one, and a skipped step counts nothing.
-        left = before if steps.next_count is None else steps.next_count[..., :-1, :]
-        counts_on = ((after == before + 1) | ((after == left) & (after != before))).any(-1)
-        stalls = (after == left).all(-1) & ~counts_on
+        change, ndim = count.diff(dim=-2), never.ndim
+        goes_up, is_off = change == 1, change.bool()
+        if steps.next_count is not None:  # a step may skip frames, or be skipped and count nothing
+            is_off = count[..., 1:, :] != steps.next_count[..., :-1, :]
+            goes_up = goes_up | (change.bool() & ~is_off)
+        counts_on = rows_with(goes_up, ndim)
+        stalls = ~(rows_with(is_off, ndim) | counts_on)
         jumps = ~(counts_on | stalls)
     if is_init is not None:
         # After a skipped first step it stays set. With no other sign, a row has ended on a first step.
@@ -52,7 +55,8 @@ def read_links(steps: StepInfo, is_named: bool, on_host: bool = False, wanted: T
     two = (same_id & counts_on) | (named & (same_id | counts_on))
     is_agreed = two & ~(new_id | jumps | begins)
     if wanted is not None and not (wanted & ~is_agreed).any():
-        return Links(is_agreed, is_agreed, same_id, new_id, counts_on, jumps, stalls, begins, *[never] * 3)
+        signs = same_id, new_id, counts_on, jumps, stalls, begins
+        return Links(is_agreed, is_agreed, *signs, never, never, never, True)
 
     is_renewed = renewed(steps)
     new_id, (matches, differs, all_differ) = new_id & ~is_renewed, compared(steps, on_host)

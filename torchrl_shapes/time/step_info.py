@@ -1,6 +1,9 @@
 """What the entries of a batch say about each of its steps."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from itertools import chain
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +11,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
-from .._tensors import PADDING, as_tensor, is_group, lookup, parts, to_host
+from .._tensors import PADDING, as_tensor, is_group, lookup, parts, rows_with, to_host
 from ..errors import ShapeError
 from ..shapes import Shape
 
@@ -84,12 +87,14 @@ def read_steps(
         done = torch.zeros(size, dtype=torch.bool, device=next((x.device for x in tables.values()), "cpu"))
     return StepInfo(
         done,
-        torch.cat([tables[path].bool() for path in flags], -1).any(-1) if flags and ids is not None else None,
-        None if mask is None else mask.bool().any(-1),
+        reduce(or_, chain(*[tables[x].bool().unbind(-1) for x in flags]))
+        if flags and ids is not None
+        else None,
+        None if mask is None else rows_with(mask.bool(), len(size)),
         None if ids is None else ids[..., 0],
         count,
         None if count is None or ("steps_to_next_obs",) in entries else next_count,
-        None if is_init is None else is_init.bool().all(-1),
+        None if is_init is None else ~rows_with(~is_init.bool(), len(size)),
         None if source is None else source[..., 0],
         size,
         entries,

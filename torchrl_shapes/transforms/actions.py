@@ -58,7 +58,7 @@ def is_sent_as_it_is(space: Space) -> bool:
 
 def is_forbidden(space: Space, action: Tensor, mask: Tensor, may_be_unused: bool = False) -> bool:
     """Whether `mask` forbids a head of `action`. 0 is no choice in one that is empty or may be unused."""
-    table, starts = mask.numpy().reshape(-1, sum(space.nvec)), [0, *sorted(space.ends)[:-1]]
+    table, starts = mask.numpy().reshape(-1, sum(space.nvec)), space.starts
     if isinstance(space.spec, OneHot) and action.numel() == table.size:
         heads = np.split(action.detach().float().numpy().reshape(table.shape), starts[1:], -1)
         index = np.stack([head.argmax(-1) for head in heads], -1)
@@ -66,8 +66,8 @@ def is_forbidden(space: Space, action: Tensor, mask: Tensor, may_be_unused: bool
         index = action.long().numpy().reshape(len(table), -1)
     else:
         return False
-    is_legal = table[np.arange(len(table))[:, None], (index + starts) % table.shape[-1]]
-    if is_legal.all():
+    is_legal = table.take(index + starts + np.arange(0, table.size, table.shape[1])[:, None], mode="wrap")
+    if b"\0" not in is_legal.tobytes():
         return False
     is_idle = (index == 0) & (may_be_unused | ~np.logical_or.reduceat(table, starts, -1))
     return not (is_legal | is_idle).all()
@@ -87,7 +87,7 @@ class BufferGuard:
     def __call__(self, space: Space, action: Tensor) -> None:
         if not action.is_cpu or action.is_floating_point() or action.numel() != prod(space.mask_shape):
             return
-        name, starts = label(space.key), [0, *sorted(space.ends)[:-1]]
+        name, starts = label(space.key), space.starts
         table = action.numpy().reshape(-1, sum(space.nvec))
         if space.key not in self.found:
             if np.add.reduceat(table, starts, -1, dtype=np.int64).max() <= 1:

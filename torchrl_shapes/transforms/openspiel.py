@@ -1,6 +1,6 @@
 """Gives each step of an OpenSpiel game its own reward. TorchRL's wrapper stores the return so far."""
 
-import torch
+import numpy as np
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, OpenSpielWrapper
 
@@ -19,12 +19,12 @@ class StepRewards:
     def __call__(self, given: TensorDictBase) -> TensorDictBase:
         base, before = self.base, inner_env(self.base).returns()
         data = getattr(type(base), ENV_STEP)(base, given)
-        returns = torch.tensor([before, inner_env(base).returns()], dtype=torch.float64).unsqueeze(-1)
+        returns = np.array([before, inner_env(base).returns()])
         for group, names in base.group_map.items():
-            old, new = returns[:, [base.agent_names_to_indices_map[name] for name in names]]
-            reward = data[group, "reward"].reshape(-1, 1)  # a SerialEnv needs the last axis of the spec
-            is_return = reward.equal(new.to(reward))  # or else a subclass has rewards of its own
-            data.set((group, "reward"), (new - old).to(reward) if is_return else reward)
+            old, new = returns[:, [base.agent_names_to_indices_map[name] for name in names], None]
+            reward = (own := data.get(group)).get("reward").reshape(-1, 1)  # the spec has that last axis
+            is_return = reward.tolist() == new.astype(np.float32).tolist()  # or a subclass has its own
+            own.set("reward", reward.new_tensor(new - old) if is_return else reward)
         return data
 
 

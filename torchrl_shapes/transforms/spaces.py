@@ -56,6 +56,10 @@ class Space:
         """Where each head ends, when they lie side by side."""
         return frozenset(accumulate(self.nvec))
 
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.cumsum([0, *self.nvec[:-1]])
+
     def within(self, axes: int) -> Space:
         """The space of one row along the first `axes` of `rows`."""
         parent = self.parent and self.parent.within(axes)
