@@ -34,7 +34,10 @@ def label(key: NestedKey) -> str:
 
 
 def join(*parts: NestedKey) -> NestedKey:
-    return parts[0] if len(parts) == 1 and type(parts[0]) is str else unravel_key(parts)
+    if len(parts) == 1 and type(parts[0]) is str:
+        return parts[0]
+    # Compiled, an older TensorDict leaves nested tuples as they are.
+    return unravel_key(sum([key if isinstance(key, tuple) else (key,) for key in parts], ()))
 
 
 def parts(key: NestedKey) -> tuple[str, ...]:

@@ -106,7 +106,7 @@ def _inputs(estimator: ValueEstimatorBase, batch: TensorDictBase) -> TensorDictB
     keys, wanted = estimator.tensor_keys, [*estimator.value_network.in_keys]
     if skip_existing() and keys.value in batch and join("next", keys.value) in batch:
         wanted.append(keys.value)
-    after = [("next", key) for key in (*wanted, keys.done, keys.terminated)]
+    after = [join("next", key) for key in (*wanted, keys.done, keys.terminated)]
     return batch.select(*wanted, *after, "step_count", strict=False)
 
 
