@@ -1,7 +1,7 @@
 """Logits and their mask, paired by the contract and handed to the kernels as `[rows, n]`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from math import inf, isfinite, nan, prod
 from typing import Any, TypeVar
@@ -42,7 +42,7 @@ class Rows:
 
     Args:
         logits: `[*L, n]`.
-        mask: `[*M, n]`, or None if every action is legal.
+        mask: `[*M, n]`, packed or not, or None if every action is legal.
         nvec: the widths of the heads that the last axis is cut into. One head by default.
         validate: check values even where that costs a host sync.
         temperature: divides the logits. A number, or a tensor with one number or one for each row.
@@ -51,14 +51,14 @@ class Rows:
     def __init__(
         self,
         logits: Tensor,
-        mask: Tensor | None,
+        mask: Tensor | bits.Bits | None,
         nvec: Shape | None = None,
         validate: bool | None = None,
         temperature: float | Tensor = 1.0,
     ) -> None:
         if mask is None and isinstance(logits, Tensor):
             mask = logits if logits.is_nested else logits.new_ones(logits.shape[-1:], dtype=torch.bool)
-        require_tensors(logits, mask)
+        require_tensors(logits, mask.data if isinstance(mask, bits.Bits) else mask)
         assert mask is not None
         self.plan = plan = pair(logits.shape, mask.shape, "logits", "mask", True)
         self.batch = plan.batch
@@ -70,7 +70,7 @@ class Rows:
         if type(temperature) is not float or temperature != 1:
             heat = values.read_temperature(temperature, self.batch, logits, validate)
             backend = kernels.preparer(logits, mask, self.nvec, heat)
-        if mask.dtype != torch.bool:
+        if isinstance(mask, Tensor) and mask.dtype != torch.bool:
             is_unread = mask.dtype in _BYTES and not values.may_check(mask, validate)
             if is_unread and (backend or kernels.preparer(logits, mask, self.nvec, None)) == "triton":
                 backend = "triton"  # its one launch checks the bytes too
@@ -102,18 +102,18 @@ class Rows:
 
     def __getstate__(self) -> dict[str, Any]:
         self.require_unchanged()
-        return self.__dict__ | {"source_mask": bits.unpack(self.source_mask)}
+        return self.__dict__ | {"source_mask": bits.as_tensor(self.source_mask)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._hold(self.source, self.source_mask)  # copied tensors count their writes anew
+        # Copied tensors count their writes anew.
+        self._hold(self.source, bits.from_tensor(state["source_mask"], self.n))
 
     def poison(self, bad: Tensor) -> None:
         """Make NaN of every result in the rows `bad [*batch, 1]`, which may be shared."""
         logits = torch.where(bad, nan, self.source.reshape(*self.plan.logits, self.n))
-        mask = bits.unpack(self.source_mask).reshape(*self.plan.mask, self.n)
-        parts = [part | (bad & ~part.any(-1, keepdim=True)) for part in mask.split(self.nvec, -1)]
-        mask = torch.cat(parts, -1)  # an empty head would hide the NaN
+        heads = self._by_head(self._table())  # an empty one would hide the NaN
+        mask = bits.from_tensor(torch.cat([x | (bad & ~x.bool().any(-1, True)) for x in heads], -1), self.n)
         self.plan = pair(logits.shape, mask.shape, "logits", "mask", True)
         self._hold(logits, mask)
 
@@ -150,15 +150,29 @@ class Rows:
         """Bool `[*batch, n]`."""
         return bits.unpack(self.source_mask).reshape(*self.plan.mask, self.n).expand(*self.batch, self.n)
 
+    @property
+    def legal(self) -> Tensor:
+        """`mask`, or int32 `[*batch, words]` if it was given so. `bits.from_tensor` takes both."""
+        return self._table().expand(*self.batch, -1)
+
+    def _table(self) -> Tensor:
+        table = bits.as_tensor(self.source_mask)
+        return table.reshape(*self.plan.mask, table.shape[-1])
+
+    def _by_head(self, legal: Tensor) -> Sequence[Tensor]:
+        return legal.split(self.nvec, -1) if legal.dtype == torch.bool else [legal]
+
     def empty(self) -> Tensor:
         """Bool `[*batch, heads]`: no action is legal."""
-        return torch.stack([~part.any(-1) for part in self.mask.split(self.nvec, -1)], -1)
+        return torch.stack([~part.bool().any(-1) for part in self._by_head(self.legal)], -1)
 
     def forbids(self, index: Tensor) -> Tensor:
         """Bool `[*sample, *batch]` for in-range `index [..., heads]`. An empty head forbids nothing."""
         starts = index.new_tensor([sum(self.nvec[:head]) for head in range(len(self.nvec))])
-        legal = self.mask.expand(*index.shape[:-1], self.n).gather(-1, index + starts)
-        return (~legal & ~self.empty()).any(-1)
+        legal = self.legal.expand(*index.shape[:-1], -1)
+        if legal.dtype == torch.bool:
+            return (~legal.gather(-1, index + starts) & ~self.empty()).any(-1)
+        return ((legal.gather(-1, index // 32) >> index % 32 & 1 == 0) & ~self.empty()).any(-1)
 
     def heads(self) -> list[tuple[Tensor, Tensor]]:
         """For each head, `reference.log_softmax`: log-probs that are 0 in dead slots, and the live slots."""
@@ -173,7 +187,7 @@ class Rows:
         if logits.ndim != 2 or len(self.batch) != 1:
             logits = logits.reshape(-1, self.n)
         if not repeat:
-            mask, repeat = self.mask, 1
+            mask, repeat = bits.from_tensor(self.legal, self.n), 1
         return kernels.Operands(
             logits, mask if len(mask.shape) == 2 else bits.as_table(mask), repeat, self.nvec
         )
@@ -226,6 +240,8 @@ class Rows:
     def mode(self) -> Tensor:
         """The most likely index, `[*batch, heads]`."""
         logits = self.logits.detach()
+        if bits.in_words(self.source_mask):  # a kernel masks the logits, so the words stay packed
+            return Rows(logits, bits.from_words(self.legal, self.n), temperature=0.0).logits.argmax(-1, True)
         ranked = torch.where(self.mask, torch.where(logits.isnan(), inf, logits), -inf)  # ONNX skips NaN
         return torch.stack([part.argmax(-1) for part in ranked.split(self.nvec, -1)], -1)
 
@@ -233,6 +249,27 @@ class Rows:
 def _snapshot(logits: Tensor) -> Tensor:
     with torch.enable_grad():  # a result may be asked for later, outside `no_grad`
         return logits.clone()
+
+
+def read_bitmask(bitmask: Tensor, logits: Tensor, name: str = "bitmask") -> Tensor:
+    """Return `bitmask [*M, words]` as int32, if it fits `logits [*L, n]`."""
+    require_tensors(logits, bitmask)
+    if bitmask.dtype not in (torch.int32, torch.uint32, torch.int64):
+        raise ShapeError(
+            f"{name} {list(bitmask.shape)} has dtype {bitmask.dtype}, but a bitmask is int32.",
+            fix="Keep it as the grammar engine wrote it. One flag for each action is a plain mask.",
+            entry=name,
+        )
+    if logits.ndim and bitmask.shape[-1:] != (words := bits.word_count(logits.shape[-1]),):
+        raise ShapeError(
+            f"{name} {list(bitmask.shape)} does not end in the {words} words that {logits.shape[-1]} "
+            "actions take.",
+            fix="Allocate it for the width of the logits, which can exceed the tokenizer's. Or pad it with "
+            f"0, as in `torch.nn.functional.pad(bitmask, (0, {words} - bitmask.shape[-1]))`.",
+            entry=name,
+        )
+    pair(logits.shape, bitmask.shape, "logits", name, False)
+    return bitmask.int()
 
 
 def require_tensors(logits: Tensor, mask: Tensor | None) -> None:

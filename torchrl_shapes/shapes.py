@@ -15,6 +15,7 @@ from ._private import is_tracing
 from .errors import ShapeError
 
 Shape = tuple[int, ...]
+PACKED = " A mask with 32 actions in each int32 goes in as bitmask, not as mask."
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -105,7 +106,8 @@ def pair(logits: Shape, mask: Shape, logits_name: str, mask_name: str, same_widt
             "must count the actions.",
             fix=_flatten_call(logits_name, logits, mask)
             or _flatten_call(mask_name, mask, logits)
-            or "Make the head as wide as the action space, and put that axis last.",
+            or "Make the head as wide as the action space, and put that axis last."
+            + PACKED * (bool(logits and mask) and 1 < mask[-1] == (logits[-1] + 31) // 32),
             entry=mask_name,
         )
     left, right = tuple(logits[:-1]), tuple(mask[:-1])

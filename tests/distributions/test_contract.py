@@ -349,7 +349,7 @@ def test_inputs_changed_after_construction_are_refused():
 @pytest.mark.parametrize(
     ("kwargs", "message"),
     [
-        ({}, "mask and indices, not neither"),
+        ({}, "mask, bitmask and indices, not neither"),
         ({"mask": TTF.numpy()}, "as_tensor"),
         ({"indices": TTF}, "dtype bool"),
         ({"indices": torch.tensor([0, -1])}, "padding_value"),

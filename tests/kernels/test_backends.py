@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from torchrl_shapes import kernels
-from torchrl_shapes.kernels import backends, cpu, self_check
+from torchrl_shapes.kernels import backends, bits, cpu, self_check
 
+from ..tokens.packing import packed
 from . import flat
 from .cases import assert_matches_oracle, simple
 from .test_dense import assert_kl
@@ -151,10 +152,18 @@ def test_a_broken_kernel_warns_once_and_gives_way_to_the_reference(stand_in, par
 
 def test_each_variant_is_checked_once_when_it_is_first_needed(stand_in, monkeypatch):
     checked = []
-    monkeypatch.setattr(self_check, "of_score", lambda *args: checked.append(args[-1]))
+    monkeypatch.setattr(self_check, "of_score", lambda *args: checked.append(args[3]))
     for n, wanted in (19, NARROW), (19, NARROW), (20, NARROW), (400, NARROW + WIDE), (500, NARROW + WIDE):
         flat.score(*simple(nvec=(n,)))
         assert (kernels.last_backend(), tuple(checked)) == ("triton", wanted)
+
+
+def test_the_variants_for_words_have_a_check_of_their_own(stand_in):
+    stand_in.backward = lambda given, *rest: cpu.backward(given, *rest) * (1 + bits.in_words(given.mask))
+    flat.score(*(case := simple()))
+    assert kernels.last_backend() == "triton"
+    with pytest.warns(RuntimeWarning, match="failed on first use"):
+        flat.score(*case._replace(mask=bits.from_words(packed(case.mask), sum(case.nvec))))
 
 
 @pytest.mark.parametrize("nvec", NARROW + WIDE, ids=lambda nvec: str(sum(nvec)))

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from torchrl_shapes import kernels
+from torchrl_shapes.kernels import bits
 
+from ..tokens.packing import packed
 from . import flat
 from .cases import Case, run_python, simple
 from .conftest import INTERPRETED
@@ -29,7 +31,7 @@ def test_the_shared_tests_pass_in_the_interpreter():
 
 @pytest.mark.slow
 def test_the_variants_and_the_temperature_pass_in_the_interpreter():
-    tests = [f"tests/kernels/test_{name}.py" for name in ("variants", "prepare", "pointers")]
+    tests = [f"tests/kernels/test_{name}.py" for name in ("variants", "prepare", "pointers", "words")]
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", "triton", *tests, TRITON_INTERPRET="1")
 
 
@@ -84,6 +86,20 @@ def test_every_variant_compiles(capability, dtype):
         is_dense = at % 6 == turn
         launches = compile_launches(partial(launch_all, simple(2, nvec, dtype=dtype), is_dense), capability)
         assert len(launches) == 5 + 8 * is_dense
+        assert all(launch.compiled.asm["cubin"].startswith(b"\x7fELF") for launch in launches)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:TRITON")
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_variants_for_words_compile(capability):
+    from benchmarks.cuda_code import compile_launches
+
+    for n in (7, 301, 16392) if capability == 80 else (50, 2048, 16393):
+        case = simple(2, (n,), dtype=torch.bfloat16)
+        case = case._replace(mask=bits.from_words(packed(case.mask), n))
+        launches = compile_launches(partial(launch_all, case, n > 16384), capability)
+        assert len(launches) == 5 + 8 * (n > 16384)
         assert all(launch.compiled.asm["cubin"].startswith(b"\x7fELF") for launch in launches)
 
 

@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 from .. import values
 from .._private import has_values, in_forward_mode, in_transform, version
 from ..errors import ShapeError
-from ..kernels import backends, backward_passes
+from ..kernels import backends, backward_passes, bits
 from ..rows import Rows
 
 OnEmpty = Literal["zero", "raise"]
@@ -192,7 +192,7 @@ class MaskedDistribution(Distribution):
     def _rebatch(self: _Self, move: Callable[[Tensor], Tensor]) -> _Self:
         """A copy with `move` applied to each `[*batch, slots]` tensor."""
         old, new = self._rows, copy(self)
-        rows = Rows(move(old.logits), move(old.mask), old.nvec, old.validate)
+        rows = Rows(move(old.logits), bits.from_tensor(move(old.legal), old.n), old.nvec, old.validate)
         new._indices = None if self._indices is None else move(self._indices)
         new._setup(rows, self.event_shape, self.neg_inf, "zero")
         return new

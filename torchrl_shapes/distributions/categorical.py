@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf, nan
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torchrl.modules
@@ -12,7 +12,8 @@ from torch.distributions import constraints
 from .. import values
 from ..errors import ShapeError
 from ..functional import align_index
-from ..rows import Rows, require_tensors
+from ..kernels.bits import from_words
+from ..rows import Rows, read_bitmask, require_tensors
 from ..shapes import pair
 from .base import MaskedDistribution, OnEmpty
 
@@ -23,7 +24,9 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
     Args:
         logits: `[*L, n]`. Give these or `probs`.
         probs: `[*L, n]`, renormalised over the legal actions.
-        mask: `[*M, n]`, True or 1 where legal. Give this or `indices`.
+        mask: `[*M, n]`, True or 1 where legal. Give this, `bitmask` or `indices`.
+        bitmask: int32 `[*M, ceil(n / 32)]`, as llguidance and XGrammar write it: action `i` is legal if bit
+            `i % 32` of word `i // 32` is 1.
         indices: the legal actions, `[*M, k]`. `logits` and `probs` then have one slot for each index.
         neg_inf: the log-prob reported for a forbidden action. Its probability is always exactly 0.
         padding_value: a value in `indices` that stands for no action.
@@ -48,6 +51,7 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
         probs: Tensor | None = None,
         *,
         mask: Tensor | None = None,
+        bitmask: Tensor | None = None,
         indices: Tensor | None = None,
         neg_inf: float = -inf,
         padding_value: int | None = None,
@@ -58,7 +62,7 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
         validate_args: bool | None = None,
     ) -> None:
         scores = _one_of(logits=logits, probs=probs)
-        legal = _one_of(mask=mask, indices=indices)
+        legal = _one_of(mask=mask, bitmask=bitmask, indices=indices)
         if isinstance(probs, Tensor) and not probs.is_floating_point():
             raise ShapeError(
                 f"probs have dtype {probs.dtype}.", fix="Convert counts with `.float()`.", entry="probs"
@@ -66,14 +70,15 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
         if probs is not None or indices is not None:  # else `Rows` is the first to read them
             require_tensors(scores, legal)
         if indices is None:
-            rows = Rows(scores if probs is None else _log(scores), legal, None, validate_args, temperature)
+            held = legal if bitmask is None else from_words(read_bitmask(legal, scores), scores.shape[-1])
+            rows = Rows(scores if probs is None else _log(scores), held, None, validate_args, temperature)
         else:
             rows, self._indices = _gather(
                 scores, indices, padding_value, probs is not None, validate_args, temperature
             )
         if probs is not None:  # legal probabilities that all underflowed cannot be renormalised
             possible = rows.mask & (rows.logits != -inf)
-            rows.poison(rows.mask.any(-1, keepdim=True) & ~possible.any(-1, keepdim=True))
+            rows.poison(~rows.empty() & ~possible.any(-1, keepdim=True))
         self.num_samples = scores.shape[-1]
         self.use_cross_entropy = use_cross_entropy
         # What TorchRL's and PyTorch's inherited members read.
@@ -142,14 +147,14 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
 
 
 def _one_of(**given: Tensor | None) -> Tensor:
-    first, second = given.values()
-    found = second if first is None else first
-    if found is None or (first is not None and second is not None):
+    found = [name for name, x in given.items() if x is not None]
+    if len(found) != 1:
+        *others, last = given
         raise ShapeError(
-            f"Give exactly one of {' and '.join(given)}, not {'neither' if found is None else 'both'}.",
+            f"Give exactly one of {', '.join(others)} and {last}, not {' and '.join(found) or 'neither'}.",
             fix="In an actor, in_keys maps these names to entries, and each entry must be in the TensorDict.",
         )
-    return found
+    return cast(Tensor, given[found[0]])
 
 
 def _log(probs: Tensor) -> Tensor:

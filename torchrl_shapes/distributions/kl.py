@@ -7,6 +7,7 @@ from torch.distributions import Categorical, register_kl
 from .. import kernels
 from .._private import given_probs
 from ..errors import ShapeError
+from ..kernels import bits
 from ..rows import Rows
 from ..shapes import Shape, pair
 from .base import MaskedDistribution
@@ -47,7 +48,8 @@ def _over(rows: Rows, view: Shape, batch: Shape) -> kernels.Operands:
     """The operands of `rows`, shared over `batch`."""
     if view == batch:
         return rows.operands()
-    logits, mask = (
-        x.reshape(*view, rows.n).expand(*batch, rows.n).reshape(-1, rows.n) for x in (rows.logits, rows.mask)
+    logits, legal = (
+        x.reshape(*view, x.shape[-1]).expand(*batch, -1).reshape(-1, x.shape[-1])
+        for x in (rows.logits, rows.legal)
     )
-    return kernels.Operands(logits, mask, 1, rows.nvec)
+    return kernels.Operands(logits, bits.from_tensor(legal, rows.n), 1, rows.nvec)

@@ -16,6 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .._private import are_plain, in_transform
 from . import loss_check, self_check
+from .bits import in_words
 from .operands import Operands
 from .scan_tables import NUMBERS
 
@@ -97,7 +98,8 @@ def serving(given: Operands, action: Tensor | None = None, other: Operands | Non
     plain, nvec = (
         (is_plain(*tensors), None) if torch.compiler.is_compiling() else (are_plain(*tensors), given.nvec)
     )
-    name = choose(state.forced, logits.device, logits.dtype, plain, other_dtype, nvec)
+    words = in_words(given.mask) or (other is not None and in_words(other.mask))
+    name = choose(state.forced, logits.device, logits.dtype, plain, other_dtype, nvec, words)
     if name == "reference":  # the others check each tensor as they take its pointer
         given.check(action)
     return name
@@ -186,13 +188,15 @@ def choose(
     plain: bool,
     other: torch.dtype | None = None,
     nvec: tuple[int, ...] | None = None,
+    words: bool = False,
 ) -> str:
     """Name the back end for logits of this kind. `plain` says that their memory may be read directly.
 
     `other` is the dtype of a dense op's second operand. With no `nvec`, the choice holds for any heads.
+    `words` says that a mask is packed in them.
     """
     name = _DEFAULTS.get(device.type, "reference") if forced == "auto" else forced
-    if name != "reference" and (obstacle := _obstacle(name, device, dtype, plain, other, nvec)):
+    if name != "reference" and (obstacle := _obstacle(name, device, dtype, plain, other, nvec, words)):
         if forced != "auto":
             raise RuntimeError(f"use_backend({name!r}) cannot serve this call: {obstacle}.")
         name = "reference"
@@ -207,6 +211,7 @@ def _obstacle(
     plain: bool,
     other: torch.dtype | str | None = None,
     nvec: tuple[int, ...] | None = None,
+    words: bool = False,
 ) -> str | None:
     """Why a back end cannot serve, if it cannot. `other` is as in `choose`, or names a loss or the scan."""
     if not plain:
@@ -214,7 +219,7 @@ def _obstacle(
     key = name, device, dtype, other
     if key in _faults:
         return _faults[key]
-    if (key, nvec) in _faults:
+    if (key, nvec, words) in _faults:
         return None
     interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if _DEFAULTS.get(device.type) != name and not interpreted:
@@ -223,7 +228,7 @@ def _obstacle(
         if each not in _DTYPES[name]:
             return f"the logits are {each}, and it takes {', '.join(map(str, _DTYPES[name]))}"
     try:
-        obstacle = _first_use(*key, nvec)
+        obstacle = _first_use(*key, nvec, words)
     except Exception as error:  # a broken compiler or driver can raise anything
         if _is_out_of_memory(error):
             obstacle = "its self-check ran out of memory, and will be tried again at the next call"
@@ -241,6 +246,7 @@ def _first_use(
     dtype: torch.dtype,
     other: torch.dtype | str | None,
     nvec: tuple[int, ...] | None,
+    words: bool,
 ) -> str | None:
     """Import a back end, and check the variants that `nvec` can run. Returns why that must wait, if it must.
 
@@ -251,7 +257,7 @@ def _first_use(
         _faults[key] = None
         return None
     for heads in backend.variants(nvec):
-        if (key, heads) in _faults:
+        if (key, heads, words) in _faults:
             continue
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return "its self-check cannot run inside a CUDA graph capture, so make one call before capturing"
@@ -263,11 +269,11 @@ def _first_use(
             _faults[key] = None
             break
         if other is None:
-            self_check.of_score(backend, device, dtype, heads)
+            self_check.of_score(backend, device, dtype, heads, words)
         else:
-            self_check.of_dense(backend, device, dtype, other, heads)
-        _faults[key, heads] = None
-    _faults[key, nvec] = None
+            self_check.of_dense(backend, device, dtype, other, heads, words)
+        _faults[key, heads, words] = None
+    _faults[key, nvec, words] = None
     return None
 
 

@@ -41,9 +41,7 @@ class Operands(NamedTuple):
         """For the reference, which would broadcast. The other back ends use `pointers`."""
         logits, mask, repeat, nvec = self
         (rows, n), (masks, width), device = logits.shape, mask.shape, logits.device
-        is_mask = (
-            logits.is_cpu if isinstance(mask, Bits) else mask.dtype == torch.bool and mask.device == device
-        )
+        is_mask = (isinstance(mask, Bits) or mask.dtype == torch.bool) and self.flat()[1].device == device
         is_action = action is None or (
             action.shape == (rows, len(nvec)) and action.dtype == torch.int64 and action.device == device
         )

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from .._private import are_plain
 from ..errors import ShapeError
-from .bits import _SPARE_BYTES, Bits
+from .bits import Bits
 from .operands import Operands
 
-BOOL, UINT8, INT64 = (torch.bool,), (torch.uint8,), (torch.int64,)
+BOOL, PACKED, INT64 = (torch.bool,), (torch.uint8, torch.int32), (torch.int64,)
 FLOAT32, FLOAT64 = (torch.float32,), (torch.float64,)
 _KEEP = (
     "Convert or replace a tensor only after the backward pass, and make hooks on saved tensors give back "
@@ -80,8 +80,8 @@ def operands(
     logits = readable("logits", logits, dtypes, (rows, n), device, 1)
     if not isinstance(mask, Bits):
         return logits, readable("mask", mask, BOOL, (masks, n), device, 1)
-    length = (masks * n + 7) // 8 + _SPARE_BYTES
-    return logits, Bits(readable("mask", mask.data, UINT8, (length,), device), (masks, n))
+    length = Bits(mask.data, (masks, n)).length
+    return logits, Bits(readable("mask", mask.data, PACKED, (length,), device), (masks, n))
 
 
 def save(ctx: Any, *tensors: Tensor | None) -> None:

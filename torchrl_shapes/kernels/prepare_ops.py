@@ -10,19 +10,20 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import backends, pointers, reference
-from .bits import Bits, private_copy
+from .bits import Bits, in_words, private_copy
 from .operands import Operands
 from .score_ops import fast_apply
 
 Temperature = Tensor | float | None
 
 
-def preparer(logits: Tensor, mask: Tensor, nvec: tuple[int, ...], temperature: Temperature) -> str:
+def preparer(logits: Tensor, mask: Tensor | Bits, nvec: tuple[int, ...], temperature: Temperature) -> str:
     """Name the back end for `prepare`."""
     if is_compiling():
         return "reference"
-    is_plain = backends.is_plain(logits, mask, temperature if isinstance(temperature, Tensor) else None)
-    return backends.choose(backends.state.forced, logits.device, logits.dtype, is_plain, nvec=nvec)
+    is_plain = backends.is_plain(*[x for x in (logits, mask, temperature) if isinstance(x, Tensor)])
+    forced = backends.state.forced
+    return backends.choose(forced, logits.device, logits.dtype, is_plain, None, nvec, in_words(mask))
 
 
 def prepare(given: Operands, temperature: Temperature, name: str) -> tuple[Tensor, Tensor | Bits]:
@@ -38,7 +39,7 @@ def prepare(given: Operands, temperature: Temperature, name: str) -> tuple[Tenso
             given.logits.device, torch.promote_types(given.logits.dtype, torch.float32)
         )
     if name == "reference":
-        assert temperature is not None and isinstance(given.mask, Tensor)
+        assert temperature is not None
         return reference.prepare(given, temperature)[0], private_copy(given.mask)
     is_learned = isinstance(temperature, Tensor) and temperature.requires_grad
     if torch.is_grad_enabled() and (given.logits.requires_grad or is_learned):

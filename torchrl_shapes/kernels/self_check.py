@@ -1,6 +1,7 @@
 """Compares a back end with the reference, before it first serves a device, a dtype and a kind of heads.
 
 The back end's `variants` says which heads reach each variant of its kernels. Each check here takes one.
+A mask in `words` has variants of its own.
 """
 
 from math import inf, nan
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from . import reference
+from . import bits, reference
 from .operands import Operands
 
 _ROWS, _DRAWS = 5, 21
@@ -35,12 +36,25 @@ def _case(device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]) -> tu
     return given, _uniform(generator, 3, _ROWS, len(nvec)).to(device)
 
 
+def _held(given: Operands, words: bool) -> Operands:
+    if not words:
+        return given
+    mask, n = bits.unpack(given.mask), sum(given.nvec)
+    flags = torch.nn.functional.pad(mask, (0, -n % 32)).unflatten(1, (-1, 32))
+    return given._replace(
+        mask=bits.from_words((flags << torch.arange(32, device=mask.device)).sum(-1).int(), n)
+    )
+
+
 def _close(found: object, wanted: object, dtype: torch.dtype = torch.float32) -> None:
     assert_close(found, wanted, rtol=max(1e-4, 2 * torch.finfo(dtype).eps), atol=2e-5)
 
 
-def of_score(backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]) -> None:
+def of_score(
+    backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...], words: bool
+) -> None:
     given, numbers = _case(device, dtype, nvec)
+    given = _held(given, words)
     (action,), (drawn,) = backend.sample(given, numbers[:1].double())
     expected, weights = reference.score(given, action), numbers[1:, :, 0]
     if not expected[0].isfinite().all():
@@ -51,11 +65,13 @@ def of_score(backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec
     for scored in action, None:
         found = backend.backward(given, scored, stats, *weights)
         _close(found, reference.gradient(given, scored, *weights), dtype)
-    _of_draws(backend, device, dtype, nvec)
-    _of_prepare(backend, device, dtype, nvec)
+    _of_draws(backend, device, dtype, nvec, words)
+    _of_prepare(backend, given, numbers[0, :, :1] + 0.5)
 
 
-def _of_draws(backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]) -> None:
+def _of_draws(
+    backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...], words: bool
+) -> None:
     """Two rows share a mask that allows each head's first, middle and last slot. Count what is drawn."""
     weights = torch.zeros(sum(nvec), dtype=torch.float32, device="cpu")
     for head in weights.split(nvec):
@@ -63,7 +79,7 @@ def _of_draws(backend: ModuleType, device: torch.device, dtype: torch.dtype, nve
     given = Operands(weights.log().repeat(2, 1).to(device, dtype), (weights > 0)[None].to(device), 1, nvec)
     # Evenly spaced noise in a random order: a few draws then show the probabilities closely.
     order = _uniform(_generator(), _DRAWS, 2, len(nvec)).argsort(0)
-    action = backend.sample(given, ((order.double() + 0.5) / _DRAWS).to(device))[0].cpu()
+    action = backend.sample(_held(given, words), ((order.double() + 0.5) / _DRAWS).to(device))[0].cpu()
     patterns = []
     for drawn, head in zip(action.unbind(-1), weights.split(nvec), strict=True):
         (slots,) = head.nonzero(as_tuple=True)
@@ -76,27 +92,32 @@ def _of_draws(backend: ModuleType, device: torch.device, dtype: torch.dtype, nve
         raise AssertionError("It drew several rows or heads from the same noise.")
 
 
-def _of_prepare(backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]) -> None:
-    given, numbers = _case(device, dtype, nvec)
-    heat = numbers[0, :, :1] + 0.5
+def _of_prepare(backend: ModuleType, given: Operands, heat: Tensor) -> None:
     heat[-1].zero_()
     logits, scale, mask = backend.prepare(given, heat)
-    _close((logits, scale, mask), (*reference.prepare(given, heat), given.mask))
-    grad = logits.clamp_min(-9)
-    found = backend.prepare_backward(grad, scale, sum(nvec), dtype)
+    _close((logits, scale, bits.unpack(mask)), (*reference.prepare(given, heat), bits.unpack(given.mask)))
+    grad, dtype = logits.clamp_min(-9), given.logits.dtype
+    found = backend.prepare_backward(grad, scale, sum(given.nvec), dtype)
     _close(found, reference.prepare_backward(grad, scale, dtype), dtype)
 
 
 def of_dense(
-    backend: ModuleType, device: torch.device, dtype: torch.dtype, other: torch.dtype, nvec: tuple[int, ...]
+    backend: ModuleType,
+    device: torch.device,
+    dtype: torch.dtype,
+    other: torch.dtype,
+    nvec: tuple[int, ...],
+    words: bool,
 ) -> None:
     """`other` is the dtype of the other side of a KL. The weights of a cross-entropy are always float32."""
     q, numbers = _case(device, dtype, nvec)
     for floor in None, -inf:
-        _close(backend.softmax(q, floor), reference.softmax(q, floor))
+        _close(backend.softmax(_held(q, words), floor), reference.softmax(q, floor))
     d_result = numbers[0, :, 0]
-    for logits, is_kl in ((q.logits * 2).to(other), True), (reference.softmax(q, None) ** 2, False):
-        inputs = q, q._replace(logits=logits), is_kl
+    kl, weights = (q.logits * 2).to(other), reference.softmax(q, None) ** 2
+    cases = [(kl, True, True, False), (kl, True, False, True)] if words else [(weights, False, False, False)]
+    for logits, is_kl, q_words, p_words in [(kl, True, words, words), *cases]:  # no cross-entropy has words
+        inputs = _held(q, q_words), _held(q._replace(logits=logits), p_words), is_kl
         result, stats = backend.divergence(*inputs)
         _close(result, reference.divergence(*inputs))
         for of_p, wanted in zip(

@@ -6,7 +6,7 @@ import numba
 import torch
 from torch import Tensor
 
-from ..bits import Bits, private_copy, unpack
+from ..bits import Bits, private_copy
 from ..operands import Operands
 from ..pointers import FLOAT32, FLOAT64, readable
 from ..threads import share
@@ -100,7 +100,7 @@ def prepare(given: Operands, temperature: Tensor | float) -> tuple[Tensor, Tenso
     heat = readable("temperature", heat, FLOAT32, (rows, 1), CPU, 2)
     temperatures, outputs = (heat.data_ptr(), heat.stride(0)), (out.data_ptr(), scale.data_ptr())
     share(rows, n, tempering.prepare, at.inputs, at.heads, temperatures, outputs)
-    return out, scale, private_copy(unpack(given.mask))
+    return out, scale, private_copy(given.mask)
 
 
 def prepare_backward(grad: Tensor, scale: Tensor, n: int, dtype: torch.dtype) -> Tensor:

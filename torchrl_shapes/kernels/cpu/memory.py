@@ -43,7 +43,7 @@ class Addresses:
 def row_inputs(logits: Tensor | None, mask: Tensor | Bits, repeat: int = 1) -> tuple[Any, ...]:
     """What `load.row_of` takes, from readable tensors. A loop that reads only the mask needs no logits."""
     if isinstance(mask, Bits):
-        flags, stride, slot = mask.data.data_ptr(), mask.shape[1], _BIT
+        flags, stride, slot = mask.data.data_ptr(), mask.pitch, _BIT
     else:
         flags, stride, slot = mask.data_ptr(), mask.stride()[0], _BYTE
     if logits is None:

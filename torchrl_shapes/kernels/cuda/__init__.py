@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import pointers
-from ..bits import unpack
+from ..bits import Bits, as_tensor, in_words
 from ..operands import Operands
 from ..pointers import FLOAT32, FLOAT64, readable
 from . import copying, dense, draw, score, tiles
@@ -56,8 +56,9 @@ def _bounds(nvec: tuple[int, ...], logits: Tensor) -> Tensor:
 def _addresses(given: Operands, like: Operands | None = None) -> tuple[Any, ...]:
     """The arguments of `load.row_of`, checked."""
     logits, table = pointers.operands(given, _FLOATS, (like or given).logits.device, like)
-    mask = unpack(table).view(torch.uint8)
-    return logits, logits.stride(0), mask, mask.stride(0), mask.shape[0], given.repeat
+    mask = as_tensor(table)
+    mask, stride = (mask, 32 * mask.shape[1]) if in_words(table) else (mask.view(torch.uint8), mask.stride(0))
+    return logits, logits.stride(0), mask, stride, mask.shape[0], given.repeat
 
 
 def _launch(
@@ -125,22 +126,21 @@ def sample(given: Operands, noise: Tensor) -> tuple[Tensor, Tensor]:
     return action, log_prob
 
 
-def prepare(given: Operands, temperature: Tensor | float | None) -> tuple[Tensor, Tensor, Tensor]:
-    logits, mask = given.logits, unpack(given.mask)
+def prepare(given: Operands, temperature: Tensor | float | None) -> tuple[Tensor, Tensor, Tensor | Bits]:
+    logits, mask, is_kept = given.logits, as_tensor(given.mask), in_words(given.mask)
     out = logits.new_empty(logits.shape, dtype=torch.float32)
-    out_mask = mask.new_empty(mask.shape, dtype=torch.uint8)
+    out_mask = mask.new_empty((1, 16) if is_kept else mask.shape, dtype=torch.uint8)
     scale = logits.new_empty((len(out), 1), dtype=torch.float32)
     if isinstance(temperature, Tensor):
         temperature = readable("temperature", temperature, FLOAT32, (len(out), 1), logits.device, 2)
         heat = len(out), temperature, temperature.stride(0), 1.0
     else:
         heat = 0, scale, 0, 1.0 if temperature is None else temperature
-    steps = int(mask.dtype != torch.bool), int(temperature is not None)
+    steps = int(mask.dtype != torch.bool and not is_kept), int(temperature is not None)
     rest = *steps, *heat, out, out_mask, scale
-    _launch(
-        copying.prepare, len(out), given._replace(mask=mask.view(torch.bool)), *rest, tables=[out, out_mask]
-    )
-    return out, scale, out_mask.view(torch.bool)
+    given = given if is_kept else given._replace(mask=mask.view(torch.bool))
+    _launch(copying.prepare, len(out), given, *rest, tables=[out, out_mask])
+    return out, scale, given.mask if is_kept else out_mask.view(torch.bool)
 
 
 def prepare_backward(grad: Tensor, scale: Tensor, n: int, dtype: torch.dtype) -> Tensor:

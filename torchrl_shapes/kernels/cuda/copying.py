@@ -15,6 +15,7 @@ from .load import (
     block,
     columns,
     heads_at,
+    load_flags,
     load_tile,
     mask_row,
     over_heads,
@@ -27,7 +28,7 @@ _TINY = tl.constexpr(1.1754943508222875e-38)
 
 @triton.jit
 def _flags(legal, col, width):
-    return tl.load(legal[:, None] + col, mask=col < width[:, None], other=0).to(tl.int32)
+    return load_flags(legal[:, None] + col, col < width[:, None]).to(tl.int32)
 
 
 @triton.jit
@@ -84,8 +85,9 @@ def prepare(
             value = tl.where(is_dead, float("-inf"), shifted * factor[:, None])
             value = tl.where(is_odd[:, None], float("nan"), value)
             store_tile(out + row * aligned(n, ALIGN) + start, col, width, exists, value)
-            flags = (_flags(legal + start, col, width) != 0) | is_opened[:, None]
-            store_tile(out_mask + own_mask * aligned(n, ALIGN) + start, col, width, copies_mask, flags)
+            if legal.dtype.is_ptr():  # words are a private copy already
+                flags = (_flags(legal + start, col, width) != 0) | is_opened[:, None]
+                store_tile(out_mask + own_mask * aligned(n, ALIGN) + start, col, width, copies_mask, flags)
 
 
 @Kernel

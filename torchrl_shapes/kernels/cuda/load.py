@@ -58,7 +58,9 @@ def mask_row(row, rows, masks, repeat):
 
 @triton.jit
 def row_of(row, rows, logits, logits_stride, mask, mask_stride, masks, repeat, ALIGN: tl.constexpr):
-    """Point at the logits and the mask of each row."""
+    """Point at the logits and the mask of each row. For a mask in words, the address counts bits."""
+    if mask.dtype.element_ty == tl.int32:
+        mask = mask.to(tl.int64) * 8
     legal = mask + mask_row(row, rows, masks, repeat) * aligned(mask_stride, ALIGN)
     return logits + row * aligned(logits_stride, ALIGN), legal
 
@@ -87,10 +89,20 @@ def columns(first, COLS: tl.constexpr):
 
 
 @triton.jit
+def load_flags(legal, inside):
+    if legal.dtype.is_ptr():
+        flags = tl.load(legal, mask=inside, other=0)
+    else:
+        byte = tl.load((legal >> 3).to(tl.pointer_type(tl.uint8)), mask=inside, other=0)
+        flags = (byte.to(tl.int32) >> (legal.to(tl.int32) & 7)) & 1
+    return flags
+
+
+@triton.jit
 def load_legal(x, legal, inside):
     """Read logits as float32, with `-inf` in masked slots and outside."""
     value = tl.load(x, mask=inside).to(tl.float32)
-    return tl.where(tl.load(legal, mask=inside, other=0) != 0, value, float("-inf"))
+    return tl.where(load_flags(legal, inside) != 0, value, float("-inf"))
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import functools
 from math import gcd
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -67,6 +68,7 @@ def alignment(heads: Heads, tables: list[Tensor]) -> int:
     slots = _WIDE_LOAD // tables[0].element_size()
     if heads.tile.rows * heads.tile.heads > 1 or heads.divisor % slots:
         return 1
+    tables = [x for x in tables if x.dtype != torch.int32]  # a mask in words is read bit by bit
     return 1 if any(x.data_ptr() % _WIDE_LOAD or x.stride(0) % slots for x in tables) else slots
 
 

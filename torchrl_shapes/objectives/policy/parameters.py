@@ -144,7 +144,7 @@ def aligned_parameters(
         return width(tensors[name].shape, size, action.agents)
 
     n, rest = classes(scores), tensors[scores].shape[len(size) :]
-    legal = "mask" if "mask" in tensors else "indices"
+    legal = next((name for name in ("mask", "bitmask") if name in tensors), "indices")
     # Agents may share logits only if their masks show that they are agents.
     share = legal in tensors and len(squeezed(tensors[legal].shape[len(size) :])) > len(
         squeezed(action.agents)
@@ -165,9 +165,10 @@ def aligned_parameters(
         given = keys["mask"], tensors["mask"], size, action.agents
         mask = action_mask(batch, *given, n) if mask_as_bool else meet(batch, *given, (n,))
         params["mask"] = keep(valid, mask, 1)
-    if "indices" in tensors:
-        indices = meet(batch, keys["indices"], tensors["indices"], size, action.agents, (classes("indices"),))
-        params["indices"] = keep(valid, indices)
+    for name, fill in ("bitmask", -1), ("indices", 0):
+        if name in tensors:
+            listed = meet(batch, keys[name], tensors[name], size, action.agents, (classes(name),))
+            params[name] = keep(valid, listed, fill)
     return params
 
 
