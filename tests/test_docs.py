@@ -12,6 +12,7 @@ import torch
 
 import torchrl_shapes
 
+from . import pretrained
 from .checked import checking
 
 ROOT = Path(__file__).parents[1]
@@ -29,10 +30,13 @@ def same_threads_afterwards():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem
-)
+def with_code(page):
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * bool(pretrained.names(page)))
+
+
+@pytest.mark.parametrize("page", [with_code(page) for page in PAGES if blocks(page, "python")])
 def test_the_code_runs_and_passes_check(page):
+    pretrained.fetch(page)
     with checking() as reports:
         exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
     assert [report for report in reports if not report.ok] == []

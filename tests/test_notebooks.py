@@ -7,6 +7,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from . import pretrained
+
 FOLDER = Path(__file__).parents[1] / "notebooks"
 each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 
@@ -45,6 +47,7 @@ torchrl_shapes.check(
 @pytest.mark.slow
 @each_notebook
 def test_it_runs(path, monkeypatch):
+    pretrained.fetch(path)
     monkeypatch.setenv("SHORT_NOTEBOOKS", "1")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(WITH_CHECKS))

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 from torchrl.collectors import Evaluator
 from torchrl.modules import MLP
 from torchrl.objectives import ClipPPOLoss, DistributionalDQNLoss
+from torchrl.objectives.llm import GRPOLoss
 from torchrl.objectives.value import GAE
 from torchrl.trainers import EvaluatorHook, UpdateWeights
 
@@ -29,6 +30,7 @@ from .objectives.test_more_losses import qmix
 from .objectives.test_own_losses import SPEC, weighted
 from .test_at_scale import taxi
 from .test_trainers import on_policy, trained, weights
+from .tokens.models import Sequences, make_actor
 
 pytestmark = pytest.mark.slow
 MASK, ROWS = ("collector", "mask"), 12
@@ -101,6 +103,12 @@ def distributional():
     return DistributionalDQNLoss(actor, gamma=0.9, delay_value=False), batch, {}
 
 
+def grpo(**options):
+    torch.manual_seed(0)
+    data = Sequences(actor := make_actor(), (4, 6, 5) * (ROWS // 3))
+    return GRPOLoss(actor, masking_strategy="generic", kl_to_ref_coeff=0.5, **options), data.batch(), {}
+
+
 normalised = partial(usual, "ClipPPO", normalize_advantage=True)
 SET_UPS = {name: partial(usual, name) for name in LOSSES} | {
     "normalised": normalised,
@@ -124,6 +132,8 @@ SET_UPS = {name: partial(usual, name) for name in LOSSES} | {
         normalize_advantage=False,
         advantage_norm=PercentileValueNorm(),
     ),
+    "GRPO": grpo,
+    "GRPO, by prompt": partial(grpo, aggregation="prompt_mean"),
     "QMIX": team,
     "cloning": cloning,
     "distributional DQN": distributional,
@@ -145,7 +155,7 @@ def built(name, split):
 
 def step(module, loss, batch):
     """The losses, and what a step leaves in the loss."""
-    out = {name: x for name, x in module(batch).items() if name.startswith("loss")}
+    out = {name: x for name, x in module(batch).items() if name.startswith("loss") and x is not None}
     sum(out.values()).backward()
     state = {name: x.grad for name, x in loss.named_parameters() if x.grad is not None}
     return TensorDict(out).detach(), state | dict(loss.named_buffers())
@@ -274,7 +284,10 @@ def compiles_as_one_graph():
 
 
 TRIALS = {
-    f"{name}: {split}": partial(same_as_one_process, name, split) for name in SET_UPS for split in SPLITS
+    f"{name}: {split}": partial(same_as_one_process, name, split)
+    for name in SET_UPS
+    for split in SPLITS
+    if "GRPO" not in name or split != "one has no rows"  # TorchRL's wrapper takes no empty batch
 }
 TRIALS |= {
     trial.__name__: trial

@@ -14,10 +14,12 @@ from pettingzoo.classic import tictactoe_v3
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
+from torchrl.objectives.llm import GRPOLoss
 from torchrl.objectives.multiagent import QMixerLoss
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import ShapeError, ShapeWarning, _private, _versions, wrap
+from torchrl_shapes.objectives import tokens
 from torchrl_shapes.objectives.estimators.forward import SUPPORTED
 
 from .objectives.cases import LOSSES, POLICY_LOSSES, Case
@@ -145,6 +147,7 @@ def test_uncompiled():
 def test_every_private_upstream_name_that_we_use_is_listed():
     masked = torchrl.modules.MaskedCategorical(torch.zeros(2), mask=torch.ones(2, dtype=torch.bool))
     things = [torch, torch.zeros(1), masked, Case("DQN").batch, GAE(gamma=1, lmbda=1, value_network=None)]
+    things.append(GRPOLoss())
     theirs = {name for thing in (*things, *(Case(name).loss() for name in LOSSES)) for name in dir(thing)}
     source = Path(_private.__file__)
     nodes = [node for path in source.parent.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
@@ -188,6 +191,15 @@ def test_we_know_each_step_of_torchrls_forward_that_a_subclass_may_override(name
     assert called - {"_clear_weakrefs", "_expand_loss_mask", "_loss_mask_keys"} <= set(
         _private.ACTOR_CRITIC_STEPS
     )
+
+
+@since(0, 14, 1, why="GRPO")
+def test_we_know_each_step_of_grpo():
+    assert methods_called(GRPOLoss, "forward") - {
+        "_expand_loss_mask",
+        "_loss_mask_keys",
+        _private.REDUCE,
+    } == set(tokens._HOOKS)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 from gymnasium.spaces import MultiDiscrete
 from torch.testing import assert_close
+from torchrl.objectives.llm import GRPOLoss
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 import torchrl_shapes
@@ -38,6 +39,11 @@ def from_version():
         )
 
     return expect
+
+
+def test_grpo(from_version):
+    with from_version("14.1"):
+        wrap(GRPOLoss())
 
 
 def losses(found):

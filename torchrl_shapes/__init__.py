@@ -11,6 +11,7 @@ from .distributions import (
 from .errors import ShapeError, ShapeWarning
 from .functional import masked_cross_entropy, masked_entropy, masked_log_prob, masked_log_prob_and_entropy
 from .kernels import last_backend, use_backend
+from .last_layer import masked_linear_log_prob_and_entropy
 from .layers import MaskedLinear
 from .modules import DistributionalQValueActor
 from .objectives import ClipPPOLoss, LossSpec, valid_mean
@@ -41,6 +42,7 @@ __all__ = [
     "last_backend",
     "masked_cross_entropy",
     "masked_entropy",
+    "masked_linear_log_prob_and_entropy",
     "masked_log_prob",
     "masked_log_prob_and_entropy",
     "to_sequences",

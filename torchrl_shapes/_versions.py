@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
 from torchrl.objectives import A2CLoss, LossModule, ReinforceLoss
+from torchrl.objectives.llm import GRPOLoss
 from torchrl.objectives.value import VTrace
 
 from ._private import NORMALIZE, holds
@@ -54,8 +55,15 @@ RunningValueNorm = _optional("modules.value_norm", "RunningValueNorm")
 TransformerModule = _optional("modules", "TransformerModule")
 
 # When each can first be wrapped. Before, A2C has no entropy for our distributions, REINFORCE scores a
-# fresh action, V-trace's recursion differs from its definition, and BCLoss has other keys.
-_WRAPPED_SINCE = {A2CLoss: (0, 14), BCLoss: (0, 14), ReinforceLoss: (0, 14, 1), VTrace: (0, 14)}
+# fresh action, V-trace's recursion differs from its definition, BCLoss has other keys, and GRPO does
+# not say which positions it scores.
+_WRAPPED_SINCE = {
+    A2CLoss: (0, 14),
+    BCLoss: (0, 14),
+    GRPOLoss: (0, 14, 1),
+    ReinforceLoss: (0, 14, 1),
+    VTrace: (0, 14),
+}
 
 
 def exists(cls: type) -> bool:

@@ -13,6 +13,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import LossModule
 
+from .._private import LOG_WEIGHT
 from .._tensors import PADDING, join, keep, parts
 from .._versions import can_wrap
 from ..distributions.base import MaskedDistribution
@@ -20,6 +21,7 @@ from ..distributions.categorical import MaskedCategorical
 from ..distributions.composite import MaskedComposite, Played
 from ..distributions.one_hot import MaskedOneHotCategorical
 from ..errors import ShapeError
+from ..objectives import tokens
 from ..objectives.batch import networks
 from ..objectives.batch.align import Batch, action_mask, align, blank, conform, conformed, with_entries
 from ..objectives.batch.kind import loss_masks, policy_name, spec_keys
@@ -40,6 +42,7 @@ from ..objectives.wrapping import kind_for
 from ..rows import quietly
 from ..shapes import Shape
 
+TOKEN_MASKS = tokens.MASK, tokens.BITMASK
 _STEP: dict[str, Role] = {"reward": "signal", "done": "flag", "terminated": "flag"}
 
 
@@ -50,6 +53,21 @@ def is_wrapped(loss: LossModule) -> bool:
 def is_supported(loss: LossModule) -> bool:
     """Whether `loss` is wrapped, or could be with no spec."""
     return is_wrapped(loss) or (kind_for(type(loss)) is not None and can_wrap(type(loss)))
+
+
+def scores_tokens(loss: object) -> bool:
+    return isinstance(loss, tokens.SUPPORTED) and can_wrap(type(loss))
+
+
+def token_log_ratios(loss: LossModule, batch: TensorDictBase) -> Tensor:
+    """For each token that a wrapped loss scores, its log-prob less the stored one.
+
+    TorchRL stores 0 for the first token of a sequence, which nothing predicts, so a stored 0 is left out.
+    """
+    with _as_in_a_loss():
+        data = tokens.aligned(loss, batch)[0]
+        log_ratio, *_, scored = getattr(loss, LOG_WEIGHT)(data, None)
+    return log_ratio.squeeze(-1)[scored & (data.get(loss.tensor_keys.sample_log_prob) != 0)]
 
 
 def estimates_advantages(loss: Any, batch: TensorDictBase) -> bool:

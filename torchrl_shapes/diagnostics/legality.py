@@ -12,13 +12,15 @@ from torchrl.data import OneHot
 from .. import values
 from .._tensors import keep, label, parts
 from ..errors import ShapeError
+from ..kernels import bits
+from ..rows import read_bitmask
 from ..shapes import squeezed
 from ..transforms import Space, chosen_row, to_mask
 from . import slates
 from .inspection import Choices, Head
 from .report import Finding, Unexamined
 from .sandbox import tensors
-from .subject import Actions, Subject, is_index_list
+from .subject import BITMASK, Actions, Subject, is_encoded
 
 
 def findings(subject: Subject, known: Actions) -> Iterator[Finding | Unexamined]:
@@ -26,7 +28,7 @@ def findings(subject: Subject, known: Actions) -> Iterator[Finding | Unexamined]
     for head in probe.heads:
         space, mask_key = known.spaces.get(head.key), known.mask_key(batch, head.key)
         if (slate := slates.distribution(subject, head)) is not None:
-            mask = None if mask_key is None or is_index_list(batch, mask_key) else batch[mask_key]
+            mask = None if mask_key is None or is_encoded(batch, mask_key) else batch[mask_key]
             yield from slates.findings(
                 subject, head, slate, scored_rows(subject, head, slate.batch_shape), mask
             )
@@ -88,11 +90,10 @@ def stored_choices(
         return None
     mask = None if mask_key is None else batch[mask_key]
     try:
-        if mask is not None and is_index_list(batch, mask_key):
-            n = max(int(mask.max()), int(action.max())) + 1 if space is None else space.nvec[0]
-            mask = values.mask_of_indices(mask, n)[0]
+        if mask is not None and is_encoded(batch, mask_key):
+            mask = _flags(mask, action, BITMASK in parts(mask_key), None if space is None else space.nvec[0])
             if space is None and squeezed(action.shape) == squeezed(mask.shape[:-1]):
-                return Choices(values.read_index(action).reshape(*mask.shape[:-1], 1), mask, (n,))
+                return Choices(values.read_index(action).reshape(*mask.shape[:-1], 1), mask, mask.shape[-1:])
         if space is None:
             return None
         space = space.repeated(tuple(batch.batch_size))
@@ -116,6 +117,13 @@ def stored_choices(
     if action.numel() == prod(rows) * len(nvec):
         return Choices(values.read_index(action).reshape(*rows, -1), mask, nvec)
     return None
+
+
+def _flags(encoded: Tensor, action: Tensor, is_bitmask: bool, n: int | None) -> Tensor:
+    if not is_bitmask:
+        return values.mask_of_indices(encoded, n or max(int(encoded.max()), int(action.max())) + 1)[0]
+    n = n or 32 * encoded.shape[-1]
+    return bits.unpack(bits.from_words(read_bitmask(encoded, encoded.new_empty(n, dtype=torch.float32)), n))
 
 
 def judge(choices: Choices) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,10 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from .._tensors import join, label
+from .._tensors import join, label, parts
 from .report import Finding
 from .sandbox import attempt, describe, outcome, tensors
-from .subject import Actions, Subject, is_index_list
+from .subject import BITMASK, Actions, Subject, is_encoded
 
 
 def cannot_run(error: Exception) -> Finding:
@@ -46,14 +46,15 @@ def unread_masks(subject: Subject, loss: Any, known: Actions) -> Iterator[Findin
         scores_it = subject.wrapped is not None or not _is_same(attempt(loss, batch.exclude(head.key)), given)
         if scores_it and _is_same(attempt(loss, _with_other_masks(batch, head.key, key)), given):
             masks = [batch[at] for at in (key, join("next", key)) if at in batch.keys(True, True)]
+            argument = "bitmask" if BITMASK in parts(key) else "mask"
             yield Finding(
                 "mask",
                 label(key),
                 "Nothing reads it: the loss and its gradients are the same with any other mask.",
                 "The policy is trained, or the target maximised, over illegal actions too.",
                 f"Pass action_mask_key={key!r} to QValueActor, or give the actor a masked distribution with "
-                f'"mask": {key!r} among its in_keys.',
-                failure=is_index_list(batch, key) or not all(mask.all() for mask in masks),
+                f'"{argument}": {key!r} among its in_keys.',
+                failure=is_encoded(batch, key) or not all(mask.all() for mask in masks),
             )
 
 
@@ -83,6 +84,6 @@ def _with_other_masks(batch: TensorDictBase, action: NestedKey, mask: NestedKey)
         is_named = key in (mask, join("next", mask)) or "mask" in str(key) or "legal" in str(key)
         if is_named and tensor.numel() >= least:
             other[key] = (
-                torch.zeros_like(tensor) if is_index_list(batch, key) else (tensor == 0).to(tensor.dtype)
+                torch.zeros_like(tensor) if is_encoded(batch, key) else (tensor == 0).to(tensor.dtype)
             )
     return other

@@ -26,6 +26,7 @@ from . import (
     repeats,
     results,
     specs,
+    tokens,
     turns,
 )
 from .report import Finding, Report, Unexamined
@@ -64,6 +65,8 @@ def check(
     loss, knows_policy, limits = _private_copy(loss, batch)
     is_supported = inspection.is_supported(loss)
     with isolated(), inspection.alone(), always_checking(), torch.compiler.set_stance("force_eager"):
+        if inspection.scores_tokens(loss) and isinstance(batch, TensorDictBase):
+            return _report([*limits, *tokens.findings(batch, loss, on_policy and knows_policy)], [])
         table: Any = batch
         if not isinstance(batch, TensorDictBase) or not batch.ndim:
             uneven = tuple(contents.leading_dims(batch))

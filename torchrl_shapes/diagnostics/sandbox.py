@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensorclass
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
@@ -146,6 +146,7 @@ def watch(loss: Any, batch: Any, watcher: AbstractContextManager[Any]) -> Except
 
 def _terms(out: Any) -> dict[str, Tensor]:
     """What is minimised: the entries whose name starts with "loss", else those with a gradient, else all."""
+    out = out.to_tensordict(retain_none=False) if is_tensorclass(out) else out
     found = {
         label(key): tensor
         for key, tensor in tensors(out if isinstance(out, TensorDictBase | Mapping) else {"loss": out})

@@ -17,7 +17,7 @@ from .inspection import Head, Inspection, is_wrapped, unwrap
 from .report import Finding
 from .sandbox import copied, isolated, tensors
 
-INDICES = "legal_actions"
+INDICES, BITMASK = "legal_actions", "action_bitmask"
 
 
 class Actions(NamedTuple):
@@ -38,7 +38,7 @@ class Actions(NamedTuple):
         path = parts(action)
         usual = [
             join(*path[:at], name, *rest)
-            for name in ("action_mask", INDICES)
+            for name in ("action_mask", BITMASK, INDICES)
             for at in reversed(range(len(path)))
             for rest in (path[at:], path[at + 1 :])
         ]
@@ -91,7 +91,7 @@ def of_each_action(batch: TensorDictBase, env: Any, known: Actions) -> Iterator[
         if (key in named or parts(key)[-1] == "action") and parts(key)[0] != "next":
             mask_key, log_prob = known.mask_key(batch, key), join(*parts(key)[:-1], "action_log_prob")
             is_table = key in known.spaces and known.spaces[key].parent is not None
-            if mask_key is not None and (is_table or is_index_list(batch, mask_key)):
+            if mask_key is not None and (is_table or is_encoded(batch, mask_key)):
                 mask_key = None  # no distribution takes it as it is, so only `stored_choices` reads it
             mask = None if mask_key is None else batch[mask_key]
             kind = _kind(action, mask, batch.get(log_prob, None), known.spaces.get(key))
@@ -104,8 +104,10 @@ def of_each_action(batch: TensorDictBase, env: Any, known: Actions) -> Iterator[
             yield Subject(batch, probe, is_as_declared=fits)
 
 
-def is_index_list(batch: TensorDictBase, key: NestedKey) -> bool:
-    """Whether the entry lists the legal actions, padded with -1, where a mask would flag them."""
+def is_encoded(batch: TensorDictBase, key: NestedKey) -> bool:
+    """Whether the entry is a bitmask, or lists the legal actions padded with -1, and so holds no flags."""
+    if BITMASK in parts(key):
+        return True
     entry = batch[key]
     is_signed = entry.dtype.is_signed and not entry.is_floating_point()
     return is_signed and (INDICES in parts(key) or ("mask" not in str(key) and bool((entry > 1).any())))

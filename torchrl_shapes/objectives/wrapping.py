@@ -16,7 +16,7 @@ from torchrl.objectives.value import ValueEstimatorBase, VTrace
 from .._private import REDUCE, drop_repeated_wrappers, inner_loss
 from .._versions import BCLoss, IPPOLoss, MAPPOLoss, exists, require, require_wrappable
 from ..errors import ShapeWarning
-from . import processes
+from . import processes, tokens
 from .batch.kind import LossKind, required
 from .estimators import forward as estimators
 from .generic import q_learning
@@ -65,6 +65,11 @@ def wrap_module(
     group = None if process_group is None else processes.Group(process_group)
     if isinstance(module, estimators.SUPPORTED):
         _attach_estimator(module, spec, turn_key)
+    elif isinstance(module, tokens.SUPPORTED):
+        if spec is not None or turn_key is not None:
+            raise TypeError(f"{type(module).__name__} takes no LossSpec and no turn_key. Leave them out.")
+        if not isinstance(module, Wrapped):
+            module.__class__ = wrapped_class(module.__class__)
     elif isinstance(module, Wrapped) or kind_for(type(module)) or (spec and isinstance(module, nn.Module)):
         if group is not None and (kind := kind_for(type(module))):
             require(kind.masks_since, f"process_group in {type(module).__name__}", "use PPO")
@@ -162,7 +167,7 @@ def _unknown(module: object) -> str:
         )
     known = [
         ", ".join(sorted(cls.__name__ for cls in some if exists(cls)))
-        for some in (_KINDS, estimators.SUPPORTED)
+        for some in ([*_KINDS, *tokens.SUPPORTED], estimators.SUPPORTED)
     ]
     return (
         f"wrap cannot align a {type(module).__name__} on its own. Describe a loss, which must be an "
