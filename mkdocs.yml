@@ -54,6 +54,7 @@ nav:
       - environments.md
       - recipes.md
       - decoding.md
+      - tokens.md
       - own-losses.md
       - board-games.md
       - sequences.md
@@ -82,3 +83,4 @@ nav:
       - V-trace: notebooks/04_vtrace.md
       - Two faults that check finds: notebooks/05_check.md
       - Learning from search: notebooks/06_learning_from_search.md
+      - Structured actions: notebooks/07_structured_actions.md

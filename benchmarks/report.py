@@ -5,6 +5,7 @@ import platform
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
+from math import inf
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,7 @@ def targets(suite: Suite) -> str:
             "met" if target.met else "**missed**",
         ]
         for target in _by_measure(suite)
-        if suite.quick or target.device == suite.device
+        if (suite.quick or target.device == suite.device) and target.bound != inf
     ]
     return _table(["measure", "case", "target", "measured", "result"], rows)
 
@@ -171,7 +172,9 @@ def _memory(suite: Suite) -> str:
 
 def _others(suite: Suite, wanted: str = "") -> str:
     found = [x for x in _by_measure(suite) if x.is_alone and re.search(wanted, x.what)]
-    return _table(["measure", "case", "result"], [[x.what, x.case, _found(x)] for x in found])
+    return _table(
+        ["measure", "case", "result"], [[x.what.removeprefix("tokens: "), x.case, _found(x)] for x in found]
+    )
 
 
 def _sections(level: str, suite: Suite, sections: dict[str, str]) -> str:
@@ -224,6 +227,7 @@ def summary(suite: Suite) -> str:
         "How fast is `MaskedLinear`, with 20 to 35 legal actions?": _speed_ups(
             suite, LAYER, ["TorchRL", DENSE], "(20|35) legal"
         ),
+        "What do token policies gain?": _others(suite, "tokens: "),
         "How much memory do forward and backward take, in multiples of the logits?": _memory(suite),
     }
     if suite.device == "cpu":

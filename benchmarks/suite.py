@@ -6,7 +6,7 @@ import importlib.util
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from . import (
     ppo,
     processes,
     slates,
+    tokens,
     whole,
 )
 from .contenders import FLOOR, NETWORKS, Calls, make_batch
@@ -41,6 +42,8 @@ ESTIMATING = "GAE on 32 features"
 MULTI = "multi-discrete, forward and backward"
 LAYER = "last layer from 256 features + log_prob + entropy + backward"
 SLATE = "slate: constructor + log_prob + backward"
+GRPO = "GRPO on a language model, loss + backward"
+BLOCKS = "`masked_linear_log_prob_and_entropy` from 128 features, objective + backward"
 WHOLE = "a batch of a whole training"
 # Actions, environments and minibatch, and the speed-up over MaskablePPO.
 TRAININGS = {(6, 8, 64): 1.05, (362, 32, 512): 2, (4672, 32, 512): 7}
@@ -111,6 +114,8 @@ class Suite:
             self.multi_discrete,
             self.slates,
             self.last_layer,
+            self.grpo,
+            self.in_blocks,
             self.whole_rows,
             self.scaling,
         ]
@@ -328,6 +333,48 @@ class Suite:
                     self.note(
                         Target(f"last layer, over {peer}", case, found[peer], bound, True, is_alone=False)
                     )
+
+    def grpo(self) -> None:
+        if not importlib.util.find_spec("transformers"):
+            return
+        shape = (2, 8, 100) if self.quick else (4, 64, 50257)
+        calls, case = tokens.grpo(*shape, self.device), str(list(shape))
+        contenders.require_agreement(calls)
+        found = self.record(GRPO, shape, "a one-layer Qwen2", calls, 3)["TorchRL"]
+        self.note(Target("tokens: wrapped GRPO's speed, over TorchRL's", case, found, 3, True))
+        for name, call in calls.items():
+            peak = measure.peak_bytes(call, self.device) / (4 * prod(shape))
+            bound = 2.2 if name == "ours" else inf
+            self.note(
+                Target("tokens: GRPO's peak memory, over the logits", f"{case}, {name}", peak, bound, False)
+            )
+
+    def in_blocks(self) -> None:
+        rows, n = (16, 100) if self.quick else (2048, 50257)
+        speed, memory = "tokens: the last layer in blocks, speed", "tokens: its peak memory, over the logits"
+        for size, legal in (
+            ((rows, n), None),
+            ((rows, n), LEGAL),
+            ((rows, n), 0.001),
+            ((rows, n // 11), 0.007),
+        ):
+            mask = legal and make_batch(size[0], size[1:], legal, self.device).mask
+            calls, detail = tokens.last_layer(*size, 128, self.device, mask), f"{legal or 1:.1%} legal"
+            contenders.require_agreement(calls)
+            found, case = self.record(BLOCKS, size, detail, calls, 5), f"{list(size)}, {detail}"
+            for name in list(calls)[1:]:
+                self.note(Target(speed, f"{case}, over {name}", found[name], 1, True))
+            for name in calls if legal is None else ["ours"] * (legal == LEGAL):
+                peak = measure.peak_bytes(calls[name], self.device) / (4 * prod(size))
+                self.note(Target(memory, f"{case}, {name}", peak, 0.25 if name == "ours" else inf, False))
+        peaks = []
+        for count in rows, 10 * rows:  # less the gradient of the hidden state, which is a result
+            call = tokens.last_layer(count, n, 128, self.device)["ours"]
+            peaks.append(measure.peak_bytes(call, self.device) - 4 * count * 128)
+        growth = peaks[1] / peaks[0]
+        self.note(
+            Target("tokens: its peak memory at ten times the rows", str([rows, n]), growth, 1.05, False)
+        )
 
     def whole_rows(self) -> None:
         for work, make, rows, peer, bound in (
