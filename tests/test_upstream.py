@@ -199,7 +199,7 @@ def test_we_know_each_step_of_grpo():
         "_expand_loss_mask",
         "_loss_mask_keys",
         _private.REDUCE,
-    } == set(tokens._HOOKS)
+    } == {name for name in vars(tokens._Steps) if not name.startswith("__")}
 
 
 @pytest.mark.parametrize(

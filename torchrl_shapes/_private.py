@@ -82,10 +82,8 @@ ACTOR_CRITIC_STEPS = (
     *(ENTROPY, ENTROPY_BONUS, WEIGH_ENTROPY, "loss_critic", CRITIC_INPUTS, REDUCE),
 )
 
-# The same for GRPO. Its `_log_weight` returns the scored positions `[*batch, T]` last.
-POLICY_OBJECTIVE = "_compute_policy_objective"  # -> terms, the clipped share of all positions
-KL_PENALTY = "_kl_to_ref"  # -> the penalty and the KL, each a mean over all positions
-AGGREGATE = "_aggregate_loss_value"  # (terms, mask, tensordict=) -> the loss
+# GRPO's `_log_weight` returns the scored positions last. It has three more steps, which take its means.
+TOKEN_STEPS = ("_compute_policy_objective", "_kl_to_ref", "_aggregate_loss_value")
 
 # The same for TorchRL's estimators.
 VALUES = "_call_value_nets"  # (data=, params=, next_params=, single_call=, ...) -> value, next value, valid

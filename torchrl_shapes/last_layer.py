@@ -72,20 +72,14 @@ def masked_linear_log_prob_and_entropy(
         mask = mask.reshape(1, *plan.mask, mask.shape[-1]).expand(1, *batch, -1)
     index = values.read_index(align_index(rows, action, n))
     heat = values.read_temperature(1.0 if temperature is None else temperature, batch, hidden, None)
-    layer = _Layer(
-        hidden.reshape(count, features),
-        heat.expand(*batch, 1).reshape(count) if isinstance(heat, Tensor) else heat,
-        weight,
-        bias,
-        mask,
-        index.reshape(prod(index.shape[: index.ndim - len(batch)]), count),
-        bitmask is not None,
-    )
+    heat = heat.expand(*batch, 1).reshape(count) if isinstance(heat, Tensor) else heat
+    actions = index.reshape(prod(index.shape[: index.ndim - len(batch)]), count)
+    layer = _Layer(hidden.reshape(count, features), heat, weight, bias, mask, actions, bitmask is not None)
     is_plain = backends.is_plain(*[x for x in layer if isinstance(x, Tensor)])
     if is_plain and count > _block_rows(weight):
         log_prob, entropy = _in_blocks(*layer)
     else:
-        log_prob, entropy = _score(layer._replace(mask=_mask_rows(mask, slice(0, count))))
+        log_prob, entropy = _score(layer._replace(mask=None if mask is None else mask.flatten(0, -2)))
     if rows.suspect(log_prob):
         values.refuse_out_of_range(index.unsqueeze(-1), torch.as_tensor(action), (n,), "action")
     return log_prob.reshape(index.shape), entropy.reshape(batch)
@@ -116,9 +110,7 @@ class _Layer(NamedTuple):
     heat: Tensor | float  # [rows]
     weight: Tensor
     bias: Tensor | None
-    mask: (
-        Tensor | None
-    )  # [1, *batch, width], since flattening a slice would copy it. In a block, [rows, width]
+    mask: Tensor | None  # [1, *batch, width], as flattening a slice would copy it. A block has [rows, width]
     action: Tensor  # [samples, rows]
     in_words: bool
 
@@ -127,21 +119,15 @@ def _block_rows(weight: Tensor) -> int:
     return max(_BLOCK // weight.shape[0], min(weight.shape[1], _ROWS_FOR_WEIGHTS))
 
 
-def _mask_rows(mask: Tensor | None, at: slice) -> Tensor | None:
-    if mask is None or at.stop - at.start == prod(mask.shape[:-1]):
-        return None if mask is None else mask.flatten(0, -2)
-    if mask.is_contiguous():
-        return mask.flatten(0, -2)[at]
-    return mask[torch.unravel_index(torch.arange(at.start, at.stop, device=mask.device), mask.shape[:-1])]
-
-
 def _blocks(layer: _Layer) -> Iterator[tuple[slice, _Layer]]:
-    count, step = len(layer.hidden), _block_rows(layer.weight)
-    for start in range(0, count, step):
-        at = slice(start, min(start + step, count))
-        heat = layer.heat[at] if isinstance(layer.heat, Tensor) else layer.heat
-        mask, index = _mask_rows(layer.mask, at), layer.action[:, at]
-        yield at, layer._replace(hidden=layer.hidden[at], heat=heat, mask=mask, action=index)
+    hidden, heat, weight, _, mask, action, _ = layer
+    axes = [] if mask is None else [torch.arange(size, device=mask.device) for size in mask.shape[:-1]]
+    places = [x.flatten() for x in (torch.meshgrid(axes, indexing="ij") if axes else ())]
+    for start in range(0, len(hidden), step := _block_rows(weight)):
+        at = slice(start, start + step)
+        block = layer._replace(hidden=hidden[at], action=action[:, at])
+        block = block._replace(heat=heat[at]) if isinstance(heat, Tensor) else block
+        yield at, block if mask is None else block._replace(mask=mask[tuple(x[at] for x in places)])
 
 
 def _score(block: _Layer) -> tuple[Tensor, Tensor]:
@@ -172,23 +158,17 @@ class _InBlocks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         saved, is_recorded = pointers.saved(ctx, *_Layer._fields), torch.is_grad_enabled()
-        totals = {
-            i: torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
-            for i, x in enumerate(saved)
-            if ctx.needs_input_grad[i]
-        }
+        needs, wide = ctx.needs_input_grad, torch.promote_types(saved[0].dtype, torch.float32)
+        totals = {i: torch.zeros_like(x, dtype=wide) for i, x in enumerate(saved) if needs[i]}
         with torch.enable_grad():
             # Views, so that the caller's hooks on these tensors see only the whole gradient.
-            given: list[Any] = [
-                other if x is None else x[...] for x, other in zip(saved, ctx.others, strict=True)
-            ]
+            given: Any = [other if x is None else x[...] for x, other in zip(saved, ctx.others, strict=True)]
             for at, block in _blocks(_Layer(*given)):
                 with torch.autocast(*ctx.autocast):
                     results = _score(block)
-                inputs: list[Any] = [block[i] for i in totals]
-                grads = torch.autograd.grad(
-                    results, inputs, [x[..., at] for x in d_results], create_graph=is_recorded
-                )
+                inputs: Any = [block[i] for i in totals]
+                upstream = [x[..., at] for x in d_results]
+                grads = torch.autograd.grad(results, inputs, upstream, create_graph=is_recorded)
                 for i, grad in zip(totals, grads, strict=True):
                     (totals[i][at] if i < 2 else totals[i]).add_(grad)
                 del grads, grad  # before the next block's are made
