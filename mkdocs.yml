@@ -72,7 +72,6 @@ nav:
       - differences.md
       - Versions: versions.md
       - performance.md
-      - cuda.md
       - architecture.md
       - changelog.md
   - Notebooks:

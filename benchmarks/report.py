@@ -240,7 +240,7 @@ def write(suite: Suite, root: Path) -> None:
     """Rewrite this device's full results, its part of the manual and its plots, in the checkout `root`."""
     device, docs = suite.device, root / "docs"
     (root / "benchmarks" / "results" / f"{device}.md").write_text(f"{full(suite)}\n")
-    page = docs / ("performance.md" if device == "cpu" else "cuda.md")
+    page = docs / ("performance.md" if device == "cpu" else "gpu.md")
     start, end, text = f"<!-- {device}:start -->", f"<!-- {device}:end -->", page.read_text()
     page.write_text(f"{text[: text.index(start)]}{start}\n{summary(suite)}\n{text[text.index(end) :]}")
     if SAMPLING in suite.times:

@@ -146,7 +146,7 @@ class MaskedDistribution(Distribution):
     def entropy(self) -> Tensor:
         """`[*batch]`. Free after `log_prob`, whose pass computes it too."""
         spare, self._spare = self._spare, None
-        # Format 1 stored a list here.
+        # A pickle from 0.1.0 has a list here.
         if isinstance(spare, _Spare) and not spare.backward_passes and spare.mode == _mode(self._rows):
             self._rows.require_unchanged()
             return spare.entropy

@@ -6,7 +6,7 @@ from .forms import to_mask
 from .openspiel import stores_returns
 from .read_action_mask import ReadActionMask, stored_masks, stored_parents
 
-# Pickles of format 1 look these up here.
+# Pickles from 0.1.0 look these up here.
 from .sources import InfoKeeper as _InfoKeeper  # noqa: F401
 from .sources import _call_directly, _call_each, _call_through_wrappers  # noqa: F401
 from .spaces import Space, find_space

@@ -50,7 +50,7 @@ def find_parents(env: EnvBase, targets: list[Target], given: Parents | None) -> 
         for x in targets
         if x.space.key not in parents
     }
-    seen = vars(base_env(env)).get("_shapes_of_masks", {})  # in pickles of format 3
+    seen = vars(base_env(env)).get("_shapes_of_masks", {})  # in pickles from 0.3.0
     unclear: dict[NestedKey, list[Space]] = {}
     for target in targets:
         shape = target.shape or seen.get((target.name, target.space.key))

@@ -120,7 +120,7 @@ class ReadActionMask(Transform):
         return super().__getstate__() | {"_plan": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        old = state.pop("_targets", ())  # format 1
+        old = state.pop("_targets", ())  # in pickles from 0.1.0
         last = {x.action_key: x.last for x in old if x.last is not None}
         super().__setstate__({"_plan": None, "_last_masks": last} | state)
 
