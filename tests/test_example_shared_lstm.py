@@ -98,3 +98,18 @@ def test_the_lstm_beats_every_policy_without_memory(capsys):
     assert returns["no memory"] == pytest.approx(1 / OFFERED, abs=0.03)
     assert returns["LSTM"] > 0.9
     assert f"{returns['LSTM']:.3f}" in capsys.readouterr().out
+
+
+def test_another_error_inside_the_subclass_is_not_blamed_on_the_agents():
+    class Named(shared_lstm.SharedLSTM):
+        def forward(self, tensordict):
+            return super().forward(tensordict)
+
+    actor, critic = shared_lstm.make_networks(memory=True)
+    with torch.no_grad():
+        batch = shared_lstm.make_env(actor, 2, 0).rollout(3, actor)
+    critic[1].__class__, critic[0].module = Named, torch.nn.Linear(shared_lstm.DOORS, 5)
+    gae = wrap(GAE(gamma=1, lmbda=1, value_network=critic))
+    gae.set_keys(reward=("agents", "reward"), value=("agents", "state_value"))
+    with pytest.raises(RuntimeError, match="input_size"):
+        gae(batch)

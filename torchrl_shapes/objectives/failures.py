@@ -29,16 +29,14 @@ def explain(error: Exception) -> None:
     """Raise a clearer error if a module raised `error` on an input that it is not made for."""
     if is_compiling() or isinstance(error, ShapeError):
         return
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
         module, data = frame.f_locals.get("self"), frame.f_locals.get("tensordict")
         if isinstance(module, (TensorDictModule, *MEMORIES)) and isinstance(data, TensorDictBase):
             inputs = [regular(data, key) for key in module.in_keys]
-            if (
-                isinstance(module, MEMORIES)
-                and isinstance(inputs[0], Tensor)
-                and inputs[0].ndim > data.ndim + 1
-            ):
-                raise _has_agent_axes(module, inputs[0], data) from error
+            if isinstance(module, MEMORIES):
+                if isinstance(inputs[0], Tensor) and inputs[0].ndim > data.ndim + 1:
+                    raise _has_agent_axes(module, inputs[0], data) from error
+                return  # an outer frame may be a subclass's, which folds the agents itself
 
 
 def _has_agent_axes(module: TensorDictModuleBase, value: Tensor, data: TensorDictBase) -> ShapeError:
@@ -46,7 +44,8 @@ def _has_agent_axes(module: TensorDictModuleBase, value: Tensor, data: TensorDic
     return ShapeError(
         f"{type(module).__name__} takes one vector a step, but {key} {list(value.shape)} has more axes after "
         f"the batch dims {list(data.shape)}.",
-        fix="To share the module among agents, fold them into the batch dims, before time:\n"
+        fix="To share the module among agents, subclass it as examples/shared_lstm.py does. For a loss alone, "
+        "you can fold them into the batch dims, before time:\n"
         '    agents = batch["agents"].copy().set("next", batch["next", "agents"])\n'
         '    agents["is_init"] = batch["is_init"].unsqueeze(-2).expand(*agents.shape, 1)\n'
         "    folded = agents.transpose(-1, -2)\n"
