@@ -57,13 +57,7 @@ TransformerModule = _optional("modules", "TransformerModule")
 # When each can first be wrapped. Before, A2C has no entropy for our distributions, REINFORCE scores a
 # fresh action, V-trace's recursion differs from its definition, BCLoss has other keys, and GRPO does
 # not say which positions it scores.
-_WRAPPED_SINCE = {
-    A2CLoss: (0, 14),
-    BCLoss: (0, 14),
-    GRPOLoss: (0, 14, 1),
-    ReinforceLoss: (0, 14, 1),
-    VTrace: (0, 14),
-}
+_WRAPPED_SINCE = {(0, 14): (A2CLoss, BCLoss, VTrace), (0, 14, 1): (GRPOLoss, ReinforceLoss)}
 
 
 def exists(cls: type) -> bool:
@@ -82,7 +76,7 @@ def require(needed: tuple[int, ...], what: str, otherwise: str) -> None:
 
 
 def _needed_to_wrap(cls: type) -> tuple[int, ...]:
-    return max((needed for base, needed in _WRAPPED_SINCE.items() if issubclass(cls, base)), default=())
+    return max((needed for needed, some in _WRAPPED_SINCE.items() if issubclass(cls, some)), default=())
 
 
 def can_wrap(cls: type) -> bool:

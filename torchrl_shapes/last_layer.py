@@ -146,14 +146,28 @@ def _score(block: _Layer) -> tuple[Tensor, Tensor]:
     return log_prob, rows.entropy() if entropy is None else entropy
 
 
+def _checksum(block: _Layer) -> Tensor | int:
+    """Grammar engines refill a bitmask through its pointer, which autograd does not see."""
+    if block.mask is None or not block.in_words:
+        return 0
+    return (block.mask * torch.arange(1, block.mask.shape[1] + 1, device=block.mask.device)).sum(-1)
+
+
 class _InBlocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[Tensor, Tensor]:
         pointers.save(ctx, *[x if isinstance(x, Tensor) else None for x in given])
         ctx.others, kind = [None if isinstance(x, Tensor) else x for x in given], given[0].device.type
         ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        log_probs, entropies = zip(*[_score(block) for _, block in _blocks(_Layer(*given))], strict=True)
-        return torch.cat(log_probs, -1), torch.cat(entropies)
+        layer = _Layer(*given)
+        # Small results that outlive their block would keep the allocator from reusing its memory.
+        dtype = torch.promote_types(layer.hidden.dtype, torch.float32)
+        log_prob = layer.hidden.new_empty(layer.action.shape, dtype=dtype)
+        entropy = log_prob.new_empty(len(layer.hidden))
+        ctx.sums = layer.action.new_empty(len(layer.hidden))
+        for at, block in _blocks(layer):
+            (log_prob[:, at], entropy[at]), ctx.sums[at] = _score(block), _checksum(block)
+        return log_prob, entropy
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
@@ -167,7 +181,9 @@ class _InBlocks(torch.autograd.Function):
                 with torch.autocast(*ctx.autocast):
                     results = _score(block)
                 inputs: Any = [block[i] for i in totals]
-                upstream = [x[..., at] for x in d_results]
+                if values.may_check(is_stale := ctx.sums[at] != _checksum(block)) and is_stale.any():
+                    raise ShapeError("bitmask changed before backward.", fix="Clone it.", entry="bitmask")
+                upstream = [x[..., at].masked_fill(is_stale, torch.nan) for x in d_results]
                 grads = torch.autograd.grad(results, inputs, upstream, create_graph=is_recorded)
                 for i, grad in zip(totals, grads, strict=True):
                     (totals[i][at] if i < 2 else totals[i]).add_(grad)

@@ -128,6 +128,21 @@ def test_traced(way):
     assert_close(traced(logits, words, action), Scores()(logits, words, action))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_legacy_onnx_exporter():
+    (logits, _, words, action), file = example(), io.BytesIO()
+    names = ["logits", "words", "action"]
+    torch.onnx.export(Scores(), (logits * 2, ~words, action), file, input_names=names, dynamo=False)
+    inputs = dict(zip(names, (logits.numpy(), words.numpy(), action.numpy()), strict=True))
+    found = pytest.importorskip("onnxruntime").InferenceSession(file.getvalue()).run(None, inputs)
+    assert_close([*map(torch.from_numpy, found)], [*Scores()(logits, words, action)])
+
+
+def test_check_takes_a_batch_that_has_the_mask_in_both_forms():
+    net, batch = collected((12,), (12,), 6)
+    assert check(batch, wrap(ppo(net, "bitmask", "action_bitmask"))).findings == ()
+
+
 def ppo(net, argument, key):
     module = TensorDictModule(net, ["observation"], ["logits"])
     keys = {"logits": "logits", argument: key}

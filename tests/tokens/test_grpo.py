@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torchrl.modules import LLMMaskedCategorical
 from torchrl.objectives.llm import DAPO, CISPOLoss, GRPOLoss
 
 from torchrl_shapes import LossSpec, ShapeError, check, wrap
@@ -147,6 +148,48 @@ def test_prompts_and_excluded_sequences_may_hold_anything(data, aggregation):
     )
     batch["advantage"][~scored] = batch[OLD][~scored] = torch.nan
     assert_right(data, batch, scored, aggregation)
+
+
+def test_a_lazy_stack_with_one_number_for_each_sequence():
+    data, valid = Sequences(make_actor(is_padded=False)), torch.tensor([True, False, True])
+    data.advantage = data.advantage[:, :1]
+    batch = (
+        data.batch()
+        .exclude("advantage")
+        .update({"advantage": data.advantage.flatten(), ("collector", "mask"): valid})
+    )
+    assert_right(data, batch, data.is_response & valid[:, None])
+
+
+def test_a_ragged_advantage_that_is_too_short_is_not_filled_in():
+    data = Sequences(actor := make_actor(is_padded=False))
+    batch = data.batch()
+    batch[1]["advantage"] = torch.ones(1, 1)
+    assert wrap(GRPOLoss(actor))(batch).loss_objective.isnan()
+
+
+def test_a_subclass_that_rebuilds_the_distribution_cannot_lose_the_mask(data):
+    class Tempered(GRPOLoss):
+        def _get_cur_log_prob(self, tensordict):
+            dist = super()._get_cur_log_prob(tensordict)[1]
+            dist = LLMMaskedCategorical(dist.logits / 2, dist.mask)
+            return dist.log_prob(tensordict["tokens", "full"]), dist, False
+
+    with pytest.raises(ShapeError, match="cannot be applied"):
+        wrap(Tempered(data.actor))(data.batch(action_mask=data.legal))
+
+
+def test_check_on_forced_tokens_first_tokens_and_no_tokens():
+    data = Sequences(actor := make_actor())
+
+    def found(old, **options):
+        return [x.kind for x in check(data.batch().set(OLD, old), wrap(GRPOLoss(actor, **options))).findings]
+
+    is_first = data.is_real.cumsum(-1) == 1
+    assert found(torch.zeros_like(data.old)) == ["log-prob"]
+    assert found(data.fresh.masked_fill(is_first, 0), masking_strategy="generic") == ["log-prob"]
+    assert found(data.fresh.masked_fill(is_first, torch.nan), masking_strategy="generic") == []
+    assert found(data.old * torch.nan) == ["mask"]
 
 
 def test_a_label_of_minus_100_has_a_log_prob_of_0():

@@ -162,6 +162,16 @@ def test_a_mask_that_changes_before_backward_is_refused(small_blocks):
         gradients(found, weight)
 
 
+def test_so_is_a_bitmask_that_an_engine_refills_through_its_pointer(small_blocks):
+    hidden, weight, _, mask, action = layer()
+    words = packed(mask)
+    found, safe = (ours(hidden, weight, None, action, bitmask=x) for x in (words, words.clone()))
+    words.numpy()[-1] = words.numpy()[-1, ::-1]
+    with pytest.raises(ShapeError, match="changed before backward"):
+        gradients(found, weight)
+    assert_close(gradients(safe, weight), gradients(ours(hidden, weight, mask, action), weight))
+
+
 def test_memory_does_not_grow_with_the_rows():
     def peak(rows):
         hidden, weight, _, _, _ = layer((rows,), 4096)

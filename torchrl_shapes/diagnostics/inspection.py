@@ -60,14 +60,10 @@ def scores_tokens(loss: object) -> bool:
 
 
 def token_log_ratios(loss: LossModule, batch: TensorDictBase) -> Tensor:
-    """For each token that a wrapped loss scores, its log-prob less the stored one.
-
-    TorchRL stores 0 for the first token of a sequence, which nothing predicts, so a stored 0 is left out.
-    """
+    """For each token that a wrapped loss scores, its log-prob less the stored one."""
     with _as_in_a_loss():
-        data = tokens.aligned(loss, batch)[0]
-        log_ratio, *_, scored = getattr(loss, LOG_WEIGHT)(data, None)
-    return log_ratio.squeeze(-1)[scored & (data.get(loss.tensor_keys.sample_log_prob) != 0)]
+        log_ratio, *_, scored = getattr(loss, LOG_WEIGHT)(tokens.aligned(loss, batch)[0], None)
+    return log_ratio.squeeze(-1)[scored]
 
 
 def estimates_advantages(loss: Any, batch: TensorDictBase) -> bool:

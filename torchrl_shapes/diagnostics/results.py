@@ -82,7 +82,7 @@ def _with_other_masks(batch: TensorDictBase, action: NestedKey, mask: NestedKey)
     other, least = batch.copy(), min(batch[action].numel() + 1, batch[mask].numel())  # more than a loss mask
     for key, tensor in tensors(batch):
         is_named = key in (mask, join("next", mask)) or "mask" in str(key) or "legal" in str(key)
-        if is_named and tensor.numel() >= least:
+        if is_named and (tensor.numel() >= least or BITMASK in parts(key)):
             other[key] = (
                 torch.zeros_like(tensor) if is_encoded(batch, key) else (tensor == 0).to(tensor.dtype)
             )

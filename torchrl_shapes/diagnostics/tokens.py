@@ -26,15 +26,19 @@ def findings(batch: TensorDictBase, loss: Any, on_policy: bool) -> Iterator[Find
         if key in batch:
             effect = "Tokens that were drawn under the mask are scored without it, so the ratios are wrong."
             yield Finding("mask", key, "Nothing reads it.", effect, "Use torchrl_shapes.wrap(loss).")
-    if not on_policy:
+    if not len(gap := inspection.token_log_ratios(wrapped, batch)):
+        fix = "Store finite log-probs, and the masks that masking_strategy reads."
+        yield Finding("mask", "masks", "No token is scored.", "Every loss is 0, so nothing trains.", fix)
+    elif not on_policy:
         yield Unexamined("Whether the policy reproduces the stored log-probs, since on_policy is False.")
-    elif (gap := inspection.token_log_ratios(wrapped, batch)).abs().mean() > _NOISE:
+    elif gap.abs().mean() > _NOISE:
         yield Finding(
             "log-prob",
             label(loss.tensor_keys.sample_log_prob),
             f"The policy gives other log-probs: ratios from {gap.min().exp():.3g} to {gap.max().exp():.3g}.",
             "Ratios are not 1 before any update, so gradients are clipped or weighted for no reason.",
             'If you sampled under a grammar, store its masks as "action_bitmask", and log-probs under '
-            "them. Sample at temperature 1 with no top-k or top-p, and call model.eval().",
+            "them. Sample at temperature 1 with no top-k or top-p, and call model.eval(). With "
+            '"generic", store NaN as the log-prob of each first token, which nothing predicts.',
         )
     yield Unexamined("Broadcasts in a subclass's own code, and whether the tokens were drawn at random.")

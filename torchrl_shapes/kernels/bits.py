@@ -29,12 +29,6 @@ class Bits:
     def pitch(self) -> int:
         return 32 * word_count(self.shape[-1]) if in_words(self) else self.shape[-1]
 
-    @property
-    def length(self) -> int:
-        """That of `data`."""
-        count = prod(self.shape[:-1]) * self.pitch
-        return count // 32 + 1 if in_words(self) else (count + 7) // 8 + _SPARE_BYTES
-
 
 def word_count(n: int) -> int:
     return (n + 31) // 32
@@ -46,10 +40,8 @@ def in_words(mask: Tensor | Bits) -> bool:
 
 def from_words(words: Tensor, n: int) -> Bits:
     """A private copy of int32 `words [*M, word_count(n)]`, with their spare bits cleared."""
-    data = words.new_zeros(words.numel() + 1)
-    own = data[:-1].view(words.shape).copy_(words)
-    if n % 32:
-        own[..., -1] &= (1 << n % 32) - 1
+    counts = (n - 32 * torch.arange(word_count(n), device=words.device)).clamp_max(32)
+    data = torch.nn.functional.pad((words & (2**counts - 1).int()).flatten(), (0, 1))
     return Bits(data, (*words.shape[:-1], n))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._private import are_plain
 from ..errors import ShapeError
-from .bits import Bits
+from .bits import _SPARE_BYTES, Bits, in_words, word_count
 from .operands import Operands
 
 BOOL, PACKED, INT64 = (torch.bool,), (torch.uint8, torch.int32), (torch.int64,)
@@ -80,7 +80,7 @@ def operands(
     logits = readable("logits", logits, dtypes, (rows, n), device, 1)
     if not isinstance(mask, Bits):
         return logits, readable("mask", mask, BOOL, (masks, n), device, 1)
-    length = Bits(mask.data, (masks, n)).length
+    length = masks * word_count(n) + 1 if in_words(mask) else (masks * n + 7) // 8 + _SPARE_BYTES
     return logits, Bits(readable("mask", mask.data, PACKED, (length,), device), (masks, n))
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
+from ..shapes import Shape
 from . import bits, reference
 from .operands import Operands
 
@@ -26,7 +27,7 @@ def _uniform(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.rand(shape, generator=generator, device="cpu", dtype=torch.float32)
 
 
-def _case(device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...]) -> tuple[Operands, Tensor]:
+def _case(device: torch.device, dtype: torch.dtype, nvec: Shape) -> tuple[Operands, Tensor]:
     """Operands with an empty row and an empty first tile, and uniform `[3, rows, heads]`."""
     generator = _generator()
     logits, chance = _uniform(generator, 2, _ROWS, sum(nvec))
@@ -41,18 +42,15 @@ def _held(given: Operands, words: bool) -> Operands:
         return given
     mask, n = bits.unpack(given.mask), sum(given.nvec)
     flags = torch.nn.functional.pad(mask, (0, -n % 32)).unflatten(1, (-1, 32))
-    return given._replace(
-        mask=bits.from_words((flags << torch.arange(32, device=mask.device)).sum(-1).int(), n)
-    )
+    packed = (flags << torch.arange(32, device=mask.device)).sum(-1).int()
+    return given._replace(mask=bits.from_words(packed, n))
 
 
 def _close(found: object, wanted: object, dtype: torch.dtype = torch.float32) -> None:
     assert_close(found, wanted, rtol=max(1e-4, 2 * torch.finfo(dtype).eps), atol=2e-5)
 
 
-def of_score(
-    backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...], words: bool
-) -> None:
+def of_score(backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: Shape, words: bool) -> None:
     given, numbers = _case(device, dtype, nvec)
     given = _held(given, words)
     (action,), (drawn,) = backend.sample(given, numbers[:1].double())
@@ -70,7 +68,7 @@ def of_score(
 
 
 def _of_draws(
-    backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: tuple[int, ...], words: bool
+    backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: Shape, words: bool
 ) -> None:
     """Two rows share a mask that allows each head's first, middle and last slot. Count what is drawn."""
     weights = torch.zeros(sum(nvec), dtype=torch.float32, device="cpu")
@@ -106,7 +104,7 @@ def of_dense(
     device: torch.device,
     dtype: torch.dtype,
     other: torch.dtype,
-    nvec: tuple[int, ...],
+    nvec: Shape,
     words: bool,
 ) -> None:
     """`other` is the dtype of the other side of a KL. The weights of a cross-entropy are always float32."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf, nan
 from typing import TYPE_CHECKING, Any
@@ -79,7 +80,9 @@ def _call() -> _Call:
 
 def _padded(data: TensorDictBase, key: NestedKey, fill: float) -> Tensor | None:
     """An entry, with ragged sequences padded on the left as TorchRL pads the tokens."""
-    return data.get(key, None, as_padded_tensor=True, padding_side="left", padding_value=fill)
+    with suppress(RuntimeError):  # padding fails on an entry with no axis of its own
+        return data.get(key, None)
+    return data.get(key, as_padded_tensor=True, padding_side="left", padding_value=fill)
 
 
 def _legal_tokens(data: TensorDictBase, logits: Tensor, scored: Tensor) -> Tensor:
@@ -140,7 +143,7 @@ def _forward(loss: GRPOLoss, method: Callable[..., Any], tensordict: TensorDictB
         _running.call = None
     if not call.is_obeyed and (names := [name for name in (MASK, BITMASK) if name in data]):
         raise ShapeError(
-            f"{names[0]} cannot be applied, since the log-probs do not come from an LLMMaskedCategorical.",
+            f"{names[0]} cannot be applied: the loss does not use an LLMMaskedCategorical from its actor.",
             fix="Return one from the actor. If your own code applies the mask, store it under another name.",
             entry=names[0],
         )
@@ -151,7 +154,7 @@ def aligned(loss: GRPOLoss, data: TensorDictBase) -> tuple[TensorDictBase, Tenso
     """A shallow copy in the shapes that TorchRL reads right, and the sequences that count."""
     keys, data, sequences = loss.tensor_keys, data.copy(), None
     tokens, stored = _padded(data, keys.action, -100), _padded(data, keys.sample_log_prob, 0)
-    if tokens is None or stored is None or (advantage := _padded(data, keys.advantage, 0)) is None:
+    if tokens is None or stored is None or (advantage := _padded(data, keys.advantage, nan)) is None:
         return data, None  # TorchRL names what is missing
     if stored.ndim != tokens.ndim:
         stored = conform(keys.sample_log_prob, stored, tokens.shape[:-1], tokens.shape[-1:], (), share=False)
@@ -186,7 +189,8 @@ class _Steps(GRPOLoss if TYPE_CHECKING else object):  # type: ignore[misc]
         return super(_Steps, other)._get_cur_log_prob(tensordict)
 
     def _log_weight(self, *args: Any, **kwargs: Any) -> Any:
-        *_, _call().scored = out = super()._log_weight(*args, **kwargs)
+        _, dist, _, _call().scored = out = super()._log_weight(*args, **kwargs)
+        _call().is_obeyed &= isinstance(dist, TokenDistribution)
         return out
 
     def _get_entropy(self, *args: Any, **kwargs: Any) -> Tensor:
