@@ -23,10 +23,12 @@ PAGES = {
     "notebooks/common.py": "source/common.md",
     "benchmarks/results/cpu.md": "source/results-cpu.md",
     "benchmarks/results/cuda_code.md": "source/results-cuda-code.md",
+    "examples/README.md": "examples.md",
     "examples/hydra/masked_ppo.yaml": "source/hydra-config.md",
     "examples/hydra/train.py": "source/hydra-train.md",
     "torchrl_shapes/demo.py": "source/demo.md",
 } | {f"notebooks/{path.name}": f"notebooks/{path.stem}.md" for path in ROOT.glob("notebooks/*.ipynb")}
+PAGES |= {f"examples/{path.name}": f"source/{path.stem}.md" for path in ROOT.glob("examples/*.py")}
 ORIGINS = {page: origin for origin, page in PAGES.items()}
 
 

@@ -16,7 +16,12 @@ from . import pretrained
 from .checked import checking
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "notebooks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "notebooks/README.md",
+    ROOT / "examples/README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 
 
 def blocks(page, language):
@@ -74,7 +79,7 @@ def test_links(page):
 
 
 def test_every_page_and_public_name_is_listed():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[2:])
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[3:])
     api = (ROOT / "docs/api.md").read_text()
     # The site's API reference has one entry for each of these rows.
     assert sorted(re.findall(r"(?m)^\| `(\w+)`", api)) == sorted(torchrl_shapes.__all__)

@@ -44,8 +44,8 @@ def _has_agent_axes(module: TensorDictModuleBase, value: Tensor, data: TensorDic
     return ShapeError(
         f"{type(module).__name__} takes one vector a step, but {key} {list(value.shape)} has more axes after "
         f"the batch dims {list(data.shape)}.",
-        fix="To share the module among agents, subclass it as examples/shared_lstm.py does. For a loss alone, "
-        "you can fold them into the batch dims, before time:\n"
+        fix="To share the module among agents, subclass it as examples/shared_lstm.py does. For a loss "
+        "alone, you can fold them into the batch dims, before time:\n"
         '    agents = batch["agents"].copy().set("next", batch["next", "agents"])\n'
         '    agents["is_init"] = batch["is_init"].unsqueeze(-2).expand(*agents.shape, 1)\n'
         "    folded = agents.transpose(-1, -2)\n"
