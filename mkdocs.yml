@@ -49,6 +49,7 @@ plugins:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
+  - Examples: examples.md
   - How to:
       - check.md
       - environments.md
@@ -83,3 +84,4 @@ nav:
       - Two faults that check finds: notebooks/05_check.md
       - Learning from search: notebooks/06_learning_from_search.md
       - Structured actions: notebooks/07_structured_actions.md
+      - GRPO under a grammar: notebooks/08_grammar.md
