@@ -38,7 +38,8 @@ def findings(batch: TensorDictBase, loss: Any, on_policy: bool) -> Iterator[Find
             f"The policy gives other log-probs: ratios from {gap.min().exp():.3g} to {gap.max().exp():.3g}.",
             "Ratios are not 1 before any update, so gradients are clipped or weighted for no reason.",
             'If you sampled under a grammar, store its masks as "action_bitmask", and log-probs under '
-            "them. Sample at temperature 1 with no top-k or top-p, and call model.eval(). With "
-            '"generic", store NaN as the log-prob of each first token, which nothing predicts.',
+            "them. Sample at temperature 1 with no top-k or top-p, and call model.eval()."
+            + " Store NaN as each first token's log-prob."
+            * (loss.masking_strategy == "generic"),
         )
     yield Unexamined("Broadcasts in a subclass's own code, and whether the tokens were drawn at random.")
