@@ -92,7 +92,7 @@ def _require_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
             found = f"{'jagged ' * x.is_nested}{x.dtype}" if isinstance(x, Tensor) else type(x).__name__
             raise ShapeError(f"{name} is a {found}.", fix="Pass a dense floating-point tensor.", entry=name)
     fits = weight.ndim == 2 and weight.numel() and hidden.shape[-1:] == weight.shape[1:]
-    is_cast = not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type)
+    is_cast = _autocast(hidden)[2]
     kinds = {(x.device, is_cast or x.dtype) for x in given.values()}
     if not fits or len(kinds) > 1 or (bias is not None and bias.shape != weight.shape[:1]):
         found = ", ".join(f"{name} {list(x.shape)} {x.dtype} on {x.device}" for name, x in given.items())
@@ -101,6 +101,11 @@ def _require_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
             fix="Give hidden [..., features], weight [n, features] and bias [n], in one dtype and device.",
             entry="weight",
         )
+
+
+def _autocast(tensor: Tensor) -> tuple[str, torch.dtype, bool]:
+    kind = tensor.device.type if torch.amp.is_autocast_available(tensor.device.type) else "cpu"
+    return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
 
 class _Layer(NamedTuple):
@@ -157,8 +162,7 @@ class _InBlocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[Tensor, Tensor]:
         pointers.save(ctx, *[x if isinstance(x, Tensor) else None for x in given])
-        ctx.others, kind = [None if isinstance(x, Tensor) else x for x in given], given[0].device.type
-        ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        ctx.others, ctx.autocast = [None if isinstance(x, Tensor) else x for x in given], _autocast(given[0])
         layer = _Layer(*given)
         # Small results that outlive their block would keep the allocator from reusing its memory.
         dtype = torch.promote_types(layer.hidden.dtype, torch.float32)

@@ -49,7 +49,7 @@ def test_the_scan_passes_in_the_interpreter():
 
 @pytest.mark.slow
 def test_the_simulated_device_passes_on_the_kernels():
-    chosen = "test_launches or test_slates or test_distributions or gives_nan or ClipPPO"
+    chosen = "test_launches or test_slates or test_tokens or test_distributions or gives_nan or ClipPPO"
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", chosen, "tests/devices", TRITON_INTERPRET="1")
 
 

@@ -192,6 +192,15 @@ def test_check_on_forced_tokens_first_tokens_and_no_tokens():
     assert found(data.old * torch.nan) == ["mask"]
 
 
+def test_the_actor_still_gets_an_entry_that_is_the_loss_mask():
+    data = Sequences(actor := make_actor())
+    data.tokens = data.tokens.where(data.is_real, 7)  # so only the attention mask shows the padding
+    loss = wrap(GRPOLoss(actor, **PENALTIES))
+    loss.loss_mask_key = ("masks", "all_attention_mask")
+    wanted = by_definition(GRPOLoss, data, data.is_response)
+    assert_same(results(loss(data.batch()), actor), results(wanted, actor))
+
+
 def test_a_label_of_minus_100_has_a_log_prob_of_0():
     data = Sequences(actor := make_actor())
     batch, loss = data.batch(labels=data.tokens.index_fill(1, torch.tensor(5), -100)), GRPOLoss(actor)
@@ -212,6 +221,8 @@ def test_a_label_of_minus_100_has_a_log_prob_of_0():
         (lambda x: {"action_mask": x.legal[:, -1]}, "Expand a mask that all positions share"),
         (lambda x: {"action_mask": x.legal.repeat(1, 2, 1)}, r"action_mask \[4, 8, 40\] does not fit"),
         (lambda x: {"action_mask": x.legal.float().log()}, "additive mask"),
+        (lambda x: {"shifted_valid": torch.full((4,), 0.5)}, "shifted_valid .* holds 0.5"),
+        (lambda x: {"action_mask": x.is_response}, "Rename an entry"),
         (lambda x: {"action_bitmask": x.legal}, "dtype torch.bool"),
         (lambda x: {"action_bitmask": packed(x.legal)[..., :1]}, "does not end in the 2 words"),
         (lambda x: {"action_bitmask": packed(x.legal), "action_mask": x.legal}, "both"),

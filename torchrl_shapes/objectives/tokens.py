@@ -98,15 +98,15 @@ def _legal_tokens(data: TensorDictBase, logits: Tensor, scored: Tensor) -> Tenso
     if count > length or legal.shape[-1] != width or (count == 1 < length and scored[..., :-1].any()):
         raise ShapeError(
             f"{name} {stored} does not fit logits {list(logits.shape)}.",
-            fix=f"{_ALIGN} Expand a mask that all positions share. A packed one belongs in {BITMASK}.",
+            fix=f"{_ALIGN} Expand a mask that all positions share. A packed one belongs in {BITMASK}. "
+            "Rename an entry that is no mask of the vocabulary.",
             entry=name,
         )
     legal = conform(name, legal, tuple(batch), (count,), (width,), share=False).to(logits.device)
     if name == BITMASK:
         legal = read_bitmask(legal, logits[..., length - count :, :], name)
     elif legal.dtype != torch.bool:
-        legal, odd = values.read_mask(keep(scored[..., length - count :], legal), name)
-        legal = legal if odd is None else keep(~odd, legal)  # a position with no legal token gives NaN
+        legal = values.read_mask(keep(scored[..., length - count :], legal), name, True)[0]
     return legal if count == length else torch.nn.functional.pad(legal, (0, 0, length - count, 0), value=-1)
 
 
@@ -165,9 +165,8 @@ def aligned(loss: GRPOLoss, data: TensorDictBase) -> tuple[TensorDictBase, Tenso
         advantage = advantage.reshape(view)
     for key in loss_masks(loss, data):
         if (mask := _padded(data, key, 0)) is not None:
-            valid = conform(key, mask != 0, batch, (length,), ())
+            valid = conform(key, values.read_mask(mask, label(key), True)[0], batch, (length,), ())
             stored, sequences = keep(valid, stored, nan), keep(sequences, valid.any(-1))  # NaN is not scored
-            del data[key]
     return data.set(keys.advantage, advantage).set(keys.sample_log_prob, stored), sequences
 
 
@@ -204,8 +203,9 @@ class _Steps(GRPOLoss if TYPE_CHECKING else object):  # type: ignore[misc]
         penalty, kl = map(_over_scored, super()._kl_to_ref(*args, **kwargs))
         return penalty if (scored := _call().scored) is None else _shared(self, penalty, scored.sum()), kl
 
-    def _aggregate_loss_value(self, value: Tensor, mask: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        out = super()._aggregate_loss_value(keep(mask, value), mask, *args, **kwargs)
+    def _aggregate_loss_value(self, value: Tensor, mask: Tensor, tensordict: Any = None) -> Tensor:
+        unread = tensordict if _call().sequences is None else None  # or `mask` has its loss masks already
+        out = super()._aggregate_loss_value(keep(mask, value), mask, unread)
         if "none" in (self.aggregation, self.reduction):
             return out
         if self.aggregation != "prompt_mean":
