@@ -106,8 +106,8 @@ def _inputs(estimator: ValueEstimatorBase, batch: TensorDictBase) -> TensorDictB
     keys, wanted = estimator.tensor_keys, [*estimator.value_network.in_keys]
     if skip_existing() and keys.value in batch and join("next", keys.value) in batch:
         wanted.append(keys.value)
-    after = [join("next", key) for key in (*wanted, keys.done, keys.terminated)]
-    return batch.select(*wanted, *after, "step_count", strict=False)
+    after = batch["next"].select(*wanted, keys.done, keys.terminated, strict=False)
+    return batch.select(*wanted, "step_count", strict=False).update({"next": after})
 
 
 def _despite_padding(
