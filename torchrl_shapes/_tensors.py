@@ -176,7 +176,7 @@ def written(before: TensorDictBase, after: TensorDictBase) -> dict[NestedKey, Te
 def _has_same_parts(first: TensorDictBase, second: TensorDictBase, key: NestedKey) -> bool:
     """A lazy stack makes a new tensor at each read, from parts that stay the same."""
     pieces = _pieces(first, parts(key)), _pieces(second, parts(key))
-    return len(pieces[0]) == len(pieces[1]) and all([a is b for a, b in zip(*pieces, strict=True)])  # noqa: C419
+    return len(pieces[0]) == len(pieces[1]) and all([a is b for a, b in zip(*pieces, strict=True)])
 
 
 def _pieces(data: Any, path: tuple[str, ...]) -> list[Tensor]:

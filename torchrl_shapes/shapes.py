@@ -113,7 +113,7 @@ def pair(logits: Shape, mask: Shape, logits_name: str, mask_name: str, same_widt
     left, right = tuple(logits[:-1]), tuple(mask[:-1])
     if squeezed(left) == squeezed(right):
         batch = right if len(right) > len(left) else left
-        repaired = any([a != b for a, b in zip(left[::-1], right[::-1], strict=False)])  # noqa: C419
+        repaired = any([a != b for a, b in zip(left[::-1], right[::-1], strict=False)])
         return Pairing(batch, batch, batch, repaired, 1)
 
     mask_is_shared = len(squeezed(right)) < len(squeezed(left))
@@ -214,4 +214,4 @@ def agent_axes(
         scored = squeezed(log_prob)
         if scored == axes[: len(scored)] and (joint or len(scored) < len(axes)):
             return scored
-    return axes if any([squeezed(other) == axes for other in others]) else axes[:-1]  # noqa: C419
+    return axes if any([squeezed(other) == axes for other in others]) else axes[:-1]

@@ -2,5 +2,3 @@
 
 from .report import Finding, Report
 from .run import check
-
-__all__ = ["Finding", "Report", "check"]

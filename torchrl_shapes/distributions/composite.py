@@ -126,7 +126,7 @@ class MaskedComposite(Distribution):
                 fix=f"Give whole numbers from 0 to {count - 1}.",
                 entry="when",
             )
-        if any([self._parts[x].rows != rows for x in self._structure.ancestors(head.name)]):  # noqa: C419
+        if any([self._parts[x].rows != rows for x in self._structure.ancestors(head.name)]):
             raise ShapeError(
                 f"Not all heads that {label(head.name)} depends on have the rows {list(rows)}.",
                 fix="Give their logits the same axes before the last.",

@@ -63,7 +63,7 @@ class Part(NamedTuple):
     def tidied(self, batch: Shape) -> "Part":
         """With a mask of its own, and for a library's class with no stray axis that could broadcast."""
         tensors = {name: x for name, x in self.arguments.items() if isinstance(x, Tensor)}
-        has_vectors = any([x.ndim > len(batch) for x in tensors.values()])  # noqa: C419
+        has_vectors = any([x.ndim > len(batch) for x in tensors.values()])
         for name, x in {} if is_users(self.cls) else list(tensors.items()):
             cut = max(x.ndim - self.own_axes(name), len(batch))
             own = tuple(x.shape[cut:]) or (1,) * min(self.own_axes(name), has_vectors)

@@ -27,7 +27,7 @@ class Structure(NamedTuple):
     given: dict[NestedKey, NestedKey]
 
     def is_parent(self, name: NestedKey) -> bool:
-        return any([name in parents for parents in self.allowed.values()])  # noqa: C419
+        return any([name in parents for parents in self.allowed.values()])
 
     def ancestors(self, name: NestedKey) -> list[NestedKey]:
         """The parents of a head, their parents and so on, each after its own."""

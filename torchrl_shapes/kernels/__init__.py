@@ -1,6 +1,6 @@
 """The fused ops, on `[rows, n]`: Numba on the CPU, Triton on CUDA, and a PyTorch reference."""
 
-from . import threads  # noqa: F401  # not lazily: it must see any later fork
+from . import threads  # not lazily: it must see any later fork
 from .backends import last_backend, use_backend
 from .dense_ops import cross_entropy, kl_divergence, softmax
 from .linear_ops import linear
@@ -9,24 +9,3 @@ from .operands import Operands
 from .prepare_ops import prepare, preparer
 from .scan import generalized_advantage, reverse_scan
 from .score_ops import backward_passes, sample, score, score_samples
-
-__all__ = [
-    "Operands",
-    "backward_passes",
-    "clipped_objective",
-    "cross_entropy",
-    "generalized_advantage",
-    "kl_divergence",
-    "last_backend",
-    "linear",
-    "normalized_advantage",
-    "prepare",
-    "preparer",
-    "reverse_scan",
-    "sample",
-    "score",
-    "score_samples",
-    "softmax",
-    "use_backend",
-    "value_loss",
-]

@@ -33,7 +33,7 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) ->
 
 
 def _has_kernel(tensors: list[Tensor], mask: Tensor) -> bool:
-    is_served = all([x.is_cpu and x.dtype == torch.float32 for x in tensors])  # noqa: C419
+    is_served = all([x.is_cpu and x.dtype == torch.float32 for x in tensors])
     if not is_served or not mask.is_cpu or mask.dtype != torch.bool or torch.is_autocast_enabled("cpu"):
         return False
     if not backends.is_plain(*tensors, mask):  # before any test of sizes, which would pin them in an export

@@ -4,5 +4,3 @@ from .estimators.forward import SUPPORTED as ESTIMATORS
 from .generic.context import valid_mean
 from .spec import LossSpec
 from .wrapping import ClipPPOLoss, wrap_module
-
-__all__ = ["ESTIMATORS", "ClipPPOLoss", "LossSpec", "valid_mean", "wrap_module"]

@@ -7,22 +7,8 @@ from .openspiel import stores_returns
 from .read_action_mask import ReadActionMask, stored_masks, stored_parents
 
 # Pickles from 0.1.0 look these up here.
-from .sources import InfoKeeper as _InfoKeeper  # noqa: F401
-from .sources import _call_directly, _call_each, _call_through_wrappers  # noqa: F401
+from .sources import InfoKeeper as _InfoKeeper
+from .sources import _call_directly, _call_each, _call_through_wrappers
 from .spaces import Space, find_space
 from .tables import chosen_row
-from .targets import Target as _Target  # noqa: F401
-
-__all__ = [
-    "ReadActionMask",
-    "Space",
-    "base_env",
-    "chosen_row",
-    "find_space",
-    "holds_others",
-    "own_inverses",
-    "stored_masks",
-    "stored_parents",
-    "stores_returns",
-    "to_mask",
-]
+from .targets import Target as _Target

@@ -16,24 +16,6 @@ from .losses import clipped_objective, normalized_advantage, scan, value_loss
 from .memory import CPU, ELEMENT, Addresses, table, with_scratch
 from .simd import LANES
 
-__all__ = [
-    "backward",
-    "clipped_objective",
-    "divergence",
-    "divergence_backward",
-    "forward",
-    "legal_slots",
-    "linear",
-    "linear_backward",
-    "normalized_advantage",
-    "prepare",
-    "prepare_backward",
-    "sample",
-    "scan",
-    "softmax",
-    "value_loss",
-]
-
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set, and the loops cannot run uncompiled")
 

@@ -17,11 +17,8 @@ from ..operands import Operands
 from ..pointers import FLOAT32, FLOAT64, readable
 from . import copying, dense, draw, score, tiles
 from .load import Kernel
-from .losses import clipped_objective as clipped_objective
-from .losses import normalized_advantage as normalized_advantage
-from .losses import scan as scan
-from .losses import value_loss as value_loss
-from .tiles import variants as variants
+from .losses import clipped_objective, normalized_advantage, scan, value_loss
+from .tiles import variants
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SPAN = 1024  # slots for each program of an elementwise kernel

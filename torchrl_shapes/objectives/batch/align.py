@@ -164,7 +164,7 @@ def as_padding(batch: Batch, data: TensorDictBase) -> TensorDictBase:
     """`data`, with the excluded steps marked for the loss's own estimator, whatever mask the loss has."""
     if batch.critic_rows is None or data.batch_size != batch.plan.batch:
         return data
-    if all([entry.key in LOSS_MASK_KEYS for entry in batch.plan.masks]):  # noqa: C419
+    if all([entry.key in LOSS_MASK_KEYS for entry in batch.plan.masks]):
         return data
     valid, given = any_agent(batch.critic_rows, batch.plan.batch), data.get(PADDING, None)
     return data.copy().set(PADDING, valid if given is None else keep(valid, given))

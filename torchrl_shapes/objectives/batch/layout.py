@@ -77,7 +77,7 @@ def lay_out(plan: Plan, data: TensorDictBase, lone_agent: LoneAgent = "if every 
     turns = [entry for entry in entries if entry.role == "turn"]
     named: list[Any] = plan.log_prob if isinstance(plan.log_prob, list) else [plan.log_prob]
     found = [entry.key for entry in entries]
-    whole = [keys for keys in (named, [x.log_prob for x in heads]) if all([key in found for key in keys])]  # noqa: C419
+    whole = [keys for keys in (named, [x.log_prob for x in heads]) if all([key in found for key in keys])]
     return plan._replace(
         batch=batch,
         agents=agents,
@@ -153,7 +153,7 @@ def _has_lone_agent(batch: Shape, entries: list[Entry], rule: LoneAgent) -> bool
     if rule != "if every entry has it":
         return rule == "always" or len(batch) < 2 or max([0, *spare]) > 0
     # An action `[B, 1]` alone is too common to mean an agent, so a scalar must have the axis too.
-    has_scalar = any([entry.role not in ("action", "log_prob") for entry in entries])  # noqa: C419
+    has_scalar = any([entry.role not in ("action", "log_prob") for entry in entries])
     return has_scalar and spare == [1] * len(spare)
 
 

@@ -127,7 +127,7 @@ def steps(network: TensorDictModuleBase) -> list[Any]:
         # A policy's `get_dist` runs no hooks of the sequences that it opens; a Q-network's call does.
         can_open = isinstance(module, ProbabilisticTensorDictSequential) or not has_hooks(module)
         inner = steps(module) if can_open and type(module).forward in _TORCHRL_FORWARD else []
-        found += inner if any([picks_action(step) for step in inner]) else [module]  # noqa: C419
+        found += inner if any([picks_action(step) for step in inner]) else [module]
     return found
 
 
@@ -286,12 +286,12 @@ def is_row_wise(network: TensorDictModuleBase) -> bool:
 
 
 def is_bidirectional(network: TensorDictModuleBase) -> bool:
-    return any([isinstance(x, nn.RNNBase) and x.bidirectional for x in submodules(network)])  # noqa: C419
+    return any([isinstance(x, nn.RNNBase) and x.bidirectional for x in submodules(network)])
 
 
 def is_random(network: TensorDictModuleBase) -> bool:
     """Whether a row-wise network gives the same row another output each time."""
-    return any([x.training for x in submodules(network) if isinstance(x, nn.Dropout)])  # noqa: C419
+    return any([x.training for x in submodules(network) if isinstance(x, nn.Dropout)])
 
 
 def memories(*networks: Any) -> list[Any]:

@@ -133,7 +133,7 @@ def make_plan(kind: LossKind, loss: LossModule, data: TensorDictBase) -> Plan:
         return plan
     is_known = not (plan.overridden or has_users_code(cls))
     return plan._replace(
-        is_row_wise=all([is_row_wise(network) for network in networks]),  # noqa: C419
+        is_row_wise=all([is_row_wise(network) for network in networks]),
         inputs=_inputs(kind, plan, networks) if is_known else None,
     )
 

@@ -245,7 +245,7 @@ def _unshifted(estimator: ValueEstimatorBase, axis: int, data: TensorDictBase) -
         and not networks.is_random(network)
     ):
         pairs = {key: (tensor, after.get(key)) for key, tensor in stacked(now)}
-        if pairs and all([_are_comparable(*pair) for pair in pairs.values()]):  # noqa: C419
+        if pairs and all([_are_comparable(*pair) for pair in pairs.values()]):
             return _distinct(estimator, pairs, tuple(now.batch_size), axis)
     after = _without_nan(after, now).clone()
     return _call_in_chunks(estimator, now.clone()), _call_in_chunks(estimator, after)

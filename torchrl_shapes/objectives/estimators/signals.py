@@ -98,7 +98,7 @@ class Steps:
                 own is not None and event != (1,) and x.ndim >= len(shape) - 1
             ):  # the team's, as TorchRL has it
                 x = x if x.ndim == len(shape) else x.unsqueeze(own)
-                x = x.expand(shape) if all([n in (1, m) for n, m in zip(x.shape, shape, strict=False)]) else x  # noqa: C419
+                x = x.expand(shape) if all([n in (1, m) for n, m in zip(x.shape, shape, strict=False)]) else x
             self.signals[key] = x if x.shape == shape else conform(key, x, size, agents, event)
         self.valid = (
             None

@@ -112,7 +112,7 @@ def with_batch_size(batch: Batch, data: TensorDictBase) -> TensorDictBase:
         if isinstance(own := lookup(whole.inputs, key), Tensor):  # it has as many axes after its rows
             size = tuple(tensor.shape[: max(tensor.ndim - own.ndim + len(size), 0)])
             break
-    if not found or len(size) <= data.ndim or not all([x.shape[: len(size)] == size for x in found.values()]):  # noqa: C419
+    if not found or len(size) <= data.ndim or not all([x.shape[: len(size)] == size for x in found.values()]):
         return data
     sized = data.copy()
     sized.batch_size = size
@@ -141,7 +141,7 @@ def _is_part(data: TensorDictBase, batch: Batch) -> bool:
         return any(
             x.data_ptr() == y.data_ptr() and x.shape == y.shape for _, x in stacked(data) for y in held
         )
-    return any([x is y for _, x in stacked(data) for y in held])  # noqa: C419
+    return any([x is y for _, x in stacked(data) for y in held])
 
 
 def _agents_in(data: TensorDictBase, batch: Batch) -> Shape | None:

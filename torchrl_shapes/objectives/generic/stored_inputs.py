@@ -36,7 +36,7 @@ def stored_inputs(loss: LossModule, batch: Batch) -> AbstractContextManager[obje
         for module in submodules(network)
         if isinstance(module, TensorDictModuleBase)
         and not isinstance(module, _READING_ALIGNED)
-        and any([parts(key)[-1] in names for key in getattr(module, "in_keys", ())])  # noqa: C419
+        and any([parts(key)[-1] in names for key in getattr(module, "in_keys", ())])
     ]
     return _hooked(readers, batch) if readers else nullcontext()
 

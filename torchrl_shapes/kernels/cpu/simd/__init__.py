@@ -30,37 +30,3 @@ from .masks import (
 )
 from .transposing import transpose
 from .vector import HAS_LANE_MASKS, LANES, PIECE
-
-__all__ = [
-    "EXP_FLOOR",
-    "HAS_LANE_MASKS",
-    "LANES",
-    "PIECE",
-    "add_at",
-    "at_most",
-    "exp",
-    "fma",
-    "get",
-    "idle_vectors",
-    "lane_max",
-    "lane_sum",
-    "legal_bits",
-    "load",
-    "load_legal",
-    "load_legal_or_zero",
-    "load_one",
-    "load_piece",
-    "load_until",
-    "log",
-    "lowest_bit",
-    "mask_at",
-    "maximum",
-    "pointer",
-    "prefetch",
-    "splat",
-    "store",
-    "store_one",
-    "store_piece",
-    "transpose",
-    "where_equal",
-]
