@@ -48,6 +48,11 @@ def suffixed(key: NestedKey, suffix: str) -> NestedKey:
     return key + suffix if isinstance(key, str) else (*key[:-1], key[-1] + suffix)
 
 
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype to compute in: float32, or float64 if `tensor` has that."""
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
 def spread(valid: Tensor, like: Tensor) -> Tensor:
     """`valid [*S]`, with a size-1 axis for each further axis of `like [*S, ...]`."""
     return valid if like.ndim <= valid.ndim else valid.reshape(valid.shape + (1,) * (like.ndim - valid.ndim))

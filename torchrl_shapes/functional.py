@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import kernels, values
-from ._tensors import keep
+from ._tensors import keep, wide_dtype
 from .errors import ShapeError
 from .rows import Rows, require_tensors
 from .shapes import Shape, cached, squeezed
@@ -136,9 +136,7 @@ def _weights(rows: Rows, target: Tensor, indices: Tensor | None) -> Tensor:
     if indices is None:
         return _with_rows(rows, "target", target, rows.n)
     index, bad = values.read_padded(_with_rows(rows, "indices", indices, None), rows.n)
-    target = _with_rows(rows, "target", target, index.shape[-1]).to(
-        torch.promote_types(rows.source.dtype, torch.float32)
-    )
+    target = _with_rows(rows, "target", target, index.shape[-1]).to(wide_dtype(rows.source))
     is_stray = ((index < 0) & (target != 0)).any(-1, keepdim=True)
     if bad is None:
         values.refuse(is_stray[..., 0], "target", "target has weight where indices hold -1", "Pad it with 0.")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import kernels, values
+from ._tensors import wide_dtype
 from .errors import ShapeError
 from .functional import align_index
 from .kernels import backends, bits, pointers
@@ -165,7 +166,7 @@ class _InBlocks(torch.autograd.Function):
         ctx.others, ctx.autocast = [None if isinstance(x, Tensor) else x for x in given], _autocast(given[0])
         layer = _Layer(*given)
         # Small results that outlive their block would keep the allocator from reusing its memory.
-        dtype = torch.promote_types(layer.hidden.dtype, torch.float32)
+        dtype = wide_dtype(layer.hidden)
         log_prob = layer.hidden.new_empty(layer.action.shape, dtype=dtype)
         entropy = log_prob.new_empty(len(layer.hidden))
         ctx.sums = layer.action.new_empty(len(layer.hidden))
@@ -176,7 +177,7 @@ class _InBlocks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         saved, is_recorded = pointers.saved(ctx, *_Layer._fields), torch.is_grad_enabled()
-        needs, wide = ctx.needs_input_grad, torch.promote_types(saved[0].dtype, torch.float32)
+        needs, wide = ctx.needs_input_grad, wide_dtype(saved[0])
         totals = {i: torch.zeros_like(x, dtype=wide) for i, x in enumerate(saved) if needs[i]}
         with torch.enable_grad():
             # Views, so that the caller's hooks on these tensors see only the whole gradient.

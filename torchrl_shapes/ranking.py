@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import values
+from ._tensors import wide_dtype
 from .errors import ShapeError
 from .rows import Rows, require_tensors
 
@@ -58,7 +59,7 @@ def read_count(k: object) -> int:
 
 def sort_keys(rows: Rows) -> Tensor:
     """The logits `[*batch, n]`, with `-inf` if forbidden. A NaN comes first, so that it is not hidden."""
-    logits = rows.logits.detach().to(torch.promote_types(rows.source.dtype, torch.float32))
+    logits = rows.logits.detach().to(wide_dtype(rows.source))
     return torch.where(rows.mask, torch.where(logits.isnan(), inf, logits), -inf)
 
 

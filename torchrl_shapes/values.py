@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ._private import has_values
+from ._tensors import wide_dtype
 from .errors import ShapeError
 from .shapes import Shape, pair, squeezed
 
@@ -118,7 +119,7 @@ def read_temperature(temperature: object, batch: Shape, logits: Tensor, asked: b
     if not isinstance(temperature, Tensor):
         if not isinstance(temperature, Real) or not float(temperature) >= 0:
             raise _negative(temperature)
-        largest = torch.finfo(torch.promote_types(logits.dtype, torch.float32)).max
+        largest = torch.finfo(wide_dtype(logits)).max
         return inf if float(temperature) > largest else float(temperature)  # as the division would round it
     if may_check(temperature, asked) and not (temperature >= 0).all():
         raise _negative(temperature[~(temperature >= 0)][0].item())

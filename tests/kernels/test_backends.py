@@ -94,7 +94,7 @@ def refuse_to_build(*_):
 @pytest.fixture
 def stand_in(monkeypatch):
     """Make the Numba kernels the usual, unchecked, "triton" back end, so that a test can break them."""
-    backend = SimpleNamespace(**{name: getattr(cpu, name) for name in cpu.__all__}, variants=variants)
+    backend = SimpleNamespace(**vars(cpu), variants=variants)
     monkeypatch.setattr(backends, "_DEFAULTS", {"cpu": "triton"})
     monkeypatch.setattr(backends, "_faults", {})
     monkeypatch.setattr(backends, "load", lambda name: backend)

@@ -161,8 +161,3 @@ def test_with_the_rest_of_pytorch(transform):
     with kernels.use_backend("reference"):
         wanted = transform(everything(case), case.logits)
     assert_close(transform(everything(case), case.logits), wanted, rtol=1e-4, atol=1e-4)
-
-
-def test_operands_that_differ_are_refused():
-    with pytest.raises(ValueError, match="one shape"):
-        kernels.cross_entropy(simple().operands(), torch.zeros(5, 18))

@@ -14,13 +14,13 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from torchrl_shapes import kernels, use_backend
+from torchrl_shapes import ShapeError, kernels, use_backend
 from torchrl_shapes.kernels import backends, cpu, loss_reference
 
 from ..devices import simulated
 from ..strategies import seeds
 from .conftest import INTERPRETED
-from .test_pointers import assert_checks_each_tensor, spread
+from .test_pointers import HARMLESS, freed, short_and_spread, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")  # the interpreter's NumPy
 few = settings(max_examples=25) if INTERPRETED else settings()
@@ -75,14 +75,13 @@ def on(device, arguments, dtype=torch.float32):
 
 
 def objective(c):
-    given = c.log_prob, c.entropy, c.stored, c.advantage, (c.below, c.above), c.entropy_coeff
-    return kernels.clipped_objective(c.valid, *given, c.reduction, c.forbids)
+    tables = c.valid, c.log_prob, c.entropy, c.stored, c.advantage
+    return kernels.clipped_objective(tables, (c.below, c.above, c.entropy_coeff), c.reduction, c.forbids)
 
 
 def critic(c):
-    found = kernels.value_loss(
-        c.valid, c.target, c.value, c.kind, c.old, c.clip, c.coeff, c.reduction, c.explains
-    )
+    tables = c.valid, c.value, c.target, c.old
+    found = kernels.value_loss(tables, (c.clip, c.coeff), c.kind, c.reduction, c.explains)
     return {
         name: x
         for name, x in zip(("loss_critic", "clipped", "explained"), found, strict=True)
@@ -329,13 +328,33 @@ def test_settings_are_read_at_each_call_in_any_dtype(fused):
     assert_same(found, reference(case((4, 4), above=0.05, coeff=3.0, clip=0.1)), 1e-3)
 
 
-def test_each_table_is_checked(fused):
-    backend, c = backends.load(fused[0]), on(fused[1], case((3, 2), None))
-    valid, *tables = (x.detach() for x in (c.log_prob > -1, *(getattr(c, name) for name in TABLES)))
-    rest = c.below, c.above, c.coeff, True, True
-    assert_checks_each_tensor(lambda *x: backend.clipped_objective(*x, *rest), valid, *tables[:4])
-    assert_checks_each_tensor(lambda *x: backend.value_loss(*x, c.clip, None, True, 1), valid, *tables[4:])
-    assert_checks_each_tensor(lambda *x: backend.normalized_advantage(*x, 2, 1e-6, 1), valid, tables[3])
+@pytest.mark.parametrize("name", ["valid", *TABLES])
+@pytest.mark.parametrize("spoil", [freed, short_and_spread])
+def test_each_table_is_checked(fused, name, spoil):
+    c = on(fused[1], case((3, 2)))
+    setattr(c, name, spoil(getattr(c, name).detach()))
+    ops = {"valid": (objective, critic, normalized), "advantage": (objective, normalized)}
+    for op in ops.get(name, [critic if name in TABLES[4:] else objective]):
+        with only(fused[0]), pytest.raises(ShapeError, match="its storage holds"):
+            op(c)
+
+
+@pytest.mark.parametrize("layout", ["spread", "axes reversed", "at an offset"])
+def test_tables_may_have_any_strides(fused, layout):
+    c, change = on(fused[1], case((3, 2))), HARMLESS[layout]
+    with only(fused[0]), torch.no_grad():
+        wanted = ours(c)
+        vars(c).update({name: change(getattr(c, name).detach()) for name in ("valid", *TABLES)})
+        assert_same(ours(c), wanted)
+
+
+@pytest.mark.parametrize("change", [lambda x: x[:-1], lambda x: x[..., None], lambda x: x.to(torch.int16)])
+@pytest.mark.parametrize("name", ["valid", "entropy", "stored", "advantage", "target", "old"])
+def test_no_kernel_gets_a_table_of_another_shape_or_dtype(fused, name, change):
+    c = on(fused[1], case((3, 2)))
+    setattr(c, name, change(getattr(c, name).detach()))
+    with only(fused[0]), pytest.raises(AssertionError, match="The reference ran"):
+        ours(c)
 
 
 @pytest.fixture
@@ -364,9 +383,9 @@ def test_the_self_check_passes_right_kernels_in_any_mode(stand_in, mode):
     ("op", "at"), [(op, at) for op, n in zip(OPS, (10, 5, 1), strict=True) for at in range(n)]
 )
 def test_the_self_check_finds_any_wrong_result_of_a_large_batch(stand_in, op, at):
-    def wrong(valid, table, *rest):
-        found = getattr(cpu, op)(valid, table, *rest)
-        tree_leaves(found)[at].mul_(1.05 if table.numel() > 4096 else 1)
+    def wrong(tables, *rest):
+        found = getattr(cpu, op)(tables, *rest)
+        tree_leaves(found)[at].mul_(1.05 if tables[1].numel() > 4096 else 1)
         return found
 
     setattr(stand_in, op, wrong)

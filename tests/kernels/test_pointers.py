@@ -320,7 +320,9 @@ def test_the_fused_losses_and_the_scan_leave_their_inputs_resizable():
     assert wrap(case.loss(clip_value=0.5))(batch)["loss_objective"].grad_fn.name() == "_PolicyLossesBackward"
     scanned = torch.randn(3, 4), torch.rand(3, 4), torch.rand(3, 4) < 0.2
     valid, value = torch.ones(4, dtype=torch.bool), torch.randn(4, 1, requires_grad=True)
-    kernels.value_loss(valid, torch.randn(4, 1), value, "l2", None, None, None, "mean", True)[0].backward()
+    kernels.value_loss((valid, value, torch.randn(4, 1), None), (None, None), "l2", "mean", True)[
+        0
+    ].backward()
     free(*batch.values(True, True), kernels.reverse_scan(*scanned, 1), *scanned, valid, value, value.grad)
 
 

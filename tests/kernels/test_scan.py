@@ -33,6 +33,11 @@ SHAPES = [
 ]
 
 
+def gae(reward, value, next_value, terminated, done, cuts, valid, discount, lmbda, axis):
+    tables = reward, value, next_value, terminated, done, cuts, valid, discount, lmbda
+    return kernels.generalized_advantage(tables, axis)
+
+
 def case(size, axis, is_full=True, often=0.1, **changes):
     """GAE's arguments, with NaN and infinity wherever they are allowed. A full case has every table."""
     generator = torch.Generator().manual_seed(0)
@@ -93,7 +98,7 @@ def served(device):
 
 def assert_follows(c, device, dtype=torch.float32):
     found, tolerance = (
-        kernels.generalized_advantage(**on(device, c)),
+        gae(**on(device, c)),
         1e-4 if dtype == torch.float32 else 1e-12,
     )
     wanted = [x.to(dtype) for x in oracle(c)]
@@ -126,7 +131,7 @@ def test_one_long_row(served):
 @pytest.mark.parametrize("size", [(0, 4, 1), (4, 0, 1), (4, 4, 0)], ids=str)
 def test_an_empty_batch(device, size):
     c = on(device, case(size, 1))
-    found = *kernels.generalized_advantage(**c), kernels.reverse_scan(c["reward"], c["lmbda"], c["done"], 1)
+    found = *gae(**c), kernels.reverse_scan(c["reward"], c["lmbda"], c["done"], 1)
     assert [x.shape for x in found] == [size] * 3
 
 
@@ -168,7 +173,7 @@ def test_nothing_passes_a_stop_or_a_decay_of_zero(served, barrier, source, numbe
     for row, step in enumerate([5, 23, 24]):  # also on both sides of a tile's edge
         c[barrier][row, step] = barrier in ("done", "cuts")
         c[source][row, step + 1 :: 3] = number
-    for found, wanted in zip(kernels.generalized_advantage(**on(served, c)), oracle(c), strict=True):
+    for found, wanted in zip(gae(**on(served, c)), oracle(c), strict=True):
         finite = wanted.isfinite()
         assert found.isfinite().cpu().equal(finite)
         assert finite[:, :6].all()
@@ -183,7 +188,7 @@ def total(results):
 def test_gradients_follow_the_definition(device, settings):
     c = case((3, 7, 2), 1, often=0.2, **{name: torch.tensor(x) for name, x in settings.items()})
     inputs = [c[name].requires_grad_() for name in NUMBERS]
-    found = grad(total(kernels.generalized_advantage(**on(device, c))), inputs)
+    found = grad(total(gae(**on(device, c))), inputs)
     assert_close(found, grad(total(oracle(c)), inputs), rtol=1e-4, atol=1e-4)
 
 
@@ -199,8 +204,8 @@ def test_they_compile_as_one_graph_and_serve_torch_func():
     c["value"] = c["value"].double()
 
     def both(value):
-        advantage, target = kernels.generalized_advantage(**c | {"value": value})
-        fixed, _ = kernels.generalized_advantage(**c | {"value": value.detach()})
+        advantage, target = gae(**c | {"value": value})
+        fixed, _ = gae(**c | {"value": value.detach()})
         return total([advantage, target * kernels.reverse_scan(fixed, torch.tensor(0.5), c["done"], 1)])
 
     value = c["value"].clone().requires_grad_()
@@ -225,10 +230,10 @@ def test_each_table_is_checked(fused, at):
 
 def test_a_call_on_the_cpu_makes_few_calls_of_ours():
     c, calls = case((16, 128, 1), 1, False), []
-    kernels.generalized_advantage(**c)
+    gae(**c)
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
     try:
-        kernels.generalized_advantage(**c)
+        gae(**c)
     finally:
         sys.setprofile(None)
     ours = [x.co_name for x in calls if x.co_filename.startswith(kernels.__path__[0].removesuffix("kernels"))]
@@ -248,7 +253,7 @@ def test_the_self_check_finds_a_wrong_result_of_a_long_sequence(monkeypatch, rec
     monkeypatch.setattr(backends, "load", lambda _: SimpleNamespace(scan=scan, variants=lambda _: [(1,)]))
     c, before = case((2, 200), 1), torch.get_rng_state()
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
-        kernels.generalized_advantage(**c)
+        gae(**c)
     assert torch.equal(torch.get_rng_state(), before)
     assert_follows(c, "cpu")
     assert sum("in place of the triton kernel" in str(x.message) for x in recwarn) == (wrong is not None)
@@ -269,7 +274,7 @@ def test_triton_takes_one_launch_and_no_sync(dtype, is_on_host):
         c |= {name: x for name, x in there.items() if x.ndim or not is_on_host}
 
         def call():
-            found.extend(kernels.generalized_advantage(**c))
+            found.extend(gae(**c))
             kernels.reverse_scan(c["reward"], c["discount"], c["done"], 1)
 
         simulated.launches.clear()
@@ -285,16 +290,16 @@ def test_the_reference_takes_settings_on_the_host_with_no_sync():
     with simulated.other_device("cuda" if torch.cuda.is_available() else "simulated") as device:
         c = on(device, c) | {"discount": c["discount"], "lmbda": c["lmbda"]}
         with use_backend("reference"):
-            assert simulated.host_syncs(device, lambda: kernels.generalized_advantage(**c)) == []
+            assert simulated.host_syncs(device, lambda: gae(**c)) == []
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_cuda_graph_replays_with_changed_settings():
     c = views((16, 300, 3, 2), 1, "cuda")
     with only("triton"):
-        kernels.generalized_advantage(**c)
+        gae(**c)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            captured = kernels.generalized_advantage(**c)
+            captured = gae(**c)
         c["discount"].mul_(0.5)
         graph.replay()
         assert_close(captured, assert_follows(on("cpu", c), "cuda"), rtol=0, atol=0)

@@ -144,7 +144,5 @@ def test_zero_rows(device, masks):
     ],
 )
 def test_a_layout_that_would_be_read_out_of_bounds_is_refused(change):
-    with pytest.raises(ValueError, match=r"Got logits \[5, 19\]"), kernels.use_backend("reference"):
-        flat.score(*simple()._replace(**change))
     with pytest.raises(ValueError, match=r"(logits|mask|action) (is )?\[\d+, \d+\]"):
         flat.score(*simple()._replace(**change))

@@ -116,9 +116,11 @@ def test_each_loss_compiles_to_two_variants_without_atomics(capability):
             table, setting = torch.empty(1 + prod(size))[1:].view(size), torch.tensor(0.5)
             column = table.unsqueeze(-1)
             valid, entropy, old, given = (table > 0, table, column, setting) if full else [None] * 4
-            cuda.clipped_objective(valid, table, entropy, table, column, setting, setting, given, full, full)
-            cuda.value_loss(valid, column, column, old, given, given, full, int(full))
-            cuda.normalized_advantage(valid, column, prod(size[1:]), 1e-6, int(full))
+            cuda.clipped_objective(
+                (valid, table, entropy, table, column), (setting, setting, given), full, full
+            )
+            cuda.value_loss((valid, column, column, old), (given, given), full, int(full))
+            cuda.normalized_advantage((valid, column), (), prod(size[1:]), 1e-6, int(full))
 
     variants = {launch.compiled.hash: launch.compiled for launch in compile_launches(launch, capability)}
     assert len(variants) == 6

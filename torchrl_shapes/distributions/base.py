@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 
 from .. import values
 from .._private import has_values, in_forward_mode, in_transform, version
+from .._tensors import wide_dtype
 from ..errors import ShapeError
 from ..kernels import backends, backward_passes, bits
 from ..rows import Rows
@@ -162,7 +163,7 @@ class MaskedDistribution(Distribution):
         return self.mode
 
     def _floor(self) -> float:
-        dtype = torch.promote_types(self._rows.source.dtype, torch.float32)
+        dtype = wide_dtype(self._rows.source)
         return -inf if self.neg_inf == -inf else max(self.neg_inf, torch.finfo(dtype).min)
 
     @property

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .. import values
+from .._tensors import wide_dtype
 from ..errors import ShapeError
 from ..functional import align_index
 from ..kernels.bits import from_words
@@ -159,7 +160,7 @@ def _one_of(**given: Tensor | None) -> Tensor:
 
 def _log(probs: Tensor) -> Tensor:
     """`log` in float32 or wider, with a zero gradient wherever the result is not finite."""
-    probs = probs.to(torch.promote_types(probs.dtype, torch.float32))
+    probs = probs.to(wide_dtype(probs))
     usable = (probs > 0) & (probs < inf)
     return torch.where(usable, torch.where(usable, probs, 1).log(), probs.detach().log())
 

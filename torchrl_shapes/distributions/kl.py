@@ -6,6 +6,7 @@ from torch.distributions import Categorical, register_kl
 
 from .. import kernels
 from .._private import given_probs
+from .._tensors import wide_dtype
 from ..errors import ShapeError
 from ..kernels import bits
 from ..rows import Rows
@@ -23,7 +24,7 @@ def _rows(dist: MaskedDistribution | Categorical) -> Rows:
             "TorchRL's class keeps only the listed slots.", fix="Build both sides with torchrl_shapes."
         )
     if (probs := given_probs(dist)) is not None:  # its logits are clamped, so that no probability is 0
-        probs = probs.to(torch.promote_types(probs.dtype, torch.float32))
+        probs = probs.to(wide_dtype(probs))
         return Rows(torch.where(probs > 0, probs, 1).log(), probs > 0)
     return Rows(dist.logits, torch.ones_like(dist.logits, dtype=torch.bool))
 

@@ -15,9 +15,12 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .._private import are_plain, in_transform
+from ..shapes import Shape
 from . import loss_check, self_check
 from .bits import in_words
+from .loss_reference import Tables
 from .operands import Operands
+from .pointers import BOOL, FLOAT32, readable
 from .scan_tables import NUMBERS
 
 _NAMES = ("auto", "reference", "numba", "triton")
@@ -94,15 +97,10 @@ def serving(given: Operands, action: Tensor | None = None, other: Operands | Non
     if other is not None:
         tensors += other.logits, other.mask if isinstance(other.mask, Tensor) else None
         other_dtype = other.logits.dtype
-    # Compiled code may serve any widths.
-    plain, nvec = (
-        (is_plain(*tensors), None) if torch.compiler.is_compiling() else (are_plain(*tensors), given.nvec)
-    )
+    is_compiled = torch.compiler.is_compiling()  # such code may serve any widths
+    plain, nvec = (is_plain(*tensors), None) if is_compiled else (are_plain(*tensors), given.nvec)
     words = in_words(given.mask) or (other is not None and in_words(other.mask))
-    name = choose(state.forced, logits.device, logits.dtype, plain, other_dtype, nvec, words)
-    if name == "reference":  # the others check each tensor as they take its pointer
-        given.check(action)
-    return name
+    return choose(state.forced, logits.device, logits.dtype, plain, other_dtype, nvec, words)
 
 
 def can_loop(*tensors: Tensor | None) -> bool:
@@ -115,54 +113,45 @@ def can_loop(*tensors: Tensor | None) -> bool:
     return _obstacle("numba", _CPU, torch.float32, are_plain(*tensors)) is None
 
 
-def for_loss(
-    op: str, valid: Tensor | None, tables: tuple[Any, ...], settings: tuple[Tensor | None, ...]
-) -> ModuleType | None:
-    """The back end whose function `op` can read these now, if any. Only the first table cannot be None."""
-    if torch.compiler.is_compiling():
+def run_loss(op: str, tables: Tables, shapes: tuple[Shape, ...], settings: Tables, *options: object) -> Any:
+    """What a back end's function `op` gives, or None if none can read these now.
+
+    The first of the `tables` is the loss mask. Any but the second may be None.
+    """
+    if torch.compiler.is_compiling() or not shapes[0] or not 0 < tables[1].numel() <= _MOST_ROWS:
         return None
-    device = tables[0].device
-    for x in tables:
-        if x is not None and (x.dtype is not torch.float32 or x.device != device):
+    device, dtypes, held = tables[1].device, (BOOL, *[FLOAT32] * 4), []
+    for x, shape, dtype in zip(tables, shapes, dtypes, strict=False):
+        if x is not None and (x.dtype not in dtype or x.shape != shape or x.device != device):
             return None
     for x in settings:
-        if x is None:
-            continue
-        if not isinstance(x, Tensor) or x.ndim or x.requires_grad or x.dtype not in _SETTINGS:
+        is_number = isinstance(x, Tensor) and not (x.ndim or x.requires_grad) and x.dtype in _SETTINGS
+        if x is not None and not (is_number and (x.is_cpu or x.device == device)):
             return None
-        if not x.is_cpu and x.device != device:
-            return None
-    if valid is not None and (valid.dtype is not torch.bool or valid.device != device):
+    if not are_plain(*tables, *settings) or (backend := _for_op(op, device)) is None:
         return None
-    if (name := state.forced) == "auto":  # `device.type` is slow
-        name = _DEFAULTS.get("cpu" if device == _CPU else device.type, "reference")
-    if name == "reference" or not are_plain(valid, *tables, *settings):
-        return None
-    loss = op if name == "triton" else None
-    if _faults.get((name, device, torch.float32, loss), True) and _obstacle(
-        name, device, torch.float32, True, loss
-    ):
-        return None
-    return load(name) if 0 < tables[0].numel() <= _MOST_ROWS else None
+    for x, shape, dtype in zip(tables, shapes, dtypes, strict=False):
+        held.append(None if x is None else readable(f"an input of {op}", x, dtype, shape, device))
+    return getattr(backend, op)(held, settings, *options)
 
 
-def for_scan(tables: tuple[Any, ...]) -> ModuleType | None:
-    """The back end whose `scan` can read these now, if any. Only the first table cannot be None."""
+def run_scan(tables: Tables, axis: int) -> tuple[Tensor, Tensor] | None:
+    """The same for a back end's `scan`. Only the first table cannot be None."""
     if torch.compiler.is_compiling() or not are_plain(*tables) or not tables[0].numel():
         return None
-    device, has_gradients = tables[0].device, torch.is_grad_enabled()
+    has_gradients = torch.is_grad_enabled()
     for x in tables:
         if x is not None and (x.dtype not in _SCANNED or (has_gradients and x.requires_grad)):
             return None
-    if (name := state.forced) == "auto":
+    return (backend := _for_op("scan", tables[0].device)) and backend.scan(tables, axis)
+
+
+def _for_op(op: str, device: torch.device) -> Any:
+    if (name := state.forced) == "auto":  # `device.type` is slow
         name = _DEFAULTS.get("cpu" if device == _CPU else device.type, "reference")
-    op = "scan" if name == "triton" else None
-    if name == "reference" or (
-        _faults.get((name, device, torch.float32, op), True)
-        and _obstacle(name, device, torch.float32, True, op)
-    ):
-        return None
-    return load(name)
+    key = name, device, torch.float32, op if name == "triton" else None
+    is_off = name == "reference" or (_faults.get(key, True) and _obstacle(*key[:3], True, key[3]))
+    return None if is_off else load(name)
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -262,10 +251,7 @@ def _first_use(
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return "its self-check cannot run inside a CUDA graph capture, so make one call before capturing"
         if isinstance(other, str):
-            if other == "scan":
-                loss_check.of_scan(backend, device)
-            else:
-                loss_check.of_loss(backend, device, other)
+            loss_check.run(backend, device, other)
             _faults[key] = None
             break
         if other is None:

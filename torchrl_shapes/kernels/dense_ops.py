@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._tensors import wide_dtype
 from . import backends, pointers, reference
+from .library import define
 from .operands import Operands, savable, unflat
 
 STATS = 6  # what `divergence` saves of a head: top and log total of q and of p, the weights' sum, the result
@@ -35,7 +37,7 @@ def cross_entropy(given: Operands, weights: Tensor) -> Tensor:
 
     Any weight but 0 on a dead slot makes it `+inf`, and adds nothing to the gradient.
     """
-    weights = weights.to(torch.promote_types(given.logits.dtype, torch.float32))
+    weights = weights.to(wide_dtype(given.logits))
     return _divergence(given, given._replace(logits=savable(weights)), False)
 
 
@@ -45,72 +47,23 @@ def kl_divergence(p: Operands, q: Operands) -> Tensor:
 
 
 def _divergence(q: Operands, p: Operands, is_kl: bool) -> Tensor:
-    if p.logits.shape != q.logits.shape or p.nvec != q.nvec or p.logits.device != q.logits.device:
-        found = [f"{list(x.logits.shape)} with nvec {list(x.nvec)} on {x.logits.device}" for x in (p, q)]
-        raise ValueError(f"Expected two operands of one shape on one device. Got {' and '.join(found)}.")
     name = backends.serving(q, other=p)
     if name == "reference":
         return reference.divergence(q, p, is_kl)
     return divergence_op(*q.flat(), *p.flat(), is_kl, name)[0]
 
 
-@torch.library.custom_op("torchrl_shapes::softmax", mutates_args=())
-def softmax_op(
-    logits: Tensor, mask: Tensor, sizes: Sequence[int], floor: float | None, backend: str
-) -> Tensor:
-    backends.state.last = backend
-    return backends.load(backend).softmax(unflat(logits, mask, sizes), floor)
-
-
-@torch.library.custom_op("torchrl_shapes::divergence", mutates_args=())
-def divergence_op(
-    q: Tensor,
-    q_mask: Tensor,
-    q_sizes: Sequence[int],
-    p: Tensor,
-    p_mask: Tensor,
-    p_sizes: Sequence[int],
-    is_kl: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    """The result `[rows]`, and `[rows, heads, STATS]` for the backward pass."""
-    backends.state.last = backend
-    return backends.load(backend).divergence(unflat(q, q_mask, q_sizes), unflat(p, p_mask, p_sizes), is_kl)
-
-
-@torch.library.custom_op("torchrl_shapes::divergence_backward", mutates_args=())
-def divergence_backward_op(
-    q: Tensor,
-    q_mask: Tensor,
-    q_sizes: Sequence[int],
-    p: Tensor,
-    p_mask: Tensor,
-    p_sizes: Sequence[int],
-    is_kl: bool,
-    backend: str,
-    stats: Tensor,
-    d_result: Tensor,
-    of_p: bool,
-) -> Tensor:
-    """The gradient `[rows, n]` of `q`, or of `p`."""
-    operands = unflat(q, q_mask, q_sizes), unflat(p, p_mask, p_sizes)
-    return backends.load(backend).divergence_backward(*operands, is_kl, stats, d_result, of_p)
-
-
-@softmax_op.register_fake
 def _fake_softmax(logits: Tensor, *_: Any) -> Tensor:
     return logits.new_empty(logits.shape, dtype=torch.float32)
 
 
-@divergence_op.register_fake
 def _fake_divergence(q: Tensor, q_mask: Tensor, q_sizes: Sequence[int], *_: Any) -> Any:
     result = q.new_empty(q.shape[0], dtype=torch.float32)
     return result, result.new_empty((q.shape[0], len(q_sizes) - 2, STATS))
 
 
-@divergence_backward_op.register_fake
-def _fake_divergence_backward(q: Tensor, q_mask: Tensor, q_sizes: Any, p: Tensor, *rest: Any) -> Tensor:
-    return (p if rest[-1] else q).new_empty(q.shape)
+def _fake_backward(q: Tensor, q_mask: Tensor, q_sizes: Any, p: Tensor, *rest: Any) -> Tensor:
+    return (p if rest[-2] else q).new_empty(q.shape)
 
 
 def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -121,17 +74,16 @@ def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _softmax_gradient(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
     """Weighing the log-probs by `d_result` is a cross-entropy, so that kernel gives the gradient."""
     (logits, mask), (sizes, floor, name) = pointers.saved(ctx, "logits", "mask"), ctx.options
-    if torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable
-        q = unflat(logits, mask, sizes)
-        weights = d_result if floor is not None else reference.softmax(q, None) * d_result
-        grad = reference.divergence_gradients(
-            q, q._replace(logits=weights), False, -weights.new_ones(len(weights))
-        )[0]
+    q, is_recorded = unflat(logits, mask, sizes), torch.is_grad_enabled()  # create_graph=True
+    if floor is None:
+        probs = reference.softmax(q, None) if is_recorded else softmax_op(logits, mask, sizes, None, name)
+        d_result = probs * d_result
+    sign = -d_result.new_ones(d_result.shape[0])
+    if is_recorded:
+        grad = reference.divergence_gradients(q, q._replace(logits=d_result), False, sign)[0]
     else:
-        weights = d_result if floor is not None else softmax_op(logits, mask, sizes, None, name) * d_result
-        inputs = logits, mask, sizes, weights, mask, sizes, False, name
-        result, stats = divergence_op(*inputs)
-        grad = divergence_backward_op(*inputs, stats, torch.full_like(result, -1), False)
+        inputs = logits, mask, sizes, d_result, mask, sizes, False
+        grad = divergence_backward_op(*inputs, divergence_op(*inputs, name)[1], sign, False, name)
     return grad, None, None, None, None
 
 
@@ -151,11 +103,16 @@ def _divergence_gradient(ctx: Any, d_result: Tensor, _: Any) -> tuple[Tensor | N
         operands = unflat(q, q_mask, q_sizes), unflat(p, p_mask, p_sizes)
         d_q, d_p = reference.divergence_gradients(*operands, is_kl, d_result)
     else:
-        inputs = q, q_mask, q_sizes, p, p_mask, p_sizes, is_kl, name, stats, d_result
-        d_q = divergence_backward_op(*inputs, False) if ctx.needs_input_grad[0] else None
-        d_p = divergence_backward_op(*inputs, True) if ctx.needs_input_grad[3] else None
+        inputs = q, q_mask, q_sizes, p, p_mask, p_sizes, is_kl, stats, d_result
+        d_q = divergence_backward_op(*inputs, False, name) if ctx.needs_input_grad[0] else None
+        d_p = divergence_backward_op(*inputs, True, name) if ctx.needs_input_grad[3] else None
     return d_q, None, None, d_p, None, None, None, None
 
 
+_FORWARD = "bool is_kl, str name) -> (Tensor, Tensor)"  # the result `[rows]`, and `[rows, heads, STATS]`
+_BACKWARD = "bool is_kl, Tensor stats, Tensor d_result, bool of_p, str name) -> Tensor"  # of `q`, or of `p`
+softmax_op = define("softmax", "softmax", 1, "float? floor, str name) -> Tensor", _fake_softmax)
+divergence_op = define("divergence", "divergence", 2, _FORWARD, _fake_divergence)
+divergence_backward_op = define("divergence_backward", "divergence_backward", 2, _BACKWARD, _fake_backward)
 softmax_op.register_autograd(_softmax_gradient, setup_context=_save_softmax)
 divergence_op.register_autograd(_divergence_gradient, setup_context=_save_divergence)

@@ -57,9 +57,8 @@ class _EagerLinear(torch.autograd.Function):
         def fused(hidden: Tensor, weight: Tensor, mask: Tensor, *rest: Any) -> Any:
             return backends.load("numba").linear_backward(hidden, weight, mask, ctx.slots, *rest)
 
-        return _gradients(
-            ctx, d_logits, linear_backward_op if is_compiling() else fused if are_plain(d_logits) else None
-        )
+        kernel = linear_backward_op if is_compiling() else fused if are_plain(d_logits) else None
+        return _gradients(ctx, d_logits, kernel)
 
 
 def _gradients(ctx: Any, d_logits: Tensor, fused: Any) -> tuple[Tensor | None, ...]:

@@ -15,99 +15,62 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._private import has_values
 from . import backends, loss_reference
+from .loss_reference import Tables
 from .score_ops import fast_apply
 
 _REDUCTIONS = ("mean", "sum")
 _KINDS = {kind: number for number, kind in enumerate(loss_reference.DISTANCES)}
 
 
-def clipped_objective(
-    valid: Tensor | None,
-    log_prob: Tensor,
-    entropy: Tensor | None,
-    stored: Tensor,
-    advantage: Tensor,
-    epsilons: tuple[Tensor, Tensor],
-    entropy_coeff: Tensor,
-    reduction: str,
-    forbids: bool,
-) -> dict[str, Tensor]:
-    """What ClipPPO returns for its policy, over the rows `valid [*S]`. The others may hold anything.
+def clipped_objective(tables: Tables, settings: Tables, reduction: str, forbids: bool) -> dict[str, Tensor]:
+    """What ClipPPO returns for its policy.
 
-    `log_prob`, `entropy` and the `stored` log-prob are `[*S]`, and `advantage` is `[*S, 1]`. With no
-    `entropy`, its two results are left out. With `forbids`, a log-prob of `-inf` counts as NaN.
+    Args:
+        tables: the valid rows, the log-prob, the entropy and the stored log-prob, each `[*S]`, and the
+            advantage `[*S, 1]`. Other rows may hold anything. With no entropy, its two results are left out.
+        settings: how far the ratio may fall below 1 and rise above it, and the entropy's coefficient.
+        forbids: a log-prob of `-inf` counts as NaN.
     """
-    tables = log_prob, entropy, stored, advantage
-    settings = *epsilons, None if entropy is None else entropy_coeff
-    backend = backends.for_loss("clipped_objective", valid, tables, settings)
-    if (
-        backend
-        and reduction in _REDUCTIONS
-        and not (stored.requires_grad or advantage.requires_grad)
-        and (size := log_prob.shape) == stored.shape
-        and advantage.shape == (*size, 1)
-        and (entropy is None or entropy.shape == size)
-        and (size if valid is None else size and valid.shape == size)
-        and (found := backend.clipped_objective(valid, *tables, *settings, reduction == "mean", forbids))
-    ):
-        out, mean_entropy, losses = found
-        out["loss_objective"], bonus, _ = _apply_policy(log_prob, entropy, losses)
-        if entropy is not None:
-            out["entropy"], out["loss_entropy"] = mean_entropy, bonus
-        return out
-    return loss_reference.clipped_objective(valid, *tables, epsilons, entropy_coeff, reduction, forbids)
+    _, log_prob, entropy, stored, advantage = tables
+    if reduction in _REDUCTIONS and not (stored.requires_grad or advantage.requires_grad):
+        shapes, options = (*[log_prob.shape] * 4, (*log_prob.shape, 1)), (reduction == "mean", forbids)
+        if found := backends.run_loss("clipped_objective", tables, shapes, settings, *options):
+            out, mean_entropy, losses = found
+            out["loss_objective"], bonus, _ = _apply_policy(log_prob, entropy, losses)
+            return out if entropy is None else out | {"entropy": mean_entropy, "loss_entropy": bonus}
+    return loss_reference.clipped_objective(tables, settings, reduction, forbids)
 
 
-def value_loss(
-    valid: Tensor | None,
-    target: Tensor,
-    value: Tensor,
-    kind: str,
-    old: Tensor | None,
-    clip: Tensor | None,
-    coeff: Tensor | None,
-    reduction: str,
-    explains: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def value_loss(tables: Tables, settings: Tables, kind: str, reduction: str, explains: bool) -> Tables:
     """The loss, the share of clipped values, and with `explains` the explained variance along the first axis.
 
-    Tables are `[*S, 1]`. With `old`, a row's loss is no less than that of the value within `clip` of it.
+    Args:
+        tables: the valid rows `[*S]`, and the value, its target and any old value, each `[*S, 1]`.
+        settings: a clip and any coefficient. A row's loss is no less than that of the value within the clip
+            of the old one.
     """
-    if old is None or clip is None:
-        old = clip = None
-    tables, settings = (value, target, old), (clip, coeff)
-    backend = backends.for_loss("value_loss", valid, tables, settings)
-    if (
-        backend
-        and reduction in _REDUCTIONS
-        and kind in _KINDS
-        and not target.requires_grad
-        and (size := value.shape) == target.shape
-        and (old is None or (old.shape == size and not old.requires_grad))
-        and len(size) > 1
-        and (size[-1] == 1 if valid is None else size == (*valid.shape, 1))
-        and (found := backend.value_loss(valid, *tables, *settings, reduction == "mean", _KINDS[kind]))
-    ):
-        clip_fraction, explained, loss = found
-        loss, _ = _apply_value(value, loss)
-        return loss, None if old is None else clip_fraction, explained if explains else None
-    return loss_reference.value_loss(valid, target, value, kind, old, clip, coeff, reduction, explains)
+    _, value, target, old = tables
+    is_constant = not (target.requires_grad or (old is not None and old.requires_grad))
+    if reduction in _REDUCTIONS and kind in _KINDS and is_constant:
+        shapes, options = (rows := value.shape[:-1], *[(*rows, 1)] * 3), (reduction == "mean", _KINDS[kind])
+        if found := backends.run_loss("value_loss", tables, shapes, settings, *options):
+            clip_fraction, explained, loss = found
+            metrics = None if old is None else clip_fraction, explained if explains else None
+            return _apply_value(value, loss)[0], *metrics
+    return loss_reference.value_loss(tables, settings, kind, reduction, explains)
 
 
 def normalized_advantage(
     valid: Tensor | None, advantage: Tensor, dims: Sequence[int], floor: float, less: int
 ) -> Tensor:
     """`loss_reference.standardize` of `advantage [*S, 1]`, in which a lone number stays as it is."""
-    backend = backends.for_loss("normalized_advantage", valid, (advantage,), ())
-    if (
-        backend
-        and not advantage.requires_grad
-        and (size := advantage.shape)
-        and (size[-1] == 1 if valid is None else size == (*valid.shape, 1))
-        and (columns := _columns(size, *dims))
-    ):
-        return backend.normalized_advantage(valid, advantage, columns, floor, less)
+    if has_values(advantage) and not advantage.requires_grad:
+        shapes, columns = (rows := advantage.shape[:-1], (*rows, 1)), _columns(advantage.shape, *dims)
+        given = (valid, advantage), shapes, (), columns, float(floor), less
+        if columns and (scores := backends.run_loss("normalized_advantage", *given)) is not None:
+            return scores
     return loss_reference.standardize(valid, advantage, dims, floor, less, keeps_lone=True)
 
 

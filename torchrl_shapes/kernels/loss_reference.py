@@ -6,7 +6,7 @@ excluded row holds never reaches a result or a gradient.
 
 from collections.abc import Callable, Sequence
 from math import inf, nan
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ DISTANCES: dict[str, Callable[..., Tensor]] = {
     "smooth_l1": torch.nn.functional.smooth_l1_loss,
 }
 Total = Callable[[Tensor], Tensor]
+Tables = Sequence[Any]  # tensors, of which some may be None
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -37,10 +38,8 @@ def mean(valid: Tensor | None, tensor: Tensor, dims: Sequence[int] | None = None
     if valid is None and tensor.numel():
         return tensor.mean() if dims is None else tensor.mean([*dims], keepdim=True)
     used = torch.ones_like(tensor, dtype=torch.bool) if valid is None else spread(valid, tensor)
-    total, count = (
-        x.sum() if dims is None else x.sum([*dims], keepdim=True)
-        for x in (widened(keep(valid, tensor)), used.expand(tensor.shape))
-    )
+    terms = widened(keep(valid, tensor)), used.expand(tensor.shape)
+    total, count = (x.sum() if dims is None else x.sum([*dims], keepdim=True) for x in terms)
     result = total / count.clamp_min(1)
     return result.to(tensor.dtype) if tensor.is_floating_point() else result
 
@@ -152,21 +151,12 @@ def clipped(
     }
 
 
-def clipped_objective(
-    valid: Tensor | None,
-    log_prob: Tensor,
-    entropy: Tensor | None,
-    stored: Tensor,
-    advantage: Tensor,
-    epsilons: tuple[Tensor, Tensor],
-    entropy_coeff: Tensor,
-    reduction: str,
-    forbids: bool,
-) -> dict[str, Tensor]:
+def clipped_objective(tables: Tables, settings: Tables, reduction: str, forbids: bool) -> dict[str, Tensor]:
     """See `kernels.clipped_objective`."""
+    (valid, log_prob, entropy, stored, advantage), (below, above, entropy_coeff) = tables, settings
     log_prob = torch.where(log_prob == -inf, nan, log_prob) if forbids else log_prob
     ratio = Ratio(keep(valid, log_prob - stored).unsqueeze(-1), keep(valid, advantage))
-    terms, out = clipped(valid, ratio, epsilons)
+    terms, out = clipped(valid, ratio, (below, above))
     out["loss_objective"] = reduce(valid, terms, reduction)
     if entropy is not None:
         out["entropy"] = mean(valid, entropy.detach())
@@ -174,23 +164,14 @@ def clipped_objective(
     return out
 
 
-def value_loss(
-    valid: Tensor | None,
-    target: Tensor,
-    value: Tensor,
-    kind: str,
-    old: Tensor | None,
-    clip: Tensor | None,
-    coeff: Tensor | None,
-    reduction: str,
-    explains: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def value_loss(tables: Tables, settings: Tables, kind: str, reduction: str, explains: bool) -> Tables:
     """See `kernels.value_loss`."""
+    (valid, value, target, old), (clip, coeff) = tables, settings
     if kind not in DISTANCES:
         raise NotImplementedError(f"loss_critic_type is {kind!r}. Use one of {', '.join(DISTANCES)}.")
     target, value, clip_fraction = keep(valid, target), keep(valid, value), None
     terms = DISTANCES[kind](value, target, reduction="none")
-    if old is not None and clip is not None:
+    if old is not None:
         moved = value - (old := keep(valid, old))
         clip = _beside(clip, moved)
         step = moved.clamp(-clip, clip)

@@ -37,26 +37,6 @@ class Operands(NamedTuple):
         mask = self.mask.data if isinstance(self.mask, Bits) else self.mask
         return self.logits, mask, [self.mask.shape[0], self.repeat, *self.nvec]
 
-    def check(self, action: Tensor | None = None) -> None:
-        """For the reference, which would broadcast. The other back ends use `pointers`."""
-        logits, mask, repeat, nvec = self
-        (rows, n), (masks, width), device = logits.shape, mask.shape, logits.device
-        is_mask = (isinstance(mask, Bits) or mask.dtype == torch.bool) and self.flat()[1].device == device
-        is_action = action is None or (
-            action.shape == (rows, len(nvec)) and action.dtype == torch.int64 and action.device == device
-        )
-        fits = width == n == sum(nvec) and min(nvec) > 0 and ((masks > 0 and repeat > 0) or rows == 0)
-        if not (fits and is_mask and is_action):
-            given = {"logits": logits, "mask": unpack(mask), "action": action}
-            found = [
-                f"{key} {list(x.shape)} {x.dtype} on {x.device}" for key, x in given.items() if x is not None
-            ]
-            raise ValueError(
-                "Expected logits [rows, sum(nvec)], a bool mask [m, sum(nvec)] and an int64 action "
-                "[rows, len(nvec)] on one device, with m, repeat and nvec positive. "
-                f"Got {', '.join(found)}, repeat {repeat}, nvec {list(nvec)}."
-            )
-
 
 def unflat(logits: Tensor, mask: Tensor, sizes: Sequence[int]) -> Operands:
     masks, repeat, *nvec = sizes

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._tensors import wide_dtype
 from . import backends, pointers, reference
 from .bits import Bits, in_words, private_copy
 from .operands import Operands
@@ -35,9 +36,7 @@ def prepare(given: Operands, temperature: Temperature, name: str) -> tuple[Tenso
     A row whose mask has other bytes than 0 and 1 becomes NaN, with no empty head and no gradient.
     """
     if isinstance(temperature, Tensor):
-        temperature = temperature.to(
-            given.logits.device, torch.promote_types(given.logits.dtype, torch.float32)
-        )
+        temperature = temperature.to(given.logits.device, wide_dtype(given.logits))
     if name == "reference":
         assert temperature is not None
         return reference.prepare(given, temperature)[0], private_copy(given.mask)

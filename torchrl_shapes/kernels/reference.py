@@ -8,6 +8,7 @@ from math import inf, nan
 import torch
 from torch import Tensor
 
+from .._tensors import wide_dtype
 from .operands import Operands
 
 
@@ -16,7 +17,7 @@ def log_softmax(logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 
     The zeros keep `0 * log 0` out of every value and gradient built on the result.
     """
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = logits.to(wide_dtype(logits))
     live = mask & (logits != -inf)
     top = torch.where(live, logits.detach(), -inf).amax(-1, keepdim=True)
     shifted = torch.where(live, logits - top, 0)
@@ -27,16 +28,14 @@ def log_softmax(logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 def pick(log_probs: Tensor, live: Tensor, action: Tensor) -> Tensor:
     """Look up `action [*sample, *batch]` in the results `[*batch, n]` of `log_softmax`."""
     n = log_probs.shape[-1]
-    index = action.clamp(0, n - 1).reshape(
-        action.shape[: action.ndim - live.ndim + 1].numel(), *live.shape[:-1]
-    )
+    samples = action.shape[: action.ndim - live.ndim + 1].numel()
+    index = action.clamp(0, n - 1).reshape(samples, *live.shape[:-1])
     index = index.movedim(0, index.ndim - 1)  # ONNX takes no negative axis here
     found = torch.where(live.gather(-1, index), log_probs.gather(-1, index), -inf)
     found = torch.where(live.any(-1, keepdim=True), found, 0)
     found = torch.where(log_probs.isnan().any(-1, keepdim=True), found + nan, found)
-    return torch.where(
-        (action >= 0) & (action < n), found.movedim(found.ndim - 1, 0).reshape(action.shape), nan
-    )
+    found = found.movedim(found.ndim - 1, 0).reshape(action.shape)
+    return torch.where((action >= 0) & (action < n), found, nan)
 
 
 def entropy(log_probs: Tensor) -> Tensor:
@@ -110,16 +109,15 @@ def prepare(given: Operands, temperature: Tensor | float) -> tuple[Tensor, Tenso
     of 0 only the first largest logit stays live, and a negative one gives NaN. Both have a scale of 0, as
     infinity has, and a row of scale 0 has no gradient. A temperature above 0 counts as `finfo.tiny` or more.
     """
-    logits = given.logits.to(torch.promote_types(given.logits.dtype, torch.float32))
+    logits = given.logits.to(wide_dtype(given.logits))
     heat = temperature if isinstance(temperature, Tensor) else torch.full_like(logits[:, :1], temperature)
     is_scaled = (heat > 0) & (heat < inf)
     divisor = torch.where(is_scaled, heat, 1).clamp_min(torch.finfo(logits.dtype).tiny)
     scale = torch.where(is_scaled, divisor.detach().reciprocal(), 0)
     one = divisor.detach() / divisor  # it carries the gradient, which through `scale` could overflow
     parts = []
-    for head, legal in zip(
-        *(x.split(list(given.nvec), -1) for x in (logits, given.row_masks())), strict=True
-    ):
+    heads, masks = (x.split(list(given.nvec), -1) for x in (logits, given.row_masks()))
+    for head, legal in zip(heads, masks, strict=True):
         live = legal & (head != -inf)
         top, best = torch.where(live, head.detach(), -inf).max(-1, keepdim=True)
         is_sound = (top < inf) & ~(live & head.isnan()).any(-1, keepdim=True)  # ONNX skips NaN

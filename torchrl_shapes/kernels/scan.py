@@ -6,6 +6,7 @@ One kernel of each back end serves both. It has no gradient, so `scan_reference`
 from torch import Tensor
 
 from . import backends, scan_reference
+from .loss_reference import Tables
 
 
 def reverse_scan(terms: Tensor, decay: Tensor, stops: Tensor, axis: int) -> Tensor:
@@ -14,31 +15,15 @@ def reverse_scan(terms: Tensor, decay: Tensor, stops: Tensor, axis: int) -> Tens
     `terms` and `decay`, which broadcasts to it, are float32 or float64. Nothing passes a place where `stops`
     is True or the decay is 0, not even NaN.
     """
-    tables = terms, None, None, None, stops, None, None, decay, None
-    if (backend := backends.for_scan(tables)) and (found := backend.scan(tables, axis)):
-        return found[0]
-    return scan_reference.reverse_scan(terms, decay, stops, axis)
+    found = backends.run_scan((terms, None, None, None, stops, None, None, decay, None), axis)
+    return found[0] if found else scan_reference.reverse_scan(terms, decay, stops, axis)
 
 
-def generalized_advantage(
-    reward: Tensor,
-    value: Tensor,
-    next_value: Tensor,
-    terminated: Tensor,
-    done: Tensor,
-    cuts: Tensor | None,
-    valid: Tensor | None,
-    discount: Tensor,
-    lmbda: Tensor,
-    axis: int,
-) -> tuple[Tensor, Tensor]:
+def generalized_advantage(tables: Tables, axis: int) -> tuple[Tensor, Tensor]:
     """Return the advantage of Schulman et al., 2016, and the value target, with time along `axis`.
 
-    The other tensors broadcast to `reward`. A sum stops after a step that is `done`, is in `cuts`, or has no
-    `valid` step next. Steps that are not valid give 0 and may hold anything, as may `next_value` where
-    `terminated`. The results are float64 if the reward or a value is, and otherwise float32.
+    The `tables` are those of `scan_tables`, and broadcast to the reward. A sum stops after a step that is
+    done, is cut, or has no valid step next. Steps that are not valid give 0 and may hold anything, as may
+    the next value of a terminated one. Results are float64 if the reward or a value is, and else float32.
     """
-    tables = reward, value, next_value, terminated, done, cuts, valid, discount, lmbda
-    if (backend := backends.for_scan(tables)) and (found := backend.scan(tables, axis)):
-        return found
-    return scan_reference.generalized_advantage(*tables, axis)
+    return backends.run_scan(tables, axis) or scan_reference.generalized_advantage(tables, axis)

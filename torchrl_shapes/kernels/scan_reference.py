@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .loss_reference import Tables
+
 
 def reverse_scan(terms: Tensor, decay: Tensor, stops: Tensor, axis: int) -> Tensor:
     """Each round doubles how far a place has summed, so it takes `log2(length)` rounds and no host sync."""
@@ -29,18 +31,8 @@ def result_dtype(*tables: Tensor | None) -> torch.dtype:
     return torch.float32
 
 
-def generalized_advantage(
-    reward: Tensor,
-    value: Tensor,
-    next_value: Tensor,
-    terminated: Tensor,
-    done: Tensor,
-    cuts: Tensor | None,
-    valid: Tensor | None,
-    discount: Tensor,
-    lmbda: Tensor,
-    axis: int,
-) -> tuple[Tensor, Tensor]:
+def generalized_advantage(tables: Tables, axis: int) -> tuple[Tensor, Tensor]:
+    reward, value, next_value, terminated, done, cuts, valid, discount, lmbda = tables
     dtype = result_dtype(reward, value, next_value)
     numbers = [x.to(dtype) for x in (reward, value, next_value, discount, lmbda)]
     stops = done if cuts is None else done | cuts

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ShapeError
+from .loss_reference import Tables
 from .pointers import BOOL, readable
 
 NUMBERS = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64)
@@ -21,7 +22,7 @@ Layout = tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]
 
 
 def checked(
-    tables: tuple[Tensor | None, ...], axis: int, device: torch.device, dtype: torch.dtype | None = None
+    tables: Tables, axis: int, device: torch.device, dtype: torch.dtype | None = None
 ) -> tuple[list[Tensor | None], Layout | None]:
     """The tables, `readable` and with their numbers in `dtype` if there is one, and their layout if any."""
     found, views = [], []

@@ -12,10 +12,8 @@ from torch import Tensor
 
 from .._private import are_plain
 from . import backends, pointers, reference
+from .library import define
 from .operands import Operands, unflat
-
-_SAVED = "logits", "mask", "action", "statistics"
-_Options = tuple[list[int], str]  # the sizes of `Operands.flat`, and the back end
 
 
 def score(given: Operands, action: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -83,7 +81,7 @@ class _EagerScore(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         ctx.passes.append(None)
-        return score_gradient(pointers.saved(ctx, *_SAVED), ctx.options, *d_results), None
+        return _gradient(ctx, torch.compiler.is_compiling(), *d_results), None
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -104,69 +102,23 @@ def backward_passes(result: Tensor) -> list[None]:
     return passes
 
 
-def score_gradient(saved: Sequence[Tensor], options: _Options, *d_results: Tensor) -> Tensor:
-    """The gradient of an eager `score`, which saved its logits, mask, action and statistics."""
-    if torch.compiler.is_compiling():
-        return _gradient(saved, options, score_backward_op, *d_results)
-    return _gradient(saved, options, _backward if are_plain(*d_results) else None, *d_results)
-
-
-def _gradient(saved: Sequence[Tensor], options: _Options, fused: Any, *d_results: Tensor) -> Tensor:
-    (logits, mask, action, stats), (sizes, name) = saved, options
-    if fused is None or torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable
+def _gradient(ctx: Any, is_compiled: bool, *d_results: Tensor) -> Tensor:
+    logits, mask, action, stats = pointers.saved(ctx, "logits", "mask", "action", "statistics")
+    sizes, name = ctx.options
+    # Under create_graph=True, the gradient must be differentiable.
+    if torch.is_grad_enabled() or not (is_compiled or are_plain(*d_results)):
         return reference.gradient(unflat(logits, mask, sizes), action, *d_results)
-    return fused(logits, mask, sizes, action, stats, *d_results, name)
+    if is_compiled:
+        return score_backward_op(logits, mask, sizes, action, stats, *d_results, name)
+    return backends.load(name).backward(unflat(logits, mask, sizes), action, stats, *d_results)
 
 
-@torch.library.custom_op("torchrl_shapes::score", mutates_args=())
-def score_op(
-    logits: Tensor, mask: Tensor, sizes: Sequence[int], action: Tensor | None, backend: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`score` on a fused back end. The third result, `[rows, heads, 3]`, is for the backward pass."""
-    backends.state.last = backend
-    return backends.load(backend).forward(unflat(logits, mask, sizes), action)
-
-
-def _backward(
-    logits: Tensor,
-    mask: Tensor,
-    sizes: Sequence[int],
-    action: Tensor | None,
-    stats: Tensor,
-    d_log_prob: Tensor,
-    d_entropy: Tensor,
-    backend: str,
-) -> Tensor:
-    """The gradient `[rows, n]` of `score_op`."""
-    given = unflat(logits, mask, sizes)
-    return backends.load(backend).backward(given, action, stats, d_log_prob, d_entropy)
-
-
-score_backward_op = torch.library.custom_op("torchrl_shapes::score_backward", _backward, mutates_args=())
-
-
-@torch.library.custom_op("torchrl_shapes::sample", mutates_args=())
-def sample_op(
-    logits: Tensor, mask: Tensor, sizes: Sequence[int], noise: Tensor, backend: str
-) -> tuple[Tensor, Tensor]:
-    """`sample` on a fused back end, from float64 uniform `noise [*shape, heads]`."""
-    backends.state.last = backend
-    return backends.load(backend).sample(unflat(logits, mask, sizes), noise)
-
-
-@score_op.register_fake
-def _fake_score(logits: Tensor, mask: Tensor, sizes: Sequence[int], action: Any, backend: str) -> Any:
+def _fake_score(logits: Tensor, mask: Tensor, sizes: Sequence[int], *_: object) -> tuple[Tensor, ...]:
     log_prob = logits.new_empty(logits.shape[0], dtype=torch.float32)
     return log_prob, torch.empty_like(log_prob), log_prob.new_empty((logits.shape[0], len(sizes) - 2, 3))
 
 
-@score_backward_op.register_fake
-def _fake_score_backward(logits: Tensor, *_: Any) -> Tensor:
-    return logits.new_empty(logits.shape)
-
-
-@sample_op.register_fake
-def _fake_sample(logits: Tensor, mask: Tensor, sizes: Sequence[int], noise: Tensor, backend: str) -> Any:
+def _fake_sample(logits: Tensor, mask: Tensor, sizes: Any, noise: Tensor, _: str) -> tuple[Tensor, Tensor]:
     action = noise.new_empty(noise.shape, dtype=torch.int64)
     return action, noise.new_empty(noise.shape[:-1], dtype=torch.float32)
 
@@ -178,10 +130,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.options = sizes, name
 
 
-def _compiled_gradient(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
-    return _gradient(pointers.saved(ctx, *_SAVED), ctx.options, score_backward_op, *d_results[:2]), *[
-        None
-    ] * 4
-
-
-score_op.register_autograd(_compiled_gradient, setup_context=_save)
+_BACKWARD = "Tensor? action, Tensor stats, Tensor d_log_prob, Tensor d_entropy, str name) -> Tensor"
+score_op = define("score", "forward", 1, "Tensor? action, str name) -> (Tensor, Tensor, Tensor)", _fake_score)
+score_op.register_autograd(lambda ctx, *d: (_gradient(ctx, True, *d[:2]), *[None] * 4), setup_context=_save)
+score_backward_op = define("score_backward", "backward", 1, _BACKWARD, lambda x, *_: x.new_empty(x.shape))
+sample_op = define("sample", "sample", 1, "Tensor noise, str name) -> (Tensor, Tensor)", _fake_sample)

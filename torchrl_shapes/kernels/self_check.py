@@ -118,7 +118,5 @@ def of_dense(
         inputs = _held(q, q_words), _held(q._replace(logits=logits), p_words), is_kl
         result, stats = backend.divergence(*inputs)
         _close(result, reference.divergence(*inputs))
-        for of_p, wanted in zip(
-            (False, True), reference.divergence_gradients(*inputs, d_result), strict=True
-        ):
-            _close(backend.divergence_backward(*inputs, stats, d_result, of_p), wanted, wanted.dtype)
+        for of_p, wanted in enumerate(reference.divergence_gradients(*inputs, d_result)):
+            _close(backend.divergence_backward(*inputs, stats, d_result, bool(of_p)), wanted, wanted.dtype)

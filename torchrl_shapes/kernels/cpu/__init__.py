@@ -48,13 +48,8 @@ def backward(
     d_log_prob = readable("gradient of the log-prob", d_log_prob, FLOAT32, (rows,), CPU, 1)
     d_entropy = readable("gradient of the entropy", d_entropy, FLOAT32, (rows,), CPU, 1)
     grad = table(given.logits, rows, n, given.logits.dtype)
-    saved = (
-        stats.data_ptr(),
-        d_log_prob.data_ptr(),
-        *d_log_prob.stride(),
-        d_entropy.data_ptr(),
-        *d_entropy.stride(),
-    )
+    upstream = d_log_prob.data_ptr(), d_log_prob.stride(0), d_entropy.data_ptr(), d_entropy.stride(0)
+    saved = stats.data_ptr(), *upstream
     share(rows, n, score.backward, at.inputs, at.heads, at.actions, saved, grad.data_ptr())
     return grad
 
@@ -109,7 +104,7 @@ def divergence(q: Operands, p: Operands, is_kl: bool) -> tuple[Tensor, Tensor]:
     result = q.logits.new_empty(rows, dtype=torch.float32)
     stats = result.new_empty(rows, len(q.nvec), 6)
     outputs = result.data_ptr(), stats.data_ptr()
-    share(rows, n, dense.divergence, at_q.inputs, at_p.inputs, at_q.heads, is_kl, outputs)
+    share(rows, n, dense.divergence, (at_q.inputs, at_p.inputs), at_q.heads, is_kl, outputs)
     return result, stats
 
 
@@ -121,8 +116,6 @@ def divergence_backward(
     stats = readable("statistics", stats, FLOAT32, (rows, len(q.nvec), 6), CPU)
     d_result = readable("gradient of the result", d_result, FLOAT32, (rows,), CPU)
     grad = table(q.logits, rows, n, (p if of_p else q).logits.dtype)
-    saved, output = (stats.data_ptr(), d_result.data_ptr()), (grad.data_ptr(), ELEMENT[grad.dtype])
-    share(
-        rows, n, dense.divergence_backward, at_q.inputs, at_p.inputs, at_q.heads, is_kl, saved, of_p, output
-    )
+    saved, output = (stats.data_ptr(), d_result.data_ptr(), of_p), (grad.data_ptr(), ELEMENT[grad.dtype])
+    share(rows, n, dense.divergence_backward, (at_q.inputs, at_p.inputs), at_q.heads, is_kl, saved, output)
     return grad

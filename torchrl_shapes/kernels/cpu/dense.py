@@ -63,10 +63,10 @@ def _slots(q: Any, p: Any, is_kl: bool, j: int, stop: int, stats: Any) -> Any:
 
 
 @loop
-def divergence(first: int, last: int, of_q: Any, of_p: Any, heads: Any, is_kl: bool, outputs: Any) -> None:
+def divergence(first: int, last: int, sides: Any, heads: Any, is_kl: bool, outputs: Any) -> None:
     """Write each row's result, and each head's six numbers."""
     bounds, count = pointer(heads[0], int64, 0), heads[1]
-    zero = splat(0)
+    (of_q, of_p), zero = sides, splat(0)
     for row in range(first, last):
         q, p, result = row_of(of_q, row), row_of(of_p, row), float32(0)
         for head in range(count):
@@ -87,9 +87,8 @@ def divergence(first: int, last: int, of_q: Any, of_p: Any, heads: Any, is_kl: b
                     while j < end:
                         logits, weight, gap = _slots(q, p, is_kl, j, stop, stats)
                         kept = where_equal(logits, splat(-inf), zero, weight)
-                        lost = lost + where_equal(
-                            logits, splat(-inf), where_equal(weight, zero, zero, splat(inf)), zero
-                        )
+                        refused = where_equal(weight, zero, zero, splat(inf))
+                        lost = lost + where_equal(logits, splat(-inf), refused, zero)
                         run_sums = run_sums + where_equal(kept, zero, zero, kept * gap)
                         run_weights = run_weights + kept
                         j += LANES
@@ -102,25 +101,15 @@ def divergence(first: int, last: int, of_q: Any, of_p: Any, heads: Any, is_kl: b
 
 @loop
 def divergence_backward(
-    first: int,
-    last: int,
-    of_q: Any,
-    of_p: Any,
-    heads: Any,
-    is_kl: bool,
-    saved: Any,
-    is_of_p: bool,
-    output: Any,
+    first: int, last: int, sides: Any, heads: Any, is_kl: bool, saved: Any, out: Any
 ) -> None:
     """Write a gradient. That of q is `sum(weights) * q - weight`; that of p follows from `own - log q`."""
     bounds, count = pointer(heads[0], int64, 0), heads[1]
-    zero = splat(0)
+    (of_q, of_p), zero = sides, splat(0)
     for row in range(first, last):
         q, p = row_of(of_q, row), row_of(of_p, row)
-        grad, scale = (
-            pointer(output[0], output[1], row * bounds[count]),
-            splat(pointer(saved[1], float32, row)[0]),
-        )
+        grad = pointer(out[0], out[1], row * bounds[count])
+        scale, is_of_p = splat(pointer(saved[1], float32, row)[0]), saved[2]
         for head in range(count):
             start, stop = bounds[head], bounds[head + 1]
             stats = pointer(saved[0], float32, 6 * (row * count + head))

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..pointers import BOOL, FLOAT32, readable
 from ..threads import share
 from . import sparse
-from .memory import CPU, row_inputs, table
+from .memory import CPU, addresses, row_inputs, table
 
 # A listed product costs about as much as this many in a dense one, which also pays once to read the weights.
 _LISTED_COST, _WEIGHTS_COST = 16, 4
@@ -46,29 +46,22 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor, by
     hidden, weight, mask = _readable(hidden, weight, mask, by_row)
     (rows, n), width = by_row.shape, hidden.shape[1]
     bias = None if bias is None else readable("bias", bias, FLOAT32, (n,), CPU)
-    logits, at_bias = table(hidden, rows, n), 0 if bias is None else bias.data_ptr()
+    logits = table(hidden, rows, n)
     if by_row.count is None:
         torch.mm(hidden, weight.T, out=logits)
-        share(rows, n, sparse.finish, row_inputs(logits, mask), n, at_bias)
+        share(rows, n, sparse.finish, row_inputs(logits, mask), n, *addresses(bias))
         return logits
-    addresses = hidden.data_ptr(), weight.data_ptr(), at_bias, logits.data_ptr()
-    share(
-        rows, n + by_row.count * width // max(rows, 1), sparse.products, by_row.addresses, n, width, addresses
-    )
+    cost = n + by_row.count * width // max(rows, 1)
+    share(rows, cost, sparse.products, by_row.addresses, n, width, addresses(hidden, weight, bias, logits))
     return logits
 
 
 def linear_backward(
-    hidden: Tensor,
-    weight: Tensor,
-    mask: Tensor,
-    by_row: Slots,
-    d_logits: Tensor,
-    of_hidden: bool,
-    of_layer: bool,
+    hidden: Tensor, weight: Tensor, mask: Tensor, by_row: Slots, d_logits: Tensor, *needs: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """`needs` says whether the gradient of `hidden` is wanted, and whether those of the layer are."""
     hidden, weight, mask = _readable(hidden, weight, mask, by_row)
-    (rows, n), width = by_row.shape, hidden.shape[1]
+    (rows, n), width, (of_hidden, of_layer) = by_row.shape, hidden.shape[1], needs
     d_logits = readable("gradient of the logits", d_logits, FLOAT32, (rows, n), CPU, 1)
     d_hidden, d_weight = table(hidden, rows * of_hidden, width), table(hidden, n * of_layer, width)
     d_bias = hidden.new_zeros(n * of_layer)
@@ -89,20 +82,13 @@ def linear_backward(
         _weighted_sums(by_row, values, weight, d_hidden, None)
     if of_layer:
         by_column, moved = Slots(n, rows, by_row.count), torch.empty_like(values)
-        sparse.list_by_column(
-            rows, n, by_row.addresses, values.data_ptr(), by_column.addresses, moved.data_ptr()
-        )
+        at_values, at_moved = addresses(values, moved)
+        sparse.list_by_column(rows, n, by_row.addresses, at_values, by_column.addresses, at_moved)
         _weighted_sums(by_column, moved, hidden, d_weight, d_bias)
     return d_hidden, d_weight, d_bias
 
 
 def _weighted_sums(listed: Slots, values: Tensor, source: Tensor, out: Tensor, totals: Tensor | None) -> None:
     groups, width = out.shape
-    addresses = (
-        values.data_ptr(),
-        source.data_ptr(),
-        out.data_ptr(),
-        0 if totals is None else totals.data_ptr(),
-    )
     cost = width * (1 + len(values) // max(groups, 1))
-    share(groups, cost, sparse.weighted_sums, listed.addresses, width, addresses)
+    share(groups, cost, sparse.weighted_sums, listed.addresses, width, addresses(values, source, out, totals))

@@ -52,6 +52,11 @@ def row_inputs(logits: Tensor | None, mask: Tensor | Bits, repeat: int = 1) -> t
     return like, logits.data_ptr(), logits.stride()[0], flags, stride, mask.shape[0], repeat, slot
 
 
+def addresses(*tensors: Tensor | None) -> tuple[int, ...]:
+    """A loop takes 0 for a tensor that is absent."""
+    return tuple([0 if x is None else x.data_ptr() for x in tensors])
+
+
 @functools.lru_cache(256)
 def _bounds(nvec: tuple[int, ...]) -> Any:
     return (ctypes.c_int64 * (len(nvec) + 1))(0, *itertools.accumulate(nvec))

@@ -92,24 +92,13 @@ def _are_finite(numbers: Any) -> bool:
 
 
 @loop
-def clipped_objective(
-    size: int,
-    mask: int,
-    tables: Any,
-    slopes: Any,
-    below: float,
-    above: float,
-    entropy_coeff: float,
-    is_mean: bool,
-    ess: Any,
-    found: Any,
-) -> bool:
+def clipped_objective(size: int, tables: Any, settings: Any, is_mean: bool, ess: Any, found: Any) -> bool:
     """Returns whether the results hold. `found` gets the two losses, and then the metrics but for `ess`."""
-    valid, log_prob = _flat(mask, boolean, size), _flat(tables[0], float32, size)
-    entropy, stored = _flat(tables[1], float32, size), _flat(tables[2], float32, size)
-    advantage = _flat(tables[3], float32, size)
-    slope, entropy_slope = _flat(slopes[0], float32, size), _flat(slopes[1], float32, size)
-    count = _count(valid, size)
+    valid, log_prob = _flat(tables[0], boolean, size), _flat(tables[1], float32, size)
+    entropy, stored = _flat(tables[2], float32, size), _flat(tables[3], float32, size)
+    advantage = _flat(tables[4], float32, size)
+    slope, entropy_slope = _flat(tables[5], float32, size), _flat(tables[6], float32, size)
+    count, (below, above, entropy_coeff) = _count(valid, size), settings
     scale = 1 / count if is_mean else 1.0
     low, high = np.float32(-inf if below >= 1 else log1p(-below)), np.float32(log1p(above))
     bottom, top = exp(np.float64(low)), exp(np.float64(high))
@@ -151,23 +140,14 @@ def _distance(error: float, kind: int) -> tuple[float, float, float]:
 
 @loop
 def value_loss(
-    size: int,
-    mask: int,
-    tables: Any,
-    derivatives: Any,
-    clip: float,
-    coeff: float,
-    is_mean: bool,
-    kind: int,
-    explained: Any,
-    found: Any,
+    size: int, tables: Any, settings: Any, is_mean: bool, kind: int, explained: Any, found: Any
 ) -> bool:
     """Returns whether the results hold. `found` gets the loss and the clip fraction."""
-    valid, value = _flat(mask, boolean, size), _flat(tables[0], float32, size)
-    target, old = _flat(tables[1], float32, size), _flat(tables[2], float32, size)
-    slope, curvature = _flat(derivatives[0], float32, size), _flat(derivatives[1], float32, size)
-    count, reach = _count(valid, size), np.float32(clip)
-    scale = coeff / count if is_mean else coeff
+    valid, value = _flat(tables[0], boolean, size), _flat(tables[1], float32, size)
+    target, old = _flat(tables[2], float32, size), _flat(tables[3], float32, size)
+    slope, curvature = _flat(tables[4], float32, size), _flat(tables[5], float32, size)
+    count, (clip, coeff) = _count(valid, size), settings
+    reach, scale = np.float32(clip), coeff / count if is_mean else coeff
     loss = clipped = 0.0
     for column in range(len(explained)):
         rows = errors = targets = residual = spread = 0.0

@@ -22,13 +22,8 @@ HEADER = 6 * LANES  # floats of the scratch space, for a list of rows and four v
 
 @helper
 def _vectors(scratch: int) -> Any:
-    first = pointer(scratch, float32, 2 * LANES)
-    return (
-        first,
-        pointer(scratch, float32, 3 * LANES),
-        pointer(scratch, float32, 4 * LANES),
-        pointer(scratch, float32, 5 * LANES),
-    )
+    first, second = pointer(scratch, float32, 2 * LANES), pointer(scratch, float32, 3 * LANES)
+    return first, second, pointer(scratch, float32, 4 * LANES), pointer(scratch, float32, 5 * LANES)
 
 
 @helper
@@ -69,14 +64,10 @@ def _next_block(row: int, last: int, inputs: Any, heads: Any, actions: Any, outp
     """List up to 16 rows, and answer those with an empty mask. Returns their number and the next row."""
     bounds, count, size = pointer(heads[0], int64, 0), heads[1], 0
     while row < last and size < LANES:
-        legal, j = row_of(inputs, row)[1], 0
-        while (
-            _WORTH_A_LOOK < bounds[count] < RUN
-            and j < bounds[count]
-            and not simd.legal_bits(legal, j, bounds[count])
-        ):
+        legal, j, n = row_of(inputs, row)[1], 0, bounds[count]
+        while _WORTH_A_LOOK < n < RUN and j < n and not simd.legal_bits(legal, j, n):
             j += LANES
-        if j < bounds[count]:
+        if j < n:
             rows[size] = row
             size += 1
         else:
@@ -201,12 +192,8 @@ def backward(first: int, last: int, inputs: Any, heads: Any, actions: Any, saved
                     simd.store_one(grad, start + action, value)
             while j < stop:
                 value = _slope(simd.load_piece(x, legal, j, stop), terms)
-                simd.store_piece(
-                    grad,
-                    j,
-                    stop if simd.HAS_LANE_MASKS else room,
-                    add_at(value, start + action - j, splat(d_picked)),
-                )
+                value = add_at(value, start + action - j, splat(d_picked))
+                simd.store_piece(grad, j, stop if simd.HAS_LANE_MASKS else room, value)
                 j += PIECE
 
 
@@ -253,9 +240,8 @@ def sample_narrow(
                 _put(founds, found)
                 for lane in range(size):
                     drawn = int(founds[lane]), tops[lane], totals[lane]
-                    actions[(at + lane) * count + head], shifted = _record(
-                        inputs, block + lane, start, stop, *drawn
-                    )
+                    action, shifted = _record(inputs, block + lane, start, stop, *drawn)
+                    actions[(at + lane) * count + head] = action
                     before = log_probs[at + lane] if head else float32(0)
                     log_probs[at + lane] = before + (shifted - logs[lane])
 

@@ -43,9 +43,8 @@ def prepare(first: int, last: int, inputs: Any, heads: Any, temperatures: Any, o
             for j in range(start, stop, LANES):
                 logits = load_legal(x, legal, j, stop)
                 shifted = where_equal(logits, dead, dead, logits - splat(top))
-                simd.store(
-                    out, j, stop, dead if is_greedy else where_equal(shifted, dead, dead, shifted * factor)
-                )
+                value = dead if is_greedy else where_equal(shifted, dead, dead, shifted * factor)
+                simd.store(out, j, stop, value)
             for j in range(start, stop if is_greedy else start):
                 if load_one(x, legal, j) == top:
                     out[j] = 0

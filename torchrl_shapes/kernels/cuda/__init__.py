@@ -59,13 +59,7 @@ def _addresses(given: Operands, like: Operands | None = None) -> tuple[Any, ...]
 
 
 def _launch(
-    kernel: Kernel,
-    size: int,
-    given: Operands,
-    *rest: Any,
-    tables: Sequence[Tensor] = (),
-    is_split: bool = False,
-    **variant: bool,
+    kernel: Kernel, size: int, given: Operands, *rest: Any, tables: Sequence[Tensor] = (), **variant: bool
 ) -> None:
     """Run `kernel` over `size` rows. `tables` are those `[*, n]` among the `rest` of its arguments."""
     if size == 0:
@@ -73,6 +67,7 @@ def _launch(
     addresses, count, heads = _addresses(given), len(given.nvec), tiles.plan(given.nvec)
     logits, tile = addresses[0], heads.tile
     align = tiles.alignment(heads, [logits, addresses[2], *tables])
+    is_split = kernel in (score.backward, dense.divergence_backward)  # these sum nothing
     run = (kernel.aligned if align > 1 else kernel.unaligned)[tiles.grid(heads, count, size, is_split)]
     shape = {"ROWS": tile.rows, "HEADS": tile.heads, "COLS": tile.cols, "ALIGN": align}
     shared = *addresses, _bounds(given.nvec, logits), count, *logits.shape
@@ -109,7 +104,7 @@ def backward(
     d_entropy = readable("gradient of the entropy", d_entropy, FLOAT32, (rows,), device, 1)
     saved = *_optional("action", action, torch.int64, heads, logits), stats
     upstream = d_log_prob, d_log_prob.stride(0), d_entropy, d_entropy.stride(0)
-    _launch(score.backward, len(grad), given, *saved, *upstream, grad, tables=[grad], is_split=True)
+    _launch(score.backward, len(grad), given, *saved, *upstream, grad, tables=[grad])
     return grad
 
 
@@ -146,10 +141,9 @@ def prepare_backward(grad: Tensor, scale: Tensor, n: int, dtype: torch.dtype) ->
     scale = readable("temperature", scale, FLOAT32, (rows, 1), grad.device)
     out = torch.empty_like(grad, dtype=dtype)
     if size := out.numel():
+        run = copying.prepare_backward.unaligned[(-(-size // _SPAN),)]
         with torch.cuda.device_of(grad):
-            copying.prepare_backward.unaligned[(-(-size // _SPAN),)](
-                grad, scale, out, size, n, SPAN=_SPAN, enable_fp_fusion=True
-            )
+            run(grad, scale, out, size, n, SPAN=_SPAN, enable_fp_fusion=True)
     return out
 
 
@@ -173,7 +167,5 @@ def divergence_backward(
     stats = readable("statistics", stats, FLOAT32, (len(grad), len(q.nvec), 6), q.logits.device)
     d_result = readable("gradient of the result", d_result, FLOAT32, (len(grad),), q.logits.device)
     rest, tables = (*other, stats, d_result, grad), [other[0], other[2], grad]
-    _launch(
-        dense.divergence_backward, len(grad), q, *rest, tables=tables, is_split=True, IS_KL=is_kl, OF_P=of_p
-    )
+    _launch(dense.divergence_backward, len(grad), q, *rest, tables=tables, IS_KL=is_kl, OF_P=of_p)
     return grad

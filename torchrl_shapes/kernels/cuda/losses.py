@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..pointers import BOOL, FLOAT32, readable
+from ..loss_reference import Tables
+from ..pointers import readable
 from ..scan_reference import result_dtype
 from ..scan_tables import checked
 from . import objectives, scanning
@@ -27,8 +28,6 @@ def _launch(kernel: Kernel, size: torch.Size, cols: int, valid: Tensor | None, *
         down = min(down, height)
         across, stages = min(across, _TILE // down), [objectives.FIRST, objectives.SECOND]
     work = table.new_empty(down * (across + cols) * objectives.SLOTS.value, dtype=torch.float64)
-    if valid is not None:
-        valid = readable("loss mask", valid, BOOL, size, table.device)
     flags = (work if valid is None else valid).view(torch.uint8), int(valid is not None)
     run = kernel.unaligned[down, across]
     options = {"ROWS": height, "COLS": width, "num_warps": 8, "enable_fp_fusion": False}
@@ -46,73 +45,36 @@ def _setting(setting: Tensor | None, table: Tensor) -> Tensor:
     return readable("setting", setting, (setting.dtype,), (), table.device).float()
 
 
-def clipped_objective(
-    valid: Tensor | None,
-    log_prob: Tensor,
-    entropy: Tensor | None,
-    stored: Tensor,
-    advantage: Tensor,
-    below: Tensor,
-    above: Tensor,
-    entropy_coeff: Tensor | None,
-    is_mean: bool,
-    forbids: bool,
-) -> tuple[dict[str, Tensor], Tensor, tuple[Tensor, ...]]:
-    size, device = log_prob.shape, log_prob.device
-    log_prob = readable("log-prob", log_prob, FLOAT32, size, device)
-    tables = (
-        log_prob,
-        log_prob if entropy is None else readable("entropy", entropy, FLOAT32, size, device),
-        readable("stored log-prob", stored, FLOAT32, size, device),
-        readable("advantage", advantage, FLOAT32, (*size, 1), device),
-    )
-    settings = [_setting(x, log_prob) for x in (below, above, entropy_coeff)]
+def clipped_objective(tables: Tables, settings: Tables, is_mean: bool, forbids: bool) -> Tables:
+    valid, log_prob, entropy, stored, advantage = tables
+    inputs, size = (log_prob, log_prob if entropy is None else entropy, stored, advantage), log_prob.shape
+    settings = [_setting(x, log_prob) for x in settings]
     flags = int(entropy is not None), int(is_mean), int(forbids)
     # No result is a view of another, so that the caller may change each in place.
     results = [log_prob.new_empty(shape) for shape in (size, size, size[1:], *[()] * 7)]
     slope, entropy_slope, ess, objective, bonus, clipped, kl, largest, ratio, mean_entropy = results
-    _launch(objectives.clipped_objective, size, ess.numel(), valid, *tables, *settings, *flags, *results)
+    _launch(objectives.clipped_objective, size, ess.numel(), valid, *inputs, *settings, *flags, *results)
     out = {"clip_fraction": clipped, "kl_approx": kl, "ESS": ess, "max_ratio": largest, "mean_ratio": ratio}
     return out, mean_entropy, (objective, bonus, slope, entropy_slope)
 
 
-def value_loss(
-    valid: Tensor | None,
-    value: Tensor,
-    target: Tensor,
-    old: Tensor | None,
-    clip: Tensor | None,
-    coeff: Tensor | None,
-    is_mean: bool,
-    kind: int,
-) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-    size, device = value.shape, value.device
-    value = readable("value", value, FLOAT32, size, device)
-    inputs = (
-        value,
-        readable("value target", target, FLOAT32, size, device),
-        value if old is None else readable("stored value", old, FLOAT32, size, device),
-        _setting(clip, value),
-        _setting(coeff, value),
-    )
-    flags = int(old is not None), int(coeff is not None), int(is_mean), kind
+def value_loss(tables: Tables, settings: Tables, is_mean: bool, kind: int) -> Tables:
+    valid, value, target, old = tables
+    inputs = value, target, value if old is None else old, *[_setting(x, value) for x in settings]
+    flags, size = (int(old is not None), int(settings[1] is not None), int(is_mean), kind), value.shape
     results = [value.new_empty(shape) for shape in (size, size, size[1:], (), ())]
     slope, curvature, explained, loss, clip_fraction = results
     _launch(objectives.value_loss, size[:-1], explained.numel(), valid, *inputs, *flags, *results)
     return clip_fraction, explained, (loss, slope, curvature)
 
 
-def normalized_advantage(
-    valid: Tensor | None, advantage: Tensor, columns: int, floor: float, less: int
-) -> Tensor:
-    size = advantage.shape[:-1]
-    advantage = readable("advantage", advantage, FLOAT32, (*size, 1), advantage.device)
-    scores = advantage.new_empty(advantage.shape)
-    _launch(objectives.normalized_advantage, size, columns, valid, advantage, float(floor), less, scores)
+def normalized_advantage(tables: Tables, _: Tables, columns: int, floor: float, less: int) -> Tensor:
+    scores = tables[1].new_empty(tables[1].shape)
+    _launch(objectives.normalized_advantage, scores.shape[:-1], columns, *tables, floor, less, scores)
     return scores
 
 
-def scan(tables: tuple[Any, ...], axis: int) -> tuple[Tensor, Tensor] | None:
+def scan(tables: Tables, axis: int) -> tuple[Tensor, Tensor] | None:
     reward, device = tables[0], tables[0].device
     held, layout = checked(tables, axis, device)
     if layout is None:

@@ -154,10 +154,8 @@ def clipped_objective(
                 log_ratio = new - tl.load(stored + at, mask=used, other=0)
                 weight = tl.load(advantage + at, mask=used, other=0)
                 held = tl.where(weight > 0, _least(log_ratio, high), _most(log_ratio, low))
-                gain, live = (
-                    tl.where(used, tl.exp(held) * weight, 0),
-                    tl.where(used, log_ratio, -float("inf")),
-                )
+                gain = tl.where(used, tl.exp(held) * weight, 0)
+                live = tl.where(used, log_ratio, -float("inf"))
                 tl.store(slope + at, tl.where(held == log_ratio, -gain, 0), mask=inside)
                 tl.store(entropy_slope + at, tl.where(used, -coeff, 0), mask=inside)
                 entropies += tl.load(entropy + at, mask=_if(has_entropy, used), other=0)
@@ -230,10 +228,8 @@ def value_loss(
             col, errors, targets = left + tl.arange(0, COLS)[None, :], _no_moments(COLS), _no_moments(COLS)
             for top in range(part * ROWS, rows, parts * ROWS):
                 at, inside, used = _tile(top, col, rows, cols, valid, has_valid, ROWS)
-                new, wanted = (
-                    tl.load(value + at, mask=used, other=0),
-                    tl.load(target + at, mask=used, other=0),
-                )
+                new = tl.load(value + at, mask=used, other=0)
+                wanted = tl.load(target + at, mask=used, other=0)
                 term, first, second = _distance(new - wanted, kind)
                 if has_old != 0:
                     before = tl.load(old + at, mask=used, other=0)
@@ -248,10 +244,8 @@ def value_loss(
                 tl.store(slope + at, tl.where(used, weight * first, 0), mask=inside)
                 tl.store(curvature + at, tl.where(used, weight * second, 0), mask=inside)
                 counts, terms = counts + used.to(tl.float32), terms + tl.where(used, weight * term, 0)
-                errors, targets = (
-                    _add_moments(errors, new - wanted, used),
-                    _add_moments(targets, wanted, used),
-                )
+                errors = _add_moments(errors, new - wanted, used)
+                targets = _add_moments(targets, wanted, used)
             own, is_own = _of_column(work, part, col, cols)
             _leave_three(own, is_own, errors)
             _leave_three(own + 3, is_own, targets)

@@ -32,9 +32,8 @@ def _setting(table, strides, place, used, is_table, number, dtype: tl.constexpr)
 @triton.jit
 def _join(later_decay, later_sum, decay, total):
     """Join two runs of steps, each with the product of its decays and its sum."""
-    return tl.where(decay == 0, 0, decay * later_decay), tl.where(
-        decay == 0, total, total + decay * later_sum
-    )
+    total = tl.where(decay == 0, total, total + decay * later_sum)
+    return tl.where(decay == 0, 0, decay * later_decay), total
 
 
 @Kernel

@@ -48,8 +48,8 @@ WITHOUT_TURNS: WeakSet[torch.nn.Module] = WeakSet()
 
 
 def _gae(steps: Steps, auto_resets: bool) -> tuple[Tensor, Tensor]:
-    given = *steps.transitions(auto_resets), steps.arranged(steps.estimator.lmbda), steps.fragments.axis
-    advantage, target = kernels.generalized_advantage(*given)
+    tables = *steps.transitions(auto_resets), steps.arranged(steps.estimator.lmbda)
+    advantage, target = kernels.generalized_advantage(tables, steps.fragments.axis)
     return steps.restored(advantage), steps.restored(target)
 
 

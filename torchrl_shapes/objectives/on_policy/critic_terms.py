@@ -7,6 +7,7 @@ from ... import kernels
 from ..._private import CRITIC_INPUTS, HAS_CRITIC
 from ..._tensors import label, regular
 from ..._versions import with_params
+from ...kernels.loss_reference import Tables
 from ..batch.align import Batch, meet, run_network
 from ..batch.layout import comes_once
 from ..subclass import shallow_copy
@@ -30,7 +31,7 @@ def outputs(loss: LossModule, batch: Batch, name: str) -> dict[str, Tensor]:
     return out
 
 
-def value_loss(loss: LossModule, batch: Batch, reduction: str) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def value_loss(loss: LossModule, batch: Batch, reduction: str) -> Tables:
     """The value loss, the share of clipped values, and the explained variance."""
     plan, key, is_ppo = batch.plan, batch.plan.keys["value"], isinstance(loss, PPOLoss)
     target, clip = stored(batch, "value_target", "Run a value estimator, which writes it."), loss.clip_value
@@ -56,11 +57,10 @@ def value_loss(loss: LossModule, batch: Batch, reduction: str) -> tuple[Tensor, 
             normalisers.update(loss.value_norm, target, rows, batch.group)
             loss = shallow_copy(loss, value_norm=shallow_copy(loss.value_norm, update=lambda _: None))
         target, value, old = getattr(loss, CRITIC_INPUTS)(target, value, old)
-    coeff = (
-        loss.critic_coeff if (getattr(loss, HAS_CRITIC) if is_ppo else isinstance(loss, A2CLoss)) else None
-    )
-    given = rows, target, value, loss.loss_critic_type, old, None if old is None else clip, coeff
-    return kernels.value_loss(*given, reduction, is_ppo and loss.log_explained_variance)
+    has_coeff = getattr(loss, HAS_CRITIC) if is_ppo else isinstance(loss, A2CLoss)
+    settings = None if old is None else clip, loss.critic_coeff if has_coeff else None
+    options = loss.loss_critic_type, reduction, is_ppo and loss.log_explained_variance
+    return kernels.value_loss((rows, value, target, None if clip is None else old), settings, *options)
 
 
 def _which(batch: Batch) -> int:

@@ -96,8 +96,9 @@ def _fused(loss: LossModule, batch: Batch, advantage: Tensor) -> Outputs:
         if loss.entropy_bonus:
             entropy, logged = terms.summed(batch, terms.entropies(loss, batch, dist))
             entropy = entropy.squeeze(-1)
-    given = batch.policy_rows, log_prob, entropy if loss.entropy_bonus else None, stored, advantage
-    out = kernels.clipped_objective(*given, clip_epsilons(loss), loss.entropy_coeff, loss.reduction, is_usual)
+    tables = batch.policy_rows, log_prob, entropy if loss.entropy_bonus else None, stored, advantage
+    settings = *clip_epsilons(loss), loss.entropy_coeff if loss.entropy_bonus else None
+    out = kernels.clipped_objective(tables, settings, loss.reduction, is_usual)
     if is_usual and may_check(log_prob) and isnan(out["kl_approx"].item()):
         terms.log_prob(blank(batch), terms.distribution(loss, batch))  # which names a bad action
     for name in ("loss_objective", "loss_entropy")[: 1 + bool(loss.entropy_bonus)] if batch.group else ():

@@ -17,9 +17,8 @@ def pointer(_: Any, address: Any, like: Any, offset: Any) -> Any:
     element = getattr(like, "instance_type", like)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.gep(
-            builder.inttoptr(args[0], context.get_value_type(signature.return_type)), [args[2]]
-        )
+        first = builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+        return builder.gep(first, [args[2]])
 
     return types.CPointer(element)(types.intp, like, types.intp), emit
 

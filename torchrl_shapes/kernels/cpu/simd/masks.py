@@ -72,9 +72,8 @@ def _in_one_page(builder: Any, array: Any, start: Any, width: int) -> Any:
     if is_packed(array):  # it has bytes to spare
         return cgutils.true_bit
     place = builder.and_(builder.ptrtoint(builder.gep(array, [start]), I64), I64(_PAGE - 1))
-    return builder.icmp_unsigned(
-        "<=", place, I64(_PAGE - width * getattr(array.type.pointee, "width", 32) // 8)
-    )
+    size = width * getattr(array.type.pointee, "width", 32) // 8
+    return builder.icmp_unsigned("<=", place, I64(_PAGE - size))
 
 
 def _loader(fill: float, width: int = LANES) -> Any:
@@ -91,13 +90,8 @@ def _loader(fill: float, width: int = LANES) -> Any:
                 return read(lanes)
             # As in `strlen`: the rest of a page can always be read, and then ignored.
             is_safe = builder.and_(*(_in_one_page(builder, x, start, width) for x in (logits, mask)))
-            return either(
-                builder,
-                is_safe,
-                FLOATS,
-                lambda: builder.select(wanted(), read(), floats(fill)),
-                lambda: read(wanted()),
-            )
+            ignoring, masked = lambda: builder.select(wanted(), read(), floats(fill)), lambda: read(wanted())
+            return either(builder, is_safe, FLOATS, ignoring, masked)
 
         return whole_or_tail(builder, start, stop, read_tail, FLOATS, width)
 
