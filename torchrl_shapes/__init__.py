@@ -1,13 +1,11 @@
 """Action masks, time axes and losses for TorchRL that are right on any tensor layout."""
 
 from .diagnostics import Finding, Report, check
-from .distributions import (
-    MaskedCategorical,
-    MaskedComposite,
-    MaskedMultiCategorical,
-    MaskedOneHotCategorical,
-    MaskedPlackettLuce,
-)
+from .distributions.categorical import MaskedCategorical
+from .distributions.composite import MaskedComposite
+from .distributions.multi import MaskedMultiCategorical
+from .distributions.one_hot import MaskedOneHotCategorical
+from .distributions.plackett_luce import MaskedPlackettLuce
 from .errors import ShapeError, ShapeWarning
 from .functional import masked_cross_entropy, masked_entropy, masked_log_prob, masked_log_prob_and_entropy
 from .kernels import last_backend, use_backend

@@ -17,12 +17,13 @@ from torchrl.objectives import ClipPPOLoss, LossModule
 is_tracing = torch._C._is_tracing
 # Whether `vmap`, `torch.func.grad` or a sibling is running.
 in_transform = torch._C._are_functorch_transforms_active
+_fake_mode = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
 _in_pre_dispatch = partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch)
 
 
 def version(tensor: Tensor) -> int:
-    """A count that grows with each in-place write. Inference tensors keep none."""
-    return 0 if tensor.is_inference() else tensor._version
+    """A count that grows with each in-place write. It is 0 for an inference tensor, and when compiling."""
+    return 0 if is_compiling() or tensor.is_inference() else tensor._version
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -46,13 +47,9 @@ def has_values(tensor: Tensor) -> bool:
     """Whether Python may branch on the values of `tensor`: they exist, and no trace would freeze them."""
     if is_compiling() or in_transform() or type(tensor) is FakeTensor:
         return False
-    if torch._C._len_torch_dispatch_stack() and (get_proxy_mode() or _in_fake_mode()):
+    if torch._C._len_torch_dispatch_stack() and (get_proxy_mode() or _fake_mode() is not None):
         return False
     return not is_tracing() and not _in_pre_dispatch()
-
-
-def _in_fake_mode() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
@@ -89,9 +86,7 @@ TOKEN_STEPS = ("_compute_policy_objective", "_kl_to_ref", "_aggregate_loss_value
 VALUES = "_call_value_nets"  # (data=, params=, next_params=, single_call=, ...) -> value, next value, valid
 NORMALIZE = "_normalize_advantage"  # of GAE: (advantage, valid, groups) -> advantage
 SIGNALS = "_prepare_signals"  # of GAE: (reward, done, terminated, value) -> the first three
-VALIDATE_RECURRENT = (
-    "_validate_recurrent_inputs"  # of GAE: (batch, time_dim), checks `for_recurrent`'s entries
-)
+VALIDATE_RECURRENT = "_validate_recurrent_inputs"  # of GAE: (batch, time_dim), for `for_recurrent`
 NEXT_VALUE = "_next_value"  # of the TD estimators: (batch, target params, kwargs=) -> next value
 
 # The other methods that TorchRL's estimators call, and ours do not.
@@ -160,9 +155,7 @@ def inner_loss(loss: object) -> Any:
 
 def holds(network: torch.nn.Module, params: TensorDictBase) -> bool:
     """Whether each tensor of `params` is the very one that `network` has in its place."""
-    pairs: list[tuple[torch.nn.Module | None, TensorDictBase]] = [
-        (network, getattr(params, "_param_td", params))
-    ]
+    pairs: list[tuple[Any, TensorDictBase]] = [(network, getattr(params, "_param_td", params))]
     for module, own in pairs:
         if module is None or type(own) is not TensorDict:
             return False

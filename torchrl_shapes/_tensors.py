@@ -7,15 +7,13 @@ from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
+import tensordict
 import torch
 from tensordict import (
     LazyStackedTensorDict,
     NestedKey,
     TensorDict,
     TensorDictBase,
-    is_tensor_collection,
-    is_tensorclass,
-    unravel_key,
 )
 from tensordict.utils import is_non_tensor
 from torch import Tensor
@@ -23,7 +21,7 @@ from torch import Tensor
 from ._private import has_values
 from ._versions import contiguous
 from .errors import ShapeError
-from .shapes import Shape
+from .shapes import Shape, squeezed
 
 PADDING = ("collector", "mask")
 
@@ -37,11 +35,20 @@ def join(*parts: NestedKey) -> NestedKey:
     if len(parts) == 1 and type(parts[0]) is str:
         return parts[0]
     # Compiled, an older TensorDict leaves nested tuples as they are.
-    return unravel_key(sum([key if isinstance(key, tuple) else (key,) for key in parts], ()))
+    return tensordict.unravel_key(sum([key if isinstance(key, tuple) else (key,) for key in parts], ()))
 
 
 def parts(key: NestedKey) -> tuple[str, ...]:
     return (key,) if isinstance(key, str) else tuple(key)
+
+
+def is_key(key: object) -> bool:
+    return isinstance(key, str) or (isinstance(key, tuple) and bool(key) and all(map(is_key, key)))
+
+
+def listed(keys: Any) -> list[Any]:
+    """From one key, or a list of them."""
+    return keys if isinstance(keys, list) else [keys]
 
 
 def suffixed(key: NestedKey, suffix: str) -> NestedKey:
@@ -71,6 +78,17 @@ def keep(valid: Tensor | None, tensor: Tensor, fill: float = 0) -> Tensor:
 def any_agent(valid: Tensor, batch: Shape) -> Tensor:
     """From `[*batch, ...]` to `[*batch]`."""
     return valid.flatten(len(batch)).any(-1) if valid.ndim > len(batch) else valid
+
+
+def rows_for(valid: Tensor, tensor: Tensor, batch: Shape) -> Tensor:
+    """`valid [*S]`, or `[*batch]` if `tensor` has no agent axes. Size-1 axes do not count."""
+    has_agents = squeezed(tensor.shape)[: len(squeezed(valid.shape))] == squeezed(valid.shape)
+    return valid if has_agents else any_agent(valid, batch)
+
+
+def aligned_rows(valid: Tensor, tensor: Tensor, batch: Shape) -> Tensor:
+    """The same for a `tensor` that the result must broadcast to."""
+    return valid if tensor.shape[: valid.ndim] == valid.shape else any_agent(valid, batch)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -114,7 +132,9 @@ def is_group(data: object) -> bool:
     """Whether `data` holds entries by name."""
     if isinstance(data, Tensor):
         return False
-    return isinstance(data, Mapping | TensorDictBase) or (is_tensorclass(data) and not is_non_tensor(data))
+    return isinstance(data, Mapping | TensorDictBase) or (
+        tensordict.is_tensorclass(data) and not is_non_tensor(data)
+    )
 
 
 def lookup(data: Any, key: NestedKey) -> Any:
@@ -156,19 +176,16 @@ def ragged(name: str, found: str) -> ShapeError:
 
 def stacked(data: TensorDictBase, path: tuple[str, ...] = ()) -> Iterator[tuple[NestedKey, Tensor]]:
     """Each tensor of `data`. Jagged tensors and ragged entries of a lazy stack are none."""
-    items = data.items() if type(data) is TensorDict else _readable_items(data)
-    for key, value in items:
+    for key, value in data.items() if type(data) is TensorDict else readable_items(data):
         if isinstance(value, Tensor):
             if not value.is_nested:
                 yield (*path, key) if path else key, value
-        elif is_tensor_collection(value) and not is_non_tensor(value):
+        elif tensordict.is_tensor_collection(value) and not is_non_tensor(value):
             yield from stacked(value, (*path, key))
 
 
-def _readable_items(data: TensorDictBase) -> Iterator[tuple[str, Any]]:
-    for key in data.keys():  # noqa: SIM118
-        with suppress(RuntimeError):
-            yield key, data.get(key)
+def readable_items(data: Any) -> list[tuple[str, Any]]:
+    return [(key, lookup(data, key)) for key in data.keys()]  # noqa: SIM118
 
 
 def written(before: TensorDictBase, after: TensorDictBase) -> dict[NestedKey, Tensor]:
@@ -245,9 +262,8 @@ def rows_with(found: Tensor, ndim: int) -> Tensor:
         return found.any(-1)
     # Eight flags at a time, since reductions are slow along a short axis.
     words = np.moveaxis(found.contiguous().numpy().view(np.uint64), -1, 0)
-    return torch.from_numpy(
-        (words.max(0) if len(words) > _FEW_COLUMNS else reduce(np.bitwise_or, words)) != 0
-    )
+    merged = words.max(0) if len(words) > _FEW_COLUMNS else reduce(np.bitwise_or, words)
+    return torch.from_numpy(merged != 0)
 
 
 def take(data: _Data, ndim: int, index: Tensor) -> _Data:

@@ -4,7 +4,6 @@ import importlib.metadata
 import inspect
 import re
 import traceback
-import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any
@@ -21,7 +20,7 @@ from torchrl.objectives.llm import GRPOLoss
 from torchrl.objectives.value import VTrace
 
 from ._private import NORMALIZE, holds
-from .errors import ShapeError, ShapeWarning
+from .errors import ShapeError, warn
 
 _NAME = str(torchrl.__version__ or importlib.metadata.version("torchrl"))
 # Nightly builds are numbered by date, and so count as the latest.
@@ -114,12 +113,10 @@ def refuse_unknown_arguments(module: torch.nn.Module) -> None:
     """A later TorchRL may add a setting that only its own `forward` would follow."""
     cls: type = type(module)
     for argument in () if is_compiling() else unknown_arguments(cls):
-        found = (
-            f"TorchRL {_NAME} gives {type(module).__name__} the argument {argument.name}, which wrap ignores."
-        )
+        found = f"TorchRL {_NAME} gives {cls.__name__} the argument {argument.name}, which wrap ignores."
         fix = "Leave it at its default, or upgrade torchrl_shapes."
         if not hasattr(module, argument.name):  # so whether it was given cannot be seen
-            warnings.warn(f"{found} {fix}", ShapeWarning, stacklevel=2)
+            warn(f"{found} {fix}")
         elif (value := getattr(module, argument.name)) is not argument.default and (
             isinstance(value, Tensor) or value != argument.default
         ):

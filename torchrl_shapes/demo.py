@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torchrl.envs
 import torchrl.modules
 import torchrl.objectives
 from tensordict import TensorDict, TensorDictBase
@@ -26,7 +27,6 @@ from torchrl.envs import (
     EnvBase,
     ExplorationType,
     GymWrapper,
-    RewardScaling,
     UnsqueezeTransform,
     set_exploration_type,
 )
@@ -58,7 +58,7 @@ def make_env(seed: int, taxis: int = 16) -> EnvBase:
     env = env.append_transform(ReadActionMask())  # From the int8 array in Taxi's info.
     env.append_transform(UnsqueezeTransform(-2, in_keys=["action_mask"]))
     env.append_transform(UnsqueezeTransform(-1, in_keys=[], in_keys_inv=["action"]))
-    env.append_transform(RewardScaling(loc=0.0, scale=0.1))
+    env.append_transform(torchrl.envs.RewardScaling(loc=0.0, scale=0.1))
     env.set_seed(seed)
     return env
 
@@ -109,22 +109,16 @@ def train(
         return policy(tensordict.to(device)).cpu()
 
     optimizer = torch.optim.Adam(loss.parameters(), lr=lr)
-    for batch in Collector(
-        env,
-        act if device else policy,
-        frames_per_batch=frames_per_batch,
-        total_frames=batches * frames_per_batch,
-        **COLLECTOR_OPTIONS,
-    ):
+    sizes = {"frames_per_batch": frames_per_batch, "total_frames": batches * frames_per_batch}
+    for batch in Collector(env, act if device else policy, **sizes, **COLLECTOR_OPTIONS):
         with torch.no_grad():
             rows = prepare(batch.to(device) if device else batch)
         for _ in range(epochs):
             for index in torch.randperm(len(rows), device=device).split(minibatch):
                 terms = loss(rows[index])
                 optimizer.zero_grad()
-                torch.stack(
-                    [term for name, term in terms.items() if name.startswith("loss_")]
-                ).sum().backward()
+                losses = [term for name, term in terms.items() if name.startswith("loss_")]
+                torch.stack(losses).sum().backward()
                 nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
                 optimizer.step()
         yield batch

@@ -1,5 +1,7 @@
 """The library's one error class and one warning class."""
 
+import warnings
+
 
 class ShapeError(ValueError):
     """An input has no single right reading. The message is `found` and then `fix`.
@@ -41,3 +43,8 @@ class ShapeWarning(UserWarning):
         >>> str(caught[0].message)[:58]
         'mask [12, 1, 4] was matched row by row with logits [12, 4]'
     """
+
+
+def warn(message: str, stacklevel: int = 2) -> None:
+    """Give a `ShapeWarning`. `stacklevel` counts from the caller, as in `warnings.warn`."""
+    warnings.warn(message, ShapeWarning, stacklevel=stacklevel + 1)

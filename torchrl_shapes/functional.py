@@ -114,17 +114,13 @@ def masked_cross_entropy(
         )
     rows = Rows(logits, mask)
     weights = _weights(rows, target, indices)
-    result = kernels.cross_entropy(rows.operands(), weights.reshape(-1, rows.n))
-    result = result.reshape(rows.batch)
+    result = kernels.cross_entropy(rows.operands(), weights.reshape(-1, rows.n)).reshape(rows.batch)
     if not values.may_check(result):
         result = torch.where(result == inf, nan, result)
     elif not result.isfinite().all():
-        values.refuse(
-            ((weights != 0) & ~rows.mask).any(-1),
-            "target",
-            f"target {list(target.shape)} has weight on an action that the mask forbids",
-            "Store the mask of the position that the target is for, and give forbidden actions exactly 0.",
-        )
+        found = f"target {list(target.shape)} has weight on an action that the mask forbids"
+        fix = "Store the mask of the position that the target is for, and give forbidden actions exactly 0."
+        values.refuse(((weights != 0) & ~rows.mask).any(-1), "target", found, fix)
         if values.are_excused(bad := ~result.isfinite()):  # no gradient may come from those rows
             result = kernels.cross_entropy(rows.operands(), keep(~bad, weights).reshape(-1, rows.n))
             result = result.reshape(rows.batch).masked_fill(bad, nan)
@@ -144,9 +140,8 @@ def _weights(rows: Rows, target: Tensor, indices: Tensor | None) -> Tensor:
     if bad is not None:
         target = torch.where(bad | is_stray, nan, target)
     is_listed = index >= 0 if bad is None else (index >= 0) | bad | is_stray
-    return target.new_zeros(*rows.batch, rows.n).scatter_add_(
-        -1, index.clamp_min(0), torch.where(is_listed, target, 0)
-    )
+    weights = target.new_zeros(*rows.batch, rows.n)
+    return weights.scatter_add_(-1, index.clamp_min(0), keep(is_listed, target))
 
 
 def _with_rows(rows: Rows, name: str, tensor: Tensor, width: int | None) -> Tensor:
@@ -154,12 +149,9 @@ def _with_rows(rows: Rows, name: str, tensor: Tensor, width: int | None) -> Tens
     if not isinstance(tensor, Tensor) or tensor.device != rows.source.device:
         found = f"is on {tensor.device}" if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
         raise ShapeError(f"{name} {found}.", fix=f"Give a tensor on {rows.source.device}.", entry=name)
-    own: Shape = tuple(tensor.shape[:-1])
-    if (
-        not tensor.ndim
-        or tensor.shape[-1] != (width or tensor.shape[-1])
-        or squeezed(own) not in (squeezed(rows.batch), ())
-    ):
+    is_whole = squeezed(tensor.shape[:-1]) == squeezed(rows.batch)
+    is_row = tensor.ndim and width in (None, 0, tensor.shape[-1])
+    if not is_row or (squeezed(tensor.shape[:-1]) and not is_whole):
         raise ShapeError(
             f"{name} {list(tensor.shape)} does not fit {[*rows.batch, width or 'k']}.",
             fix="Give a weight for each action of each row. For a short list of actions pass indices=, and "
@@ -173,9 +165,7 @@ def _with_rows(rows: Rows, name: str, tensor: Tensor, width: int | None) -> Tens
             entry=name,
         )
     shape = (*rows.batch, tensor.shape[-1])
-    return (
-        tensor.reshape(shape) if squeezed(own) == squeezed(rows.batch) else tensor.reshape(-1).expand(shape)
-    )
+    return tensor.reshape(shape) if is_whole else tensor.reshape(-1).expand(shape)
 
 
 def _score(rows: Rows, action: Tensor) -> tuple[Tensor, Tensor | None]:

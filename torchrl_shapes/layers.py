@@ -35,14 +35,11 @@ class MaskedLinear(nn.Linear):
                 contract. If they are the same rows, `batch` is `H`.
             indices: the legal actions in place of a mask, `[*M, k]`, padded with -1.
         """
-        if indices is None:
-            if mask is None:
-                return super().forward(hidden)
-            name, given = "mask", mask
-        elif mask is None:
-            name, given = "indices", indices
-        else:
+        if mask is not None and indices is not None:
             raise ShapeError("MaskedLinear got both mask and indices.", fix="Give one of them.")
+        name, given = ("mask", mask) if indices is None else ("indices", indices)
+        if given is None:
+            return super().forward(hidden)
         require_tensors(hidden, given)
         self._require_widths(hidden, mask)
         n, plan = self.out_features, pair(hidden.shape, given.shape, "hidden", name, False)
@@ -65,11 +62,8 @@ class MaskedLinear(nn.Linear):
                 entry="hidden",
             )
         if mask is not None and mask.shape[-1:] != (self.out_features,):
-            if (
-                not mask.is_floating_point()
-                and mask.dtype != torch.bool
-                and mask.shape[-1:] < (self.out_features,)
-            ):
+            is_list = not mask.is_floating_point() and mask.dtype != torch.bool
+            if is_list and mask.shape[-1:] < (self.out_features,):
                 raise ShapeError(
                     f"mask {list(mask.shape)} does not end in the layer's {self.out_features} actions.",
                     fix="Give one flag for each action. Pass a list of legal actions as indices=.",

@@ -34,9 +34,8 @@ def greedy_action(module: Any, log_probs: Tensor, mask: Tensor | None) -> Tensor
         rows = Rows(means, mask)
         means = torch.where(rows.mask, rows.logits, -inf)
     index = means.argmax(-1)
-    return (
-        index if module.action_space == "categorical" else torch.nn.functional.one_hot(index, means.shape[-1])
-    )
+    is_index = module.action_space == "categorical"
+    return index if is_index else torch.nn.functional.one_hot(index, means.shape[-1])
 
 
 class _MaskedPick(torchrl.modules.DistributionalQValueModule):
@@ -70,8 +69,6 @@ class DistributionalQValueActor(torchrl.modules.DistributionalQValueActor):
         *others, pick = self.module
         if pick.action_mask_key is not None:
             pick.__class__ = _MaskedPick
-            if isinstance(
-                others[-1], DistributionalDQNnet
-            ):  # TorchRL has it take a log-softmax of the mask too
+            if isinstance(others[-1], DistributionalDQNnet):  # TorchRL's takes a log-softmax of the mask too
                 others[-1].in_keys = others[-1].out_keys = [pick.action_value_key]
             self.out_keys: list[Any] = [key for key in self.out_keys if key != pick.action_mask_key]

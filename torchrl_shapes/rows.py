@@ -1,6 +1,5 @@
 """Logits and their mask, paired by the contract and handed to the kernels as `[rows, n]`."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from math import inf, isfinite, nan, prod
@@ -14,7 +13,7 @@ from . import kernels, values
 from ._private import is_parameter, version
 from ._tensors import ragged
 from ._versions import refuse_in_plain_loss
-from .errors import ShapeError, ShapeWarning
+from .errors import ShapeError, warn
 from .kernels import bits, reference
 from .shapes import Shape, pair, read_action
 
@@ -90,7 +89,7 @@ class Rows:
     def _hold(self, logits: Tensor, mask: Tensor | bits.Bits) -> None:
         """Keep these. `plan` says how to view them."""
         self.source, self.source_mask = logits, mask
-        self.version = 0 if is_compiling() else version(logits)
+        self.version = version(logits)
 
     def _prepare(self, heat: float | Tensor | None, backend: str) -> None:
         if isinstance(heat, Tensor):
@@ -124,11 +123,9 @@ class Rows:
             self.warned = True
             what = f"{found} was matched row by row with {against}, so results have the shape "
             refuse_in_plain_loss(what := f"{what}{list(self.batch)}.")
-            warnings.warn(
+            warn(
                 f"{what} An unwrapped loss may broadcast them against other entries: use "
-                "torchrl_shapes.wrap(loss).",
-                ShapeWarning,
-                stacklevel=2,
+                "torchrl_shapes.wrap(loss)."
             )
 
     def require_unchanged(self) -> None:
@@ -188,9 +185,8 @@ class Rows:
             logits = logits.reshape(-1, self.n)
         if not repeat:
             mask, repeat = bits.from_tensor(self.legal, self.n), 1
-        return kernels.Operands(
-            logits, mask if len(mask.shape) == 2 else bits.as_table(mask), repeat, self.nvec
-        )
+        table = mask if len(mask.shape) == 2 else bits.as_table(mask)
+        return kernels.Operands(logits, table, repeat, self.nvec)
 
     def entropy(self) -> Tensor:
         """`[*batch]`."""
@@ -287,4 +283,4 @@ def require_tensors(logits: Tensor, mask: Tensor | None) -> None:
         return
     name, found = ("mask", mask) if isinstance(logits, Tensor) else ("logits", logits)
     fix = "Check that its key is in the TensorDict." if found is None else "Convert it with torch.as_tensor."
-    raise ShapeError(f"{name} must be a tensor, but is {type(found).__name__}.", fix=f"{fix}")
+    raise ShapeError(f"{name} must be a tensor, but is {type(found).__name__}.", fix=fix)

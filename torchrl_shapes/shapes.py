@@ -78,11 +78,8 @@ def _ambiguous(name: str, shape: Shape, against: str, views: list[Shape], event:
 def _flatten_call(name: str, shape: Shape, other: Shape) -> str | None:
     """The fix, if the last axes of `shape` are the actions of `other` laid out as a board."""
     for count in range(2, len(shape) + 1):
-        if (
-            other
-            and prod(shape[-count:]) == other[-1]
-            and squeezed(shape[:-count]) in (squeezed(other[:-1]), ())
-        ):
+        is_same_rows = squeezed(shape[:-count]) in (squeezed(other[:-1]), ())
+        if other and prod(shape[-count:]) == other[-1] and is_same_rows:
             return f"Use `{name}.flatten({-count})`, if that lists the actions in the same order."
     return None
 

@@ -1,7 +1,6 @@
 """Wraps what one of TorchRL's trainers holds, and checks the first batch that its loss gets."""
 
 import inspect
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -15,7 +14,7 @@ from torchrl.trainers import Trainer
 
 from ._private import after_backward, batch_hooks, inner_loss, uncompiled
 from .diagnostics import check
-from .errors import ShapeWarning
+from .errors import warn
 from .objectives import ESTIMATORS, LossSpec, wrap_module
 
 _SECOND_CRITIC = (
@@ -41,7 +40,7 @@ def wrap_trainer(
         wrap_module(estimator, None, turn_key if isinstance(estimator, VTrace) else None, group, find_order)
         own = _trainable(estimator.value_network)
         if own and own.isdisjoint(_trained(trainer, loss)):
-            warnings.warn(_SECOND_CRITIC.format(type(estimator).__name__), ShapeWarning, stacklevel=3)
+            warn(_SECOND_CRITIC.format(type(estimator).__name__), stacklevel=3)
     # A learner in another process takes no hooks.
     if getattr(trainer, "learner_backend", "local") == "local" and "_shapes_check" not in vars(trainer):
         vars(trainer)["_shapes_check"] = first = _FirstBatchCheck(trainer)
@@ -110,13 +109,13 @@ class _FirstBatchCheck:
         try:
             report = check(batch, loss, env if isinstance(env, EnvBase) else None)
         except Exception as error:  # it must not stop a training that works without it
-            warnings.warn(f"The trainer's first batch was not checked: {error!r}", ShapeWarning, stacklevel=2)
+            warn(f"The trainer's first batch was not checked: {error!r}")
             return batch
         if not report.ok:
             playing = _trainable(getattr(collector, "policy", None))
             is_apart = playing and playing.isdisjoint(_trained(self.trainer, loss))
             cause = _SECOND_ACTOR if is_apart and any(x.kind == "log-prob" for x in report.findings) else ""
-            warnings.warn(f"The trainer's first batch fails {report}{cause}", ShapeWarning, stacklevel=2)
+            warn(f"The trainer's first batch fails {report}{cause}")
         return batch
 
 

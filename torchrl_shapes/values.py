@@ -17,28 +17,22 @@ from .shapes import Shape, pair, squeezed
 SOFT_TARGETS = "For a probability or weight on each action, use masked_cross_entropy."
 
 
-class _Insisting(threading.local):
-    is_on = False
-
-
-_insisting = _Insisting()
-
-
-class _Excluded(threading.local):
+class _Checks(threading.local):
+    is_insisting = False
     valid: Tensor | None = None  # bool `[*S]`, while a user's code runs on a batch with excluded rows
 
 
-_excluded = _Excluded()
+_checks = _Checks()
 
 
 @contextmanager
 def excusing(valid: Tensor | None) -> Iterator[None]:
     """In this thread, raise no error for a bad value outside `valid [*S]`."""
-    before, _excluded.valid = _excluded.valid, valid
+    before, _checks.valid = _checks.valid, valid
     try:
         yield
     finally:
-        _excluded.valid = before
+        _checks.valid = before
 
 
 def are_excused(bad: Tensor) -> bool:
@@ -46,7 +40,7 @@ def are_excused(bad: Tensor) -> bool:
 
     The caller then gives NaN there. The loss may have moved its rows, and a wrong guess must show.
     """
-    valid = _excluded.valid
+    valid = _checks.valid
     if valid is None or not bad.numel() or bad.numel() % valid.numel():
         return False
     return not (bad.reshape(valid.numel(), -1) & valid.reshape(-1, 1)).any()
@@ -55,11 +49,11 @@ def are_excused(bad: Tensor) -> bool:
 @contextmanager
 def always_checking() -> Iterator[None]:
     """Check values on every device in this thread, whatever the host has to wait for."""
-    before, _insisting.is_on = _insisting.is_on, True
+    before, _checks.is_insisting = _checks.is_insisting, True
     try:
         yield
     finally:
-        _insisting.is_on = before
+        _checks.is_insisting = before
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
@@ -69,7 +63,7 @@ def is_free_to_read(tensor: Tensor) -> bool:
 
 def may_check(tensor: Tensor, asked: bool | None = None) -> bool:
     """Whether to read `tensor` on the host now. If not, the caller lets a bad value surface as NaN."""
-    return bool(asked) or (has_values(tensor) and (tensor.is_cpu or _insisting.is_on))
+    return bool(asked) or (has_values(tensor) and (tensor.is_cpu or _checks.is_insisting))
 
 
 def name_rows(bad: Tensor) -> str:
@@ -92,12 +86,8 @@ def read_mask(mask: Tensor, name: str = "mask", asked: bool | None = None) -> tu
     if mask.dtype == torch.bool:
         return mask, None
     check = may_check(mask, asked)
-    if (
-        check
-        and mask.dtype in (torch.int8, torch.uint8)
-        and mask.numel()
-        and mask.view(torch.uint8).max() <= 1
-    ):
+    is_bytes = mask.dtype in (torch.int8, torch.uint8)
+    if check and is_bytes and mask.numel() and mask.view(torch.uint8).max() <= 1:
         return mask.view(torch.bool), None
     legal = mask != 0
     odd = legal & (mask != 1)
@@ -166,9 +156,7 @@ def mask_of_indices(indices: Tensor, n: int) -> tuple[Tensor, Tensor | None]:
 def read_padded(indices: Tensor, n: int) -> tuple[Tensor, Tensor | None]:
     """Return `indices [*batch, k]` as int64, with -1 for padding. The second result is as in `read_mask`."""
     if indices.dtype == torch.bool:
-        raise ShapeError(
-            f"indices {list(indices.shape)} has dtype bool.", fix="Pass a mask as mask=.", entry="indices"
-        )
+        raise not_a_list(indices)
     index = read_index(indices)
     is_bad = (index < -1) | (index >= n)
     is_bad = is_bad | (index != indices) if indices.is_floating_point() else is_bad
@@ -177,6 +165,11 @@ def read_padded(indices: Tensor, n: int) -> tuple[Tensor, Tensor | None]:
     found = f"indices {list(indices.shape)} is not a whole number from 0 to {n - 1}"
     refuse(is_bad.any(-1), "indices", found, "Pad with -1.")
     return index, None
+
+
+def not_a_list(indices: Tensor) -> ShapeError:
+    found = f"indices {list(indices.shape)} has dtype bool."
+    return ShapeError(found, fix="Pass a mask as mask=.", entry="indices")
 
 
 def read_one_hot(action: Tensor) -> Tensor:
@@ -192,16 +185,12 @@ def refuse_out_of_range(index: Tensor, action: Tensor, nvec: tuple[int, ...], na
     bad = (index < 0) | (index >= index.new_tensor(nvec))
     if bad.any():
         top = [n - 1 for n in nvec] if len(nvec) > 1 else nvec[0] - 1
-        example = (
-            f" holds {action.reshape(bad.shape)[bad][0].item()}, and" if action.numel() == bad.numel() else ""
-        )
-        refuse(
-            bad.any(-1),
-            name,
-            f"{name} {list(action.shape)}{example} is not a whole number from 0 to {top}",
-            "Store the index that the policy chose. For padding, use 0 and a loss mask."
-            + f" {SOFT_TARGETS}" * action.is_floating_point(),
-        )
+        found = f"{name} {list(action.shape)}"
+        if action.numel() == bad.numel():
+            found += f" holds {action.reshape(bad.shape)[bad][0].item()}, and"
+        fix = "Store the index that the policy chose. For padding, use 0 and a loss mask."
+        fix += f" {SOFT_TARGETS}" * action.is_floating_point()
+        refuse(bad.any(-1), name, f"{found} is not a whole number from 0 to {top}", fix)
 
 
 def refuse_not_one_hot(index: Tensor, action: Tensor, name: str) -> None:

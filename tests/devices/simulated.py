@@ -155,8 +155,7 @@ def with_triton():
     patches = [
         mock.patch.dict(backends._DEFAULTS, {DEVICE.type: "triton"}),
         mock.patch.dict(backends._faults),
-        mock.patch.object(backends, "self_check"),  # "meta" has no generator
-        mock.patch.object(backends, "loss_check"),  # it would count as launches and syncs
+        mock.patch.object(backends, "self_check"),  # it would count as launches and syncs
     ]
     for name, module in list(sys.modules.items()):
         if name.startswith("torchrl_shapes.kernels."):

@@ -156,7 +156,9 @@ def test_with_the_rest_of_pytorch(share):
     with torch.inference_mode():
         collected = hidden.clone(), mask.clone()
     assert_close(torch.autograd.grad(layer(*collected), layer.weight, weights)[0], wanted[2])
-    torch.library.opcheck(linear_ops.linear_op, (hidden.requires_grad_(), layer.weight, layer.bias, mask))
+    torch.library.opcheck(
+        linear_ops.linear_op, (hidden.requires_grad_(), layer.weight, layer.bias, mask, "numba")
+    )
 
     def penalty():
         (grad,) = torch.autograd.grad(layer(hidden, mask).sin().sum(), hidden, create_graph=True)

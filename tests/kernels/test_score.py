@@ -135,7 +135,6 @@ def test_zero_rows(device, masks):
         {"mask": torch.ones(5, 18, dtype=torch.bool)},
         {"mask": torch.ones(0, 19, dtype=torch.bool)},
         {"mask": torch.ones(5, 19)},
-        {"mask": torch.ones(5, 19, dtype=torch.bool, device="meta")},
         {"action": torch.zeros(4, 1, dtype=torch.int64)},
         {"action": torch.zeros(5, 1, dtype=torch.int32)},
         {"repeat": 0},

@@ -7,7 +7,7 @@ from torchrl.objectives import KLPENPPOLoss
 
 from .._tensors import join, label
 from ..errors import ShapeError
-from ..shapes import Shape, squeezed
+from ..shapes import squeezed
 from .inspection import Shaped
 from .report import Finding
 from .results import cannot_run
@@ -15,15 +15,10 @@ from .sandbox import attempt, harm
 from .subject import Subject, refusal
 
 
-def table(subject: Subject) -> Iterator[tuple[str, Shape, Shape]]:
-    for row in subject.probe.shapes():
-        yield label(row.key), row.found, row.expected
-
-
 def _mended(subject: Subject, rows: list[Shaped], skip: Shaped | None = None) -> TensorDictBase:
     batch = subject.batch.copy()
     for row in rows:
-        for key in (row.key, join("next", row.key)) if row.is_stored and row is not skip else ():
+        for key in (row.entry.key, join("next", row.entry.key)) if row.is_stored and row is not skip else ():
             if key in batch and batch[key].shape == row.found:
                 batch[key] = row.conformed(batch[key])
     return batch
@@ -34,8 +29,8 @@ def findings(subject: Subject, has_faults: bool) -> Iterator[Finding]:
     refusals = [refusal(error) for error in subject.probe.refusals]
     yield from refusals
     rows = [row for row in subject.probe.shapes() if row.found != row.expected]
-    rows = [row for row in rows if all(label(row.key) != finding.entry for finding in refusals)]
-    rows = [row for row in rows if not (row.is_action and subject.is_as_declared)]
+    rows = [row for row in rows if all(label(row.entry.key) != finding.entry for finding in refusals)]
+    rows = [row for row in rows if not (row.entry.role == "action" and subject.is_as_declared)]
     right = None if subject.wrapped is None else attempt(subject.wrapped, subject.batch)
     if isinstance(right, Exception):
         if not has_faults and not refusals:
@@ -45,9 +40,9 @@ def findings(subject: Subject, has_faults: bool) -> Iterator[Finding]:
     base = whole if right is None or not rows else harm(attempt(subject.plain, _mended(subject, rows)), right)
 
     for row in rows:
-        expected, alone = row.expected, base
+        entry, expected, alone = row.entry, row.expected, base
         is_shared = squeezed(row.found) != squeezed(expected)
-        is_scalar_action = row.is_action and row.event == (1,) and row.found == expected[:-1]
+        is_scalar_action = entry.role == "action" and entry.event == (1,) and row.found == expected[:-1]
         if right is not None and row.is_stored and base is None:
             alone = harm(attempt(subject.plain, _mended(subject, rows, row)), right)
         if (is_shared and not (alone and whole)) or (is_scalar_action and not whole):
@@ -62,14 +57,17 @@ def findings(subject: Subject, has_faults: bool) -> Iterator[Finding]:
         what = "one for the whole team" if is_shared else what
         source = "the environment's spec or the code that writes it" if row.is_stored else "the network"
         fix = f"Give it the shape {list(expected)} in {source}"
-        if not row.is_stored and row.agents and not squeezed(row.agents) and what == "a missing axis":
+        if not row.is_stored and entry.agents and not squeezed(entry.agents) and what == "a missing axis":
             fix = f"The stored entries' size-1 axis counts as one agent. Squeeze it there, or g{fix[1:]}"
+        text = f"{list(row.found)} where {list(expected)} is expected: {what}."
+        effect = f"The wrapped loss repairs it. {effect}" if subject.is_wrapped else effect
+        fix = f"{fix}." if subject.is_wrapped else f"{fix}, or use wrap(loss)."
         yield Finding(
             "shape",
-            label(row.key),
-            f"{list(row.found)} where {list(expected)} is expected: {what}.",
-            f"The wrapped loss repairs it. {effect}" if subject.is_wrapped else effect,
-            f"{fix}." if subject.is_wrapped else f"{fix}, or use wrap(loss).",
+            label(row.entry.key),
+            text,
+            effect,
+            fix,
             failure=not subject.is_wrapped and (right is None or bool(whole)),
         )
     # A composite's KL is estimated from samples, which the two versions draw differently.

@@ -6,7 +6,7 @@ one that is gone was a coincidence of equal sizes.
 """
 
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import combinations, count
@@ -23,7 +23,7 @@ from torchrl.objectives import LossModule
 
 from ..shapes import Shape
 from .inspection import is_wrapped, unwrap
-from .report import Finding, Unexamined
+from .report import Finding, Findings, Unexamined
 from .sandbox import copied, describe, tensors, watch
 
 # These broadcast their inputs and then reduce, so their result does not show it.
@@ -59,16 +59,10 @@ class _Watcher(TorchFunctionMode):
             out = func(*args, **kwargs)
         except RuntimeError as error:
             if "must match the size" in str(error):
-                pairs = [
-                    {*pair}
-                    for a, b in combinations(shapes, 2)
-                    for pair in zip(a[::-1], b[::-1], strict=False)
-                ]
+                both = [zip(a[::-1], b[::-1], strict=False) for a, b in combinations(shapes, 2)]
                 place, line = caller()
-                self.clashes[place] = (
-                    pairs,
-                    f"{name} broadcasts one batch axis against another of equal size{line}",
-                )
+                text = f"{name} broadcasts one batch axis against another of equal size{line}"
+                self.clashes[place] = [{*pair} for sizes in both for pair in sizes], text
             raise
         result = tuple(out.shape) if isinstance(out, Tensor) else ()
         joint = result if name == "getitem" else _broadcast(shapes)
@@ -76,9 +70,8 @@ class _Watcher(TorchFunctionMode):
             sizes = {n for n in joint if n > 1 and joint.count(n) > max(1, *(x.count(n) for x in shapes))}
             if sizes:
                 place, line = caller()
-                text = (
-                    f"{name} broadcasts {' and '.join(str(list(x)) for x in shapes)} into {list(joint)}{line}"
-                )
+                operands = " and ".join(str(list(x)) for x in shapes)
+                text = f"{name} broadcasts {operands} into {list(joint)}{line}"
                 self.squares.setdefault(place, (set(), text))[0].update(sizes)
                 if self._is_in_a_network():
                     self.in_networks.add(place)
@@ -128,22 +121,20 @@ def _resize_inner(data: Any, ndim: int, size: int, rows: Tensor, only_groups: bo
     return data.empty().update(entries) if is_table else entries
 
 
-def findings(batch: Any, shape: Shape, loss: Any) -> Iterator[Finding | Unexamined]:
+def findings(batch: Any, shape: Shape, loss: Any) -> list[Finding | Unexamined]:
     """`batch` is a TensorDict or a dict, whose entries start with `shape`."""
     found = list(_search(batch, shape, loss))
-    if not is_wrapped(loss) or not any(isinstance(x, Finding) for x in found):
-        yield from found
-        return
-    plain = unwrap(copied(loss))
-    theirs = [x.entry for x in _search(batch, shape, plain) if isinstance(x, Finding)]
-    runs = watch(plain, batch, nullcontext()) is None
-    for x in found:
-        if isinstance(x, Finding) and runs and x.entry not in theirs:
-            x = replace(x, found=f"{x.found} {_OURS}", fix=_NAME_IT)
-        yield x
+    if is_wrapped(loss) and any(isinstance(x, Finding) for x in found):
+        plain = unwrap(copied(loss))
+        if watch(plain, batch, nullcontext()) is None:
+            theirs = [x.entry for x in _search(batch, shape, plain) if isinstance(x, Finding)]
+            for at, x in enumerate(found):
+                if isinstance(x, Finding) and x.entry not in theirs:
+                    found[at] = replace(x, found=f"{x.found} {_OURS}", fix=_NAME_IT)
+    return found
 
 
-def _search(batch: Any, shape: Shape, loss: Any) -> Iterator[Finding | Unexamined]:
+def _search(batch: Any, shape: Shape, loss: Any) -> Findings:
     weights = loss.state_dict().values() if isinstance(loss, nn.Module) else ()
     taken = {n for x in (*weights, *dict(tensors(batch)).values()) if isinstance(x, Tensor) for n in x.shape}
     primes = (n for n in count(23, 2) if all(n % d for d in range(3, n, 2)))
@@ -151,18 +142,16 @@ def _search(batch: Any, shape: Shape, loss: Any) -> Iterator[Finding | Unexamine
     runs = watch(loss, batch, given := _Watcher(loss)) is None
     found: dict[str, str] = {}
     for axis in [axis for axis, size in enumerate(shape) if size > 1] or range(len(shape))[:1]:
-        error = watch(
-            loss, _resize(batch, axis, torch.arange(prime) % shape[axis]), resized := _Watcher(loss)
-        )
+        data = _resize(batch, axis, torch.arange(prime) % shape[axis])
+        error = watch(loss, data, resized := _Watcher(loss))
         for place, (sizes, text) in resized.squares.items():
             if place in given.squares and sizes - given.squares[place][0]:
                 found[place] = given.squares[place][1]
             elif any(size % prime == 0 for size in sizes):  # the given batch is too small to show it
                 found.setdefault(place, text)
         if shape.count(shape[axis]) > 1:
-            found |= {
-                at: text for at, (pairs, text) in resized.clashes.items() if {prime, shape[axis]} in pairs
-            }
+            sizes = {prime, shape[axis]}
+            found |= {at: text for at, (pairs, text) in resized.clashes.items() if sizes in pairs}
         if error is not None and runs and not found:
             yield Unexamined(
                 f"Broadcasts along batch axis {axis}, since the loss does not run with {prime} rows there: "
@@ -175,13 +164,9 @@ def _search(batch: Any, shape: Shape, loss: Any) -> Iterator[Finding | Unexamine
                 found[place] = text
             elif verdict is None:
                 yield Unexamined(f"Whether agents or tokens are meant to meet in pairs at {place}: {text}")
-    for place, text in found.items():
-        effect = (
-            "Each row, agent or token meets all the others' values, so the gradient cannot tell them apart."
-        )
-        yield Finding(
-            "broadcast", place, text, effect, "Give both operands the same axes, with squeeze or unsqueeze."
-        )
+    effect = "Each row, agent or token meets all the others' values, so the gradient cannot tell them apart."
+    fix = "Give both operands the same axes, with squeeze or unsqueeze."
+    yield from (Finding("broadcast", place, text, effect, fix) for place, text in found.items())
 
 
 def _is_over_inner_axis(

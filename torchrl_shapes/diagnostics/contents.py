@@ -1,18 +1,21 @@
-"""Findings about what the batch holds: dead ends, graphs, non-finite numbers and leading dims."""
+"""Findings about what the batch holds: dead ends, graphs, non-finite numbers and n-step targets."""
 
 from collections.abc import Iterator
 from math import inf
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from .. import values
-from .._tensors import any_agent, label
+from .._tensors import any_agent, label, rows_for
 from ..shapes import squeezed
-from .report import Finding
+from .report import Finding, Findings, Unexamined
 from .sandbox import tensors
 from .subject import Subject
+
+_TERMINATED = "next", "terminated"
 
 
 def dead_ends(subject: Subject) -> Iterator[Finding]:
@@ -45,8 +48,7 @@ def non_finite(data: Any, valid: Tensor | None) -> Iterator[Finding]:
             if mask is not None and squeezed(mask.shape) == squeezed(bad.shape):
                 bad &= mask.reshape(bad.shape) != 0
         if valid is not None:
-            per_agent = squeezed(bad.shape)[: len(squeezed(valid.shape))] == squeezed(valid.shape)
-            rows = valid if per_agent else any_agent(valid, tuple(data.batch_size))
+            rows = rows_for(valid, bad, tuple(data.batch_size))
             bad = (bad.reshape(rows.numel(), -1) & rows.reshape(-1, 1)).reshape(bad.shape)
         if bad.any():
             where = values.name_rows(any_agent(bad, tuple(bad.shape[:ndim])))
@@ -76,10 +78,40 @@ def leading_dims(data: Any) -> Iterator[Finding]:
     usual = max(groups, key=lambda size: len(groups[size]), default=0)
     others = ", ".join(f"{name} {shape}" for name, shape in groups.pop(usual, [])[:4])
     for name, shape in (entry for group in groups.values() for entry in group):
+        text = f"{shape} starts with {shape[0]}, but other entries with {usual}: {others}."
+        effect = "A recurrent layer raises about its hidden size, or rows of different steps get mixed."
+        fix = "Cut every entry, nested ones too, at the same places. to_sequences does that."
+        yield Finding("shape", name, text, effect, fix)
+
+
+def n_step_targets(batch: TensorDictBase) -> Findings:
+    """Targets that bootstrap past the end of an episode, as after TorchRL's `MultiStep`."""
+    steps, terminated = batch.get("steps_to_next_obs", None), batch.get(_TERMINATED, None)
+    if steps is None or terminated is None or steps.numel() % batch.numel() or not (steps > 1).any():
+        return
+    # One row for each run of steps along the last batch axis.
+    steps = steps.reshape(batch.numel(), -1)[:, 0].reshape(-1, batch.shape[-1]).long()
+    terminated = terminated.reshape(*steps.shape, -1).bool().any(-1)
+    last = torch.arange(steps.shape[-1], device=steps.device) + steps - 1  # the step that a target ends on
+    is_inside, is_padding = last < steps.shape[-1], steps < 1
+    if ((last.diff() < 0) & ~is_padding[:, 1:]).any():
+        yield Unexamined("Whether n-step targets stop at the end of an episode. Pass steps in their order.")
+        return
+    last = last.clamp(0, steps.shape[-1] - 1)
+    bad = (terminated & (steps == 1)).gather(-1, last) & is_inside & ~is_padding & ~terminated
+    for key, tensor in tensors(batch["next"]):
+        if "observation" in str(key):  # it is the last step's, unless the order only seemed right
+            seen = tensor.reshape(*steps.shape, -1)
+            bad &= (seen == seen.gather(1, last.unsqueeze(-1).expand_as(seen))).all(-1)
+    if bad.any():
         yield Finding(
-            "shape",
-            name,
-            f"{shape} starts with {shape[0]}, but other entries with {usual}: {others}.",
-            "A recurrent layer raises about its hidden size, or rows of different steps get mixed.",
-            "Cut every entry, nested ones too, at the same places. to_sequences does that.",
+            "n-step",
+            label(_TERMINATED),
+            f"It is False in {values.name_rows(bad.reshape(batch.shape))}, whose n-step target ends on a "
+            "terminal state. MultiStep moves the next observation, but not this flag.",
+            "Those targets add the value of a terminal state, which is never trained.",
+            'Let the flag move too: set done_keys = ["done", "truncated"] on MultiStep, or pass that to '
+            "MultiStepTransform.",
         )
+    elif not terminated.any():
+        yield Unexamined("Whether n-step targets stop at the end of an episode, since none ends here.")

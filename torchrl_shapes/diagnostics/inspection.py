@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -42,7 +43,7 @@ from ..objectives.wrapping import kind_for
 from ..rows import quietly
 from ..shapes import Shape
 
-TOKEN_MASKS = tokens.MASK, tokens.BITMASK
+TOKEN_MASKS, BATCH_NORMS = (tokens.MASK, tokens.BITMASK), networks.BATCH_NORMS
 _STEP: dict[str, Role] = {"reward": "signal", "done": "flag", "terminated": "flag"}
 
 
@@ -93,29 +94,21 @@ def mask_keys(loss: LossModule, batch: TensorDictBase) -> list[NestedKey]:
 class Shaped(NamedTuple):
     """A tensor whose shape the loss depends on."""
 
-    key: NestedKey
+    entry: Entry
     found: Shape
     expected: Shape
-    agents: Shape
-    event: Shape
     is_stored: bool  # else a network wrote it
-    is_action: bool
 
     def conformed(self, tensor: Tensor) -> Tensor:
-        batch = self.expected[: len(self.expected) - len(self.agents) - len(self.event)]
-        return conform(self.key, tensor, batch, self.agents, self.event)
+        agents, event = self.entry.agents, self.entry.event
+        return conform(self.entry.key, tensor, self.expected[: -len(agents + event) or None], agents, event)
 
 
 class Choices(NamedTuple):
-    """A stored action, as one index for each head, and what was legal.
+    """A stored action, as one index for each head, and what was legal."""
 
-    Attributes:
-        chosen: `[*S, ..., heads]`, with -1 for what is not an index or not one-hot.
-        mask: bool `[*S, ..., sum(nvec)]`.
-    """
-
-    chosen: Tensor
-    mask: Tensor
+    chosen: Tensor  # `[*S, ..., heads]`, with -1 for what is not an index or not one-hot
+    mask: Tensor  # bool `[*S, ..., sum(nvec)]`
     nvec: Shape
 
 
@@ -132,91 +125,56 @@ class Inspection:
         loss: a private copy of a wrapped loss. With None, entries go by TorchRL's default names.
         head: the action, if there is no loss.
         restart: restart recurrent modules at each fragment, as only a wrapped loss does.
+
+    Attributes:
+        refusals: everything that the shape logic refused.
+        valid, policy_mask: bool `[*S]`, or None for all: the rows that count, and whose action counts.
+        needs_samples: the loss takes the stored actions for samples from its policy.
+        takes_turn_key: the loss has a critic, and could be told of turns.
+        is_recurrent: the policy stores a recurrent state.
     """
 
     def __init__(
         self, batch: TensorDictBase, loss: LossModule, head: Head | None = None, restart: bool = True
     ) -> None:
-        self._loss, self._batch, self._outputs = loss, batch, batch.empty()
-        self._kind: Any = None if loss is None else loss._shapes_kind
-        self._refusals: list[ShapeError] = []
-        self._plan: Plan | None = None
+        self._loss, self._batch, self._outputs, sound = loss, batch, batch.empty(), batch.copy()
+        self._plan, self.refusals = Plan((), False, ()), list[ShapeError]()
         self._aligned: Batch | None = None
-        self._dist: Any = None
-        sound = batch.copy()
+        self._dist = self._kind = self.policy = self.valid = self.policy_mask = cast(Any, None)
+        self.needs_samples = self.takes_turn_key = False
         if loss is not None:
             install_proxies(loss)
-        if loss is not None and restart:
+            self._kind = kind = loss._shapes_kind
+            self.policy = getattr(loss, policy_name(kind, loss) or "", None)
+            self.needs_samples = bool(spec_keys(kind, loss, "log_probs"))
+            self.takes_turn_key = kind.is_on_policy and loss.critic_network is not None
             with suppress(ShapeError):  # the run of the whole loss meets it again
-                sound = loss._shapes_kind.prepare(loss, sound)
+                sound = kind.prepare(loss, sound) if restart else sound
         with self._noting_refusals():
-            self._plan = plan = _default_plan(sound, head) if head is not None else self._own_plan(sound)
-            if restart and plan.memories:
-                with suppress(ShapeError):
-                    sound = with_starts(plan.memories, sound, [])
-            for entry in plan.entries:
-                with self._noting_refusals():
-                    conformed(plan, entry, tensor := sound.pop(entry.key))
-                    sound.set(entry.key, tensor)
-            entries, masks = (tuple(x for x in some if x.key in sound) for some in (plan.entries, plan.masks))
-            # Other findings name the rows that have no legal action.
-            plan = plan._replace(
-                entries=entries, masks=masks, float_masks=(), finite_logits=False, restarts_next=False
-            )
-            self._aligned = blank(
-                align(plan._replace(turn=plan.turn if plan.turn in entries else None), sound, restarts=False)
-            )
-            self._aligned.checks_actions = False
-        if self._aligned is not None and all(head.key in sound for head in self.heads):
+            self._plan = _default_plan(sound, head) if head is not None else self._own_plan(sound)
+            self._aligned = aligned = self._align(sound, restart)
+            self.valid, self.policy_mask = aligned.critic_rows, aligned.policy_rows
+        self.heads, self.is_composite = self._plan.heads, self._plan.composite
+        self.is_recurrent = bool(networks.state_keys(networks.memories(self.policy)))
+        has_signals = loss is not None and any(entry.role == "signal" for entry in self._plan.entries)
+        self.learns_values = self.takes_turn_key or has_signals
+        if self._aligned is not None and all(head.key in self._aligned.inputs for head in self.heads):
             self._meet_networks(self._aligned)
 
-    @property
-    def refusals(self) -> tuple[ShapeError, ...]:
-        """Everything that the shape logic refused."""
-        return tuple(self._refusals)
-
-    @property
-    def heads(self) -> tuple[Head, ...]:
-        return () if self._plan is None else self._plan.heads
-
-    @property
-    def is_composite(self) -> bool:
-        return self._plan is not None and self._plan.composite
-
-    @property
-    def valid(self) -> Tensor | None:
-        """Bool `[*S]`, or None if no row is excluded."""
-        return None if self._aligned is None else self._aligned.critic_rows
-
-    @property
-    def policy_mask(self) -> Tensor | None:
-        """Like `valid`, for the rows whose action the policy's terms count."""
-        return None if self._aligned is None else self._aligned.policy_rows
-
-    @property
-    def takes_turn_key(self) -> bool:
-        """Whether the loss has a critic and could be told of turns."""
-        return getattr(self._kind, "is_on_policy", False) and self._loss.critic_network is not None
-
-    @property
-    def learns_values(self) -> bool:
-        entries = () if self._plan is None or self._kind is None else self._plan.entries
-        return self.takes_turn_key or any(entry.role == "signal" for entry in entries)
-
-    @property
-    def policy(self) -> nn.Module | None:
-        name = None if self._kind is None else policy_name(self._kind, self._loss)
-        return None if name is None else getattr(self._loss, name)
-
-    @property
-    def needs_samples(self) -> bool:
-        """Whether the loss takes the stored actions for samples from its policy."""
-        return self._kind is not None and bool(spec_keys(self._kind, self._loss, "log_probs"))
-
-    @property
-    def is_recurrent(self) -> bool:
-        """Whether the policy stores a recurrent state."""
-        return bool(networks.state_keys(networks.memories(self.policy)))
+    def _align(self, sound: TensorDictBase, restart: bool) -> Batch:
+        """Align `sound`, less the entries that are refused."""
+        if restart and (memories := self._plan.memories):
+            with suppress(ShapeError):
+                sound = with_starts(memories, sound, [])
+        for entry in (plan := self._plan).entries:
+            with self._noting_refusals():
+                conformed(plan, entry, tensor := sound.pop(entry.key))
+                sound.set(entry.key, tensor)
+        entries, masks = (tuple(x for x in some if x.key in sound) for some in (plan.entries, plan.masks))
+        plan = plan._replace(entries=entries, masks=masks, turn=plan.turn if plan.turn in entries else None)
+        # Other findings name the rows that have no legal action.
+        plan = plan._replace(float_masks=(), finite_logits=False, restarts_next=False)
+        return replace(blank(align(plan, sound, restarts=False)), checks_actions=False)
 
     def actor(self, loss: object, head: Head) -> nn.Module | None:
         """The policy, or else the first network of `loss` that writes the action."""
@@ -247,10 +205,8 @@ class Inspection:
 
     def counted(self, key: NestedKey) -> Tensor | None:
         """`policy_mask`, less the rows in which the head with the action `key` is not used."""
-        played = self._played().get(key)
-        return (
-            self.policy_mask if played is None or played.used is None else keep(self.policy_mask, played.used)
-        )
+        used = getattr(self._played().get(key), "used", None)
+        return self.policy_mask if used is None else keep(self.policy_mask, used)
 
     def unused(self) -> dict[NestedKey, Tensor]:
         """For each action that some rows do not use, those rows."""
@@ -268,33 +224,11 @@ class Inspection:
         if self._aligned is None:
             return []
         plan = self._aligned.plan
-        found = [
-            Shaped(
-                x.key,
-                plan.shape(x),
-                plan.batch + x.agents + x.event,
-                x.agents,
-                x.event,
-                True,
-                x.role == "action",
-            )
-            for x in plan.entries
-            if x.role not in ("mask", "turn")
-        ]
         masks = [head.mask for head in self.heads if self.stored_mask(head) is not None]
-        found += [
-            Shaped(
-                key,
-                plan.batch + x.stored,
-                plan.batch + x.agents + x.event,
-                x.agents,
-                x.event,
-                key in masks,
-                False,
-            )
-            for key, x in self._aligned.met.items()
-        ]
-        return list({row[:2]: row for row in found}.values())
+        rows = [(x, True) for x in plan.entries if x.role not in ("mask", "turn")]
+        rows += [(x, x.key in masks) for x in self._aligned.met.values()]
+        found = [Shaped(x, plan.shape(x), plan.batch + x.agents + x.event, stored) for x, stored in rows]
+        return list({(row.entry.key, row.found): row for row in found}.values())
 
     def parameter_keys(self) -> dict[str, NestedKey]:
         """By name, the entries that a single-headed policy builds its distribution from, or the Q-values."""
@@ -342,19 +276,15 @@ class Inspection:
 
     def stored_keys(self) -> list[NestedKey]:
         """The keys of the stored actions and log-probs."""
-        return (
-            []
-            if self._plan is None
-            else [x.key for x in self._plan.entries if x.role in ("action", "log_prob")]
-        )
+        return [x.key for x in self._plan.entries if x.role in ("action", "log_prob")]
 
     @contextmanager
     def _noting_refusals(self) -> Iterator[None]:
         try:
             yield
         except ShapeError as error:
-            if str(error) not in map(str, self._refusals):
-                self._refusals.append(error)
+            if str(error) not in map(str, self.refusals):
+                self.refusals.append(error)
 
     def _own_plan(self, batch: TensorDictBase) -> Plan:
         """The loss's plan, with what its estimator would read."""
@@ -366,18 +296,9 @@ class Inspection:
 
     def _meet_networks(self, aligned: Batch) -> None:
         if self._kind is None:
-            head = self.heads[0]
-            if head.kind in ("index", "one-hot"):
+            if (head := self.heads[0]).kind in ("index", "one-hot"):
                 with self._noting_refusals():
-                    mask = self._batch[head.mask]
-                    action_mask(
-                        aligned,
-                        head.mask,
-                        mask,
-                        aligned.plan.batch,
-                        aligned.plan.action(head.key).agents,
-                        mask.shape[-1],
-                    )
+                    self._as_flags(head, self._batch[head.mask])
             return
         for name, kind, *_ in self._kind.networks(self._loss):
             network = getattr(self._loss, name)
@@ -394,25 +315,23 @@ class Inspection:
 
     def _legal_actions(self, head: Head, n: int | None) -> MaskedDistribution | None:
         """A distribution that knows the legal actions of `head`."""
-        assert self._aligned is not None
         if (dist := masked_part(self.distributions().get(head.key))) is not None:
             return dist
         if head.kind not in ("index", "one-hot"):
             return None
-        entry, mask, batch = (
-            self._aligned.plan.action(head.key),
-            self.stored_mask(head),
-            self._aligned.plan.batch,
-        )
-        if mask is None:
+        if (mask := self.stored_mask(head)) is None:
             scores = self.output(self.parameter_keys().get("logits", "logits"))
             if (n := n if scores is None else scores.shape[-1]) is None:
                 return None
-            mask = torch.ones(*batch, n, dtype=torch.bool, device=self._batch[head.key].device)
-        mask = action_mask(self._aligned, head.mask or "mask", mask, batch, entry.agents, mask.shape[-1])
-        return (MaskedCategorical if head.kind == "index" else MaskedOneHotCategorical)(
-            mask.float(), mask=mask
-        )
+            mask = self._batch[head.key].new_ones(*self._plan.batch, n, dtype=torch.bool)
+        mask = self._as_flags(head, mask)
+        cls = MaskedCategorical if head.kind == "index" else MaskedOneHotCategorical
+        return cls(mask.float(), mask=mask)
+
+    def _as_flags(self, head: Head, mask: Tensor) -> Tensor:
+        aligned = cast(Batch, self._aligned)
+        agents = aligned.plan.action(head.key).agents
+        return action_mask(aligned, head.mask or "mask", mask, aligned.plan.batch, agents, mask.shape[-1])
 
 
 def _default_plan(batch: TensorDictBase, head: Head) -> Plan:

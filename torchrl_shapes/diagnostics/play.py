@@ -4,41 +4,37 @@ A loss can depend on a mask that its actor does not obey. `MaskedLinear` gives 0
 that is the best Q-value wherever the legal ones are negative.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from .._tensors import keep, label
-from ..shapes import squeezed
-from ..values import name_rows, read_index
-from .inspection import Choices, Head
-from .legality import judge, scored_rows, stored_choices
-from .report import Finding, Unexamined
+from ..values import name_rows
+from .inspection import Head
+from .legality import by_shape, judge, scored_rows, stored_choices
+from .report import Finding, Findings, Unexamined
 from .sandbox import copied, describe
-from .subject import Actions, Subject
+from .subject import Subject
 
 _DRAWS = 4
 _LAYERS = 4  # enough for the last layers of a dueling network
 
 
-def findings(subject: Subject, loss: object, known: Actions) -> Iterator[Finding | Unexamined]:
-    keys = [known.mask_key(subject.batch, head.key) for head in subject.probe.heads]
+def findings(subject: Subject, loss: object) -> Findings:
+    keys = [subject.known.mask_key(subject.batch, head.key) for head in subject.probe.heads]
     for head, key in zip(subject.probe.heads, keys, strict=True):
         # With no environment, one entry may look like the mask of several actions.
-        is_its_own = key is not None and (head.key in known.masks or keys.count(key) == 1)
+        is_its_own = key is not None and (head.key in subject.known.masks or keys.count(key) == 1)
         if is_its_own and (actor := subject.probe.actor(loss, head)) is not None:
-            yield from _play(subject, copied(actor), head, key, known)
+            yield from _play(subject, copied(actor), head, key)
 
 
-def _play(
-    subject: Subject, actor: nn.Module, head: Head, key: NestedKey, known: Actions
-) -> Iterator[Finding | Unexamined]:
+def _play(subject: Subject, actor: nn.Module, head: Head, key: NestedKey) -> Findings:
     try:
-        bad, when = _illegal_rows(subject, actor, head, key, known), ""
+        bad, when = _illegal_rows(subject, actor, head, key), ""
     except Exception as error:  # whatever the user's code raises is a result
         yield Unexamined(f"Whether the actor obeys {label(key)}. On this batch it raises {describe(error)}")
         return
@@ -48,7 +44,7 @@ def _play(
             break
         _negate(layer)
         with suppress(Exception):
-            bad, when = _illegal_rows(subject, actor, head, key, known), " once its scores change sign"
+            bad, when = _illegal_rows(subject, actor, head, key), " once its scores change sign"
         _negate(layer)
     if bad is not None:
         yield Finding(
@@ -69,22 +65,17 @@ def _layers(actor: nn.Module) -> list[list[nn.Parameter]]:
     return [layer for layer in own if any(x.ndim > 1 for x in layer)]
 
 
-def _negate(parameters: list[nn.Parameter]) -> None:
-    for parameter in parameters:
-        parameter.data.neg_()
-
-
-def _illegal_rows(
-    subject: Subject, actor: nn.Module, head: Head, key: NestedKey, known: Actions
-) -> Tensor | None:
+def _illegal_rows(subject: Subject, actor: nn.Module, head: Head, key: NestedKey) -> Tensor | None:
     """Bool `[*S]`, from the first draw that has an illegal move. None if no draw has."""
     for _ in range(_DRAWS):
         with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
             out = actor(subject.batch.exclude("next", head.key).clone())
         # All its heads, since one may pick the row of another's mask.
         played = subject.batch.copy().update(out.select(*(x.key for x in subject.probe.heads), strict=False))
-        choices = stored_choices(played, head.key, key, known.spaces.get(head.key))
-        if (choices := choices or _by_shape(played, head, key)) is None:
+        choices = stored_choices(played, head.key, key, subject.known.spaces.get(head.key))
+        if not choices and (head.kind == "one-hot" or not played[head.key].is_floating_point()):
+            choices = by_shape(played[head.key], played[key], head.kind == "one-hot")
+        if choices is None:
             return None
         forbidden = judge(choices)[1]
         if head.mask is not None:  # the policy may leave an unused argument empty, which plays 0
@@ -94,13 +85,6 @@ def _illegal_rows(
     return None
 
 
-def _by_shape(data: TensorDictBase, head: Head, key: NestedKey) -> Choices | None:
-    """With no space to say more: one index or one-hot vector for each row of a bool mask."""
-    action, mask = data[head.key], data[key]
-    if mask.dtype != torch.bool:
-        return None
-    if head.kind == "one-hot" and squeezed(action.shape) == squeezed(mask.shape):
-        action = action.reshape(mask.shape).float().argmax(-1)
-    elif action.is_floating_point() or squeezed(action.shape) != squeezed(mask.shape[:-1]):
-        return None
-    return Choices(read_index(action).reshape(*mask.shape[:-1], 1), mask, (mask.shape[-1],))
+def _negate(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.data.neg_()

@@ -1,5 +1,6 @@
 """What `check` returns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
 from textwrap import fill
@@ -43,6 +44,9 @@ class Unexamined(NamedTuple):
     text: str
 
 
+Findings = Iterator[Finding | Unexamined]
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `check` found, and what it could not look at.
@@ -82,14 +86,10 @@ class Report:
         rows = [(name, str(list(found)), str(list(expected))) for name, found, expected in self.shapes]
         return [("entry", "found", "expected"), *rows] if rows else []
 
-    def _sections(self) -> list[tuple[str, list[tuple[str, str]]]]:
-        return [
-            (
-                f"{'FAULT' if finding.failure else 'note'} ({finding.kind}): {finding.entry}",
-                [("Found", finding.found), ("Effect", finding.effect), ("Fix", finding.fix)],
-            )
-            for finding in self.findings
-        ]
+    def _sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+        for x in self.findings:
+            title = f"{'FAULT' if x.failure else 'note'} ({x.kind}): {x.entry}"
+            yield title, [("Found", x.found), ("Effect", x.effect), ("Fix", x.fix)]
 
     def __repr__(self) -> str:
         table = self._table()
@@ -97,16 +97,9 @@ class Report:
         rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         blocks = [self._title(), "\n".join(rows)]
         for title, lines in self._sections():
-            wrapped = [
-                fill(text, 100, initial_indent=f"  {name + ':':8}", subsequent_indent=" " * 10)
-                for name, text in lines
-            ]
-            blocks.append("\n".join([title, *wrapped]))
+            blocks.append("\n".join([title, *(_indented(f"  {name + ':':8}", text) for name, text in lines)]))
         if self.unexamined:
-            gaps = [
-                fill(text, 100, initial_indent="  - ", subsequent_indent=" " * 4) for text in self.unexamined
-            ]
-            blocks.append("\n".join(["Not examined:", *gaps]))
+            blocks.append("\n".join(["Not examined:", *(_indented("  - ", x) for x in self.unexamined)]))
         return "\n\n".join(filter(None, blocks))
 
     def _repr_html_(self) -> str:
@@ -125,3 +118,7 @@ class Report:
             gaps = "".join(f"<li>{escape(text)}</li>" for text in self.unexamined)
             sections += f"<p><b>Not examined</b></p><ul>{gaps}</ul>"
         return f"<div><p><b>{self._title()}</b></p><table>{rows}</table>{sections}</div>"
+
+
+def _indented(first: str, text: str) -> str:
+    return fill(text, 100, initial_indent=first, subsequent_indent=" " * len(first))

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._tensors import join, label, parts
 from .report import Finding
 from .sandbox import attempt, describe, outcome, tensors
-from .subject import BITMASK, Actions, Subject, is_encoded
+from .subject import BITMASK, Subject, is_encoded
 
 
 def cannot_run(error: Exception) -> Finding:
@@ -35,11 +35,11 @@ def not_finite(loss: Any, batch: Any) -> Iterator[Finding]:
         )
 
 
-def unread_masks(subject: Subject, loss: Any, known: Actions) -> Iterator[Finding]:
+def unread_masks(subject: Subject, loss: Any) -> Iterator[Finding]:
     """Masks of actions that the loss scores, which change nothing when they are turned round."""
     batch = subject.batch
     for head in subject.probe.heads:
-        key = known.mask_key(batch, head.key)
+        key = subject.known.mask_key(batch, head.key)
         if key is None or (subject.wrapped is not None and subject.probe.stored_mask(head) is not None):
             continue
         given = attempt(loss, batch)
@@ -83,7 +83,6 @@ def _with_other_masks(batch: TensorDictBase, action: NestedKey, mask: NestedKey)
     for key, tensor in tensors(batch):
         is_named = key in (mask, join("next", mask)) or "mask" in str(key) or "legal" in str(key)
         if is_named and (tensor.numel() >= least or BITMASK in parts(key)):
-            other[key] = (
-                torch.zeros_like(tensor) if is_encoded(batch, key) else (tensor == 0).to(tensor.dtype)
-            )
+            is_packed = is_encoded(batch, key)
+            other[key] = torch.zeros_like(tensor) if is_packed else (tensor == 0).to(tensor.dtype)
     return other

@@ -8,30 +8,14 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from .._private import inner_loss, submodules
-from .._tensors import dense, keep
+from .._tensors import dense, keep, label
 from ..shapes import Shape
 from ..transforms import base_env, holds_others
 from ..values import always_checking
-from . import (
-    axes,
-    broadcast,
-    contents,
-    greedy,
-    inspection,
-    legality,
-    n_step,
-    padding,
-    play,
-    ratios,
-    repeats,
-    results,
-    specs,
-    tokens,
-    turns,
-)
-from .report import Finding, Report, Unexamined
+from . import axes, broadcast, contents, excluded, inspection, legality, play, ratios, results, specs, tokens
+from .report import Finding, Findings, Report, Unexamined
 from .sandbox import attempt, copied, describe, isolated
-from .subject import Actions, Subject, actions_of, of_each_action, of_loss
+from .subject import Subject, actions_of, of_each_action, of_loss
 
 
 def check(
@@ -61,7 +45,7 @@ def check(
         raise TypeError(f"batch must be a TensorDict or a dict, but is a {type(batch).__name__}.")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a module or a function of the batch, but is a {type(loss).__name__}.")
-    estimated = turns.unweighted(loss := inner_loss(loss))
+    estimated = excluded.unweighted(loss := inner_loss(loss))
     loss, knows_policy, limits = _private_copy(loss, batch)
     is_supported = inspection.is_supported(loss)
     with isolated(), inspection.alone(), always_checking(), torch.compiler.set_stance("force_eager"):
@@ -84,38 +68,31 @@ def check(
         # TorchRL's shapes say nothing about a plain dict that no TorchRL loss reads.
         is_torchrl = is_supported or isinstance(batch, TensorDictBase)
         given, table, known = table, dense(table).detach().clone(), actions_of(env)
-        table, filled = repeats.marked(table, loss)
-        subjects = [of_loss(table, loss)] if is_supported else list(of_each_action(table, env, known))
-        found: list[Finding | Unexamined] = list(
-            contents.attached(given, subjects[0]) if is_supported else ()
-        )
-        found += contents.non_finite(
-            _in_use(table, subjects), subjects[0].probe.valid if len(subjects) == 1 else None
-        )
-        found += [*filled, *estimated, *limits]
-        found += n_step.findings(table)
+        table, filled = excluded.marked(table, loss)
+        subjects = [of_loss(table, loss, known)] if is_supported else list(of_each_action(table, env, known))
+        found: list[Finding | Unexamined] = [*contents.attached(given, subjects[0])] if is_supported else []
+        valid = subjects[0].probe.valid if len(subjects) == 1 else None
+        found += contents.non_finite(_in_use(table, subjects), valid)
+        found += [*filled, *estimated, *limits, *contents.n_step_targets(table)]
         for subject in subjects:
-            found += _about(subject, env, known, on_policy, is_torchrl)
+            found += _about(subject, env, on_policy, is_torchrl)
             found += ratios.findings(subject, on_policy) if knows_policy else ()
         if loss is not None:
             given = table if is_torchrl else batch
             found += broadcast.findings(given, tuple(table.batch_size), loss)
-            found += padding.findings(table, loss) if is_torchrl else ()
+            found += excluded.plain_means(table, loss) if is_torchrl else ()
             # Any other fault may be why the loss fails, or may hide what it reads.
-            if not _fails(found):
-                found += results.not_finite(loss, given)
-            else:
-                found.append(
-                    Unexamined("Whether the loss and its gradients are finite. Mend the faults first.")
-                )
+            unknown = Unexamined("Whether the loss and its gradients are finite. Mend the faults first.")
+            found += [unknown] if _fails(found) else results.not_finite(loss, given)
             if knows_policy and not _fails(found, "shape", "broadcast", "loss", "non-finite"):
                 of_table = loss if is_torchrl else lambda data: loss(results.like(batch, data))
-                unread = [x for subject in subjects for x in results.unread_masks(subject, of_table, known)]
+                unread = [x for subject in subjects for x in results.unread_masks(subject, of_table)]
                 found += unread
                 if not _fails(unread) and not _fails(found, "spec"):
-                    found += [x for subject in subjects for x in play.findings(subject, loss, known)]
+                    found += [x for subject in subjects for x in play.findings(subject, loss)]
     found += _not_given(loss, env, is_supported)
-    return _report(found, [row for subject in subjects for row in axes.table(subject) if is_torchrl])
+    shapes = [row for subject in subjects for row in subject.probe.shapes() if is_torchrl]
+    return _report(found, [(label(row.entry.key), row.found, row.expected) for row in shapes])
 
 
 def _private_copy(loss: Any, batch: Any) -> tuple[Any, bool, list[Unexamined]]:
@@ -145,18 +122,16 @@ def _in_use(table: TensorDictBase, subjects: list[Subject]) -> TensorDictBase:
     return table
 
 
-def _about(
-    subject: Subject, env: Any, known: Actions, on_policy: bool, with_axes: bool
-) -> Iterator[Finding | Unexamined]:
-    actions = list(legality.findings(subject, known))
+def _about(subject: Subject, env: Any, on_policy: bool, with_axes: bool) -> Findings:
+    actions = list(legality.findings(subject))
     if with_axes:
         yield from axes.findings(subject, _fails(actions, "action"))
     yield from actions
     yield from contents.dead_ends(subject)
-    yield from turns.findings(subject)
-    yield from greedy.findings(subject) if on_policy else ()
+    yield from excluded.turns_as_masks(subject)
+    yield from ratios.greedy_actions(subject) if on_policy else ()
     if env is not None:
-        yield from specs.findings(subject, env, known)
+        yield from specs.findings(subject, env)
 
 
 def _fails(found: Iterable[Finding | Unexamined], *kinds: str) -> bool:

@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from .._private import hook_tables, is_users
-from .._tensors import as_tensor, label, stacked
+from .._tensors import as_tensor, label, parts, stacked
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def tensors(data: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[Any, Tensor
     """Each numeric entry of a TensorDict, or of nested dicts and lists, with its key."""
     if isinstance(data, TensorDictBase):
         for key, tensor in stacked(data):
-            yield from tensors(tensor, (*path, *((key,) if isinstance(key, str) else key)))
+            yield from tensors(tensor, (*path, *parts(key)))
     elif isinstance(data, (Mapping, list, tuple)):
         for key, value in data.items() if isinstance(data, Mapping) else enumerate(data):
             yield from tensors(value, (*path, str(key)))
@@ -116,9 +116,7 @@ def outcome(loss: Any, batch: Any) -> dict[str, Tensor] | Exception:
                     for at, module in enumerate(called)
                     for name, parameter in module.named_parameters(recurse=False)
                 }
-                own = {
-                    f"the gradient of {name}": x.grad for name, x in parameters.items() if x.grad is not None
-                }
+                own = {f"the gradient of {at}": x.grad for at, x in parameters.items() if x.grad is not None}
                 return terms | (own or _gradients(terms, parameters))  # it may have called backward itself
     except Exception as error:  # whatever the user's code raises is a result
         return error
@@ -147,11 +145,8 @@ def watch(loss: Any, batch: Any, watcher: AbstractContextManager[Any]) -> Except
 def _terms(out: Any) -> dict[str, Tensor]:
     """What is minimised: the entries whose name starts with "loss", else those with a gradient, else all."""
     out = out.to_tensordict(retain_none=False) if is_tensorclass(out) else out
-    found = {
-        label(key): tensor
-        for key, tensor in tensors(out if isinstance(out, TensorDictBase | Mapping) else {"loss": out})
-        if tensor.is_floating_point()
-    }
+    entries = tensors(out if isinstance(out, TensorDictBase | Mapping) else {"loss": out})
+    found = {label(key): tensor for key, tensor in entries if tensor.is_floating_point()}
     terms = {name: x for name, x in found.items() if name.startswith("loss")}
     terms = terms or {name: x for name, x in found.items() if x.requires_grad} or found
     return {name: term.mean() for name, term in terms.items()}

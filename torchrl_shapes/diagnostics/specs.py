@@ -12,16 +12,15 @@ from .._tensors import any_agent, keep, label
 from ..shapes import Shape, squeezed
 from ..transforms import Space, base_env, own_inverses, stores_returns
 from ..values import name_rows
-from . import slates
 from .inspection import Head
-from .legality import scored_rows
+from .legality import scored_rows, slate_distribution
 from .report import Finding
-from .subject import Actions, Subject
+from .subject import Subject
 
 _OUT_OF_REACH = 100  # this far below the best, a Q-value has been masked
 
 
-def findings(subject: Subject, env: Any, known: Actions) -> Iterator[Finding]:
+def findings(subject: Subject, env: Any) -> Iterator[Finding]:
     if stores_returns(base_env(env)):
         found, effect = "TorchRL stores the game's return so far.", "Each reward counts at every later step."
         yield Finding("spec", "reward", found, effect, "Append ReadActionMask, which corrects that.")
@@ -32,15 +31,14 @@ def findings(subject: Subject, env: Any, known: Actions) -> Iterator[Finding]:
             continue
         if head.key not in specs.keys(True, True):
             found = f"The environment has no such action, only {', '.join(map(label, env.action_keys))}."
-            yield Finding(
-                "spec", name, found, "It never gets what the policy chose.", "Use its key in out_keys."
-            )
+            effect = "It never gets what the policy chose."
+            yield Finding("spec", name, found, effect, "Use its key in out_keys.")
             continue
-        spec, space = specs[head.key], known.spaces.get(head.key)
+        spec, space = specs[head.key], subject.known.spaces.get(head.key)
         yield from _action(subject, head, action, spec, space)
-        if space is not None or slates.distribution(subject, head) is None:  # else it is k wide, and not n
+        if space is not None or slate_distribution(subject, head) is None:  # else it is k wide, and not n
             yield from _widths(subject, head, spec, space)
-        is_counted_from_0 = head.key not in known.masks and not own_inverses(env, head.key)
+        is_counted_from_0 = head.key not in subject.known.masks and not own_inverses(env, head.key)
         if space is not None and space.start is not None and is_counted_from_0:
             yield Finding(
                 "spec",
@@ -132,14 +130,8 @@ def _outside_bounds(subject: Subject, head: Head, action: Tensor, spec: Any) -> 
         effect = "The environment clips or misreads them, while the loss scores them as they are."
         fix = "Use TanhNormal, with the spec's low and high."
         # An unbounded policy is usually meant to be clipped. One with other bounds is a mistake.
-        yield Finding(
-            "spec",
-            name,
-            found,
-            effect,
-            fix,
-            failure=any(hasattr(dist, "low") for dist in subject.probe.distributions().values()),
-        )
+        is_bounded = any(hasattr(dist, "low") for dist in subject.probe.distributions().values())
+        yield Finding("spec", name, found, effect, fix, failure=is_bounded)
 
 
 def _fits(rest: Shape, spec: Any, space: Space | None) -> bool:
@@ -147,10 +139,8 @@ def _fits(rest: Shape, spec: Any, space: Space | None) -> bool:
         return squeezed(rest)[-1:] == squeezed(spec.shape)[-1:]
     if len(set(space.nvec)) == 1 and squeezed(rest) == space.nvec[:1]:  # shared by agents or heads
         return True
-    if space.nvec in (
-        rest[-1:],
-        squeezed(rest)[-1:],
-    ):  # after any further axis, such as a distributional network's atoms
+    # After any further axis, such as a distributional network's atoms.
+    if space.nvec in (rest[-1:], squeezed(rest)[-1:]):
         return True
     # Agents may share it, and a Bernoulli head has one logit for each binary action.
     readings = (space, space.within(len(space.rows)))

@@ -12,7 +12,7 @@ from .._tensors import join, parts
 from ..errors import ShapeError
 from ..objectives import wrap_module
 from ..shapes import squeezed
-from ..transforms import Space, find_space, stored_masks, stored_parents
+from ..transforms import Space, find_space, stored_masks
 from .inspection import Head, Inspection, is_wrapped, unwrap
 from .report import Finding
 from .sandbox import copied, isolated, tensors
@@ -21,15 +21,10 @@ INDICES, BITMASK = "legal_actions", "action_bitmask"
 
 
 class Actions(NamedTuple):
-    """What the environment says of its discrete actions. Empty with no environment.
+    """What the environment says of its discrete actions. Empty with no environment."""
 
-    Attributes:
-        spaces: each without the environment's batch dims. One whose mask is a table has a `parent`.
-        masks: where `ReadActionMask` stores the mask of each.
-    """
-
-    spaces: Mapping[NestedKey, Space]
-    masks: Mapping[NestedKey, NestedKey]
+    spaces: Mapping[NestedKey, Space]  # without the environment's batch dims. A table's has a `parent`
+    masks: Mapping[NestedKey, NestedKey]  # where `ReadActionMask` stores the mask of each
 
     def mask_key(self, batch: TensorDictBase, action: NestedKey) -> NestedKey | None:
         """Where `batch` has the mask of `action`, or the list of its legal values."""
@@ -54,34 +49,29 @@ def actions_of(env: Any) -> Actions:
         with suppress(ShapeError):  # agents with different spaces in one group
             if (space := find_space(env, key)) is not None:
                 spaces[key] = space.within(len(env.batch_size))
-    for key, parent in () if env is None else stored_parents(env).items():
-        if key in spaces and parent in spaces:
-            spaces[key] = spaces[key].given(spaces[parent].given(None))
-    return Actions(spaces, {} if env is None else stored_masks(env))
+    for key, entry in (masks := {} if env is None else stored_masks(env)).items():
+        if key in spaces and entry.parent in spaces:
+            spaces[key] = spaces[key].given(spaces[entry.parent].given(None))
+    return Actions(spaces, {key: join(entry.key) for key, entry in masks.items()})
 
 
 class Subject(NamedTuple):
-    """One action group of a batch.
-
-    Attributes:
-        wrapped, plain: private copies of the loss, with and without `wrap`. None with no supported loss.
-        is_wrapped: the user's loss is wrapped.
-        is_as_declared: no loss says what shape the action needs, and it has that of its spec.
-    """
+    """One action group of a batch."""
 
     batch: TensorDictBase
     probe: Inspection
-    wrapped: Any = None
+    known: Actions
+    wrapped: Any = None  # private copies of the loss, with and without `wrap`. None with no supported loss
     plain: Any = None
-    is_wrapped: bool = False
-    is_as_declared: bool = False
+    is_wrapped: bool = False  # the user's loss is
+    is_as_declared: bool = False  # no loss says what shape the action needs, and it has that of its spec
 
 
-def of_loss(batch: TensorDictBase, loss: Any) -> Subject:
+def of_loss(batch: TensorDictBase, loss: Any, known: Actions) -> Subject:
     wrapped = wrap_module(copied(loss))
     with isolated():
         probe = Inspection(batch, wrapped, restart=is_wrapped(loss))
-    return Subject(batch, probe, wrapped, unwrap(copied(loss)), is_wrapped(loss))
+    return Subject(batch, probe, known, wrapped, unwrap(copied(loss)), is_wrapped(loss))
 
 
 def of_each_action(batch: TensorDictBase, env: Any, known: Actions) -> Iterator[Subject]:
@@ -101,7 +91,7 @@ def of_each_action(batch: TensorDictBase, env: Any, known: Actions) -> Iterator[
                 # The cells of a grid are not agents.
                 data = batch.copy().set(key, action.flatten(batch.ndim + len(known.spaces[key].rows)))
             probe = Inspection(data, None, Head(key, log_prob, kind, mask_key))
-            yield Subject(batch, probe, is_as_declared=fits)
+            yield Subject(batch, probe, known, is_as_declared=fits)
 
 
 def is_encoded(batch: TensorDictBase, key: NestedKey) -> bool:
@@ -125,6 +115,5 @@ def _kind(action: Tensor, mask: Tensor | None, log_prob: Any, space: Space | Non
 
 def refusal(error: ShapeError) -> Finding:
     effect = "A wrapped loss refuses this. Plain TorchRL raises far from the cause, or trains on a broadcast."
-    return Finding(
-        "shape", error.entry or "batch", " ".join(error.found.split()), effect, " ".join(error.fix.split())
-    )
+    found, fix = (" ".join(text.split()) for text in (error.found, error.fix))
+    return Finding("shape", error.entry or "batch", found, effect, fix)

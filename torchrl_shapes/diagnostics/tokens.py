@@ -1,6 +1,5 @@
 """Findings about GRPO, DAPO and CISPO, whose batches are sequences of tokens and may be ragged."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -9,14 +8,14 @@ from .._tensors import label
 from ..errors import ShapeError
 from ..objectives import wrap_module
 from . import inspection, results
-from .report import Finding, Unexamined
+from .report import Finding, Findings, Unexamined
 from .sandbox import copied, outcome
 from .subject import refusal
 
 _NOISE = 0.05  # the mean gap between log-probs that 16 bits, or another inference engine, can cause
 
 
-def findings(batch: TensorDictBase, loss: Any, on_policy: bool) -> Iterator[Finding | Unexamined]:
+def findings(batch: TensorDictBase, loss: Any, on_policy: bool) -> Findings:
     wrapped = wrap_module(copied(loss))
     if isinstance(error := outcome(wrapped, batch), Exception):
         yield refusal(error) if isinstance(error, ShapeError) else results.cannot_run(error)

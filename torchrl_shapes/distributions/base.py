@@ -26,13 +26,8 @@ def _mode(rows: Rows) -> tuple[Any, ...]:
     needs_graph = torch.is_grad_enabled() and rows.source.requires_grad
     if is_compiling():
         return (needs_graph,)
-    return (
-        needs_graph,
-        torch.is_inference_mode_enabled(),
-        in_transform(),
-        in_forward_mode(),
-        backends.state.forced,
-    )
+    is_inference, forced = torch.is_inference_mode_enabled(), backends.state.forced
+    return needs_graph, is_inference, in_transform(), in_forward_mode(), forced
 
 
 def _mark(action: Tensor) -> Tensor | int | None:
@@ -79,9 +74,8 @@ class MaskedDistribution(Distribution):
         if on_empty == "raise":
             empty = rows.empty().any(-1)
             if values.may_check(empty, rows.validate):
-                values.refuse(
-                    empty, "mask", "mask allows no action", 'Mend the mask, or pass on_empty="zero".'
-                )
+                fix = 'Mend the mask, or pass on_empty="zero".'
+                values.refuse(empty, "mask", "mask allows no action", fix)
             else:
                 rows.poison(empty.unsqueeze(-1))
         self._rows = rows
@@ -137,9 +131,8 @@ class MaskedDistribution(Distribution):
         elif self._stored_as and not values.is_free_to_read(log_prob):
             log_prob = torch.where(log_prob == -inf, nan, log_prob)
         if entropy is not None:
-            self._spare = _Spare(
-                entropy, _mode(self._rows), [] if is_compiling() else backward_passes(log_prob)
-            )
+            passes = [] if is_compiling() else backward_passes(log_prob)
+            self._spare = _Spare(entropy, _mode(self._rows), passes)
         if self.neg_inf == -inf:
             return log_prob
         return torch.where(log_prob == -inf, self._floor(), log_prob)

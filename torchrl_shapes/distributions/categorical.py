@@ -68,16 +68,15 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
             raise ShapeError(
                 f"probs have dtype {probs.dtype}.", fix="Convert counts with `.float()`.", entry="probs"
             )
-        if probs is not None or indices is not None:  # else `Rows` is the first to read them
+        if (are_probs := probs is not None) or indices is not None:  # else `Rows` is the first to read them
             require_tensors(scores, legal)
+        options: dict[str, Any] = {"validate": validate_args, "temperature": temperature}
         if indices is None:
             held = legal if bitmask is None else from_words(read_bitmask(legal, scores), scores.shape[-1])
-            rows = Rows(scores if probs is None else _log(scores), held, None, validate_args, temperature)
+            rows = Rows(_log(scores) if are_probs else scores, held, **options)
         else:
-            rows, self._indices = _gather(
-                scores, indices, padding_value, probs is not None, validate_args, temperature
-            )
-        if probs is not None:  # legal probabilities that all underflowed cannot be renormalised
+            rows, self._indices = _gather(scores, indices, padding_value, are_probs, **options)
+        if are_probs:  # legal probabilities that all underflowed cannot be renormalised
             possible = rows.mask & (rows.logits != -inf)
             rows.poison(~rows.empty() & ~possible.any(-1, keepdim=True))
         self.num_samples = scores.shape[-1]
@@ -121,9 +120,8 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
             return self._rows.score(index)
         mask = self._rows.mask
         match = (self._indices == index) & mask
-        slot = torch.where(
-            (index >= 0) & (index < self.num_samples), match.byte().argmax(-1, keepdim=True), -1
-        )
+        is_action = (index >= 0) & (index < self.num_samples)
+        slot = torch.where(is_action, match.byte().argmax(-1, keepdim=True), -1)
         log_prob, entropy = self._rows.score(slot)
         has_action = (mask & (self._rows.logits != -inf)).any(-1)
         unlisted = ~match.any(-1) & has_action & ~log_prob.isnan()
@@ -139,10 +137,8 @@ class MaskedCategorical(MaskedDistribution, torchrl.modules.MaskedCategorical):
         if self._indices is None:
             return rows
         # Padding and duplicates land in one extra slot, which is cut off.
-        slots, shape = (
-            torch.where(rows.mask, self._indices, self.num_samples),
-            (*rows.batch, self.num_samples + 1),
-        )
+        slots = torch.where(rows.mask, self._indices, self.num_samples)
+        shape = *rows.batch, self.num_samples + 1
         logits = rows.logits.new_zeros(shape).scatter(-1, slots, rows.logits)
         return Rows(logits[..., :-1], rows.mask.new_zeros(shape).scatter(-1, slots, rows.mask)[..., :-1])
 
@@ -166,19 +162,12 @@ def _log(probs: Tensor) -> Tensor:
 
 
 def _gather(
-    scores: Tensor,
-    indices: Tensor,
-    padding: int | None,
-    are_probs: bool,
-    validate: bool | None,
-    temperature: float | Tensor,
+    scores: Tensor, indices: Tensor, padding: int | None, are_probs: bool, **options: Any
 ) -> tuple[Rows, Tensor]:
     """Pick the listed slots of `scores [*L, n]`. Returns them and their actions, both `[*batch, k]`."""
     plan = pair(scores.shape, indices.shape, "logits", "indices", False)
     if indices.dtype == torch.bool:
-        raise ShapeError(
-            f"indices {list(indices.shape)} has dtype bool.", fix="Pass a mask as mask=.", entry="indices"
-        )
+        raise values.not_a_list(indices)
     n, found = scores.shape[-1], f"indices {list(indices.shape)}"
     index = values.read_index(indices)
     # In a narrow dtype, the padding value would wrap round to a real action.
@@ -189,11 +178,10 @@ def _gather(
     shape: Sequence[int] = (*plan.mask, index.shape[-1])
     index, listed = index.reshape(shape), listed.reshape(shape)
     bad = listed & ((index < 0) | (index >= n))
-    checked = values.may_check(index, validate) and not (bad.any() and values.are_excused(bad))
+    checked = values.may_check(index, options["validate"]) and not (bad.any() and values.are_excused(bad))
     if checked:
-        values.refuse(
-            bad.any(-1), "indices", f"{found} is not a whole number from 0 to {n - 1}", "Set padding_value."
-        )
+        found_bad = f"{found} is not a whole number from 0 to {n - 1}"
+        values.refuse(bad.any(-1), "indices", found_bad, "Set padding_value.")
 
     # Each key holds its place too, since ONNX has no stable sort.
     key, slots = torch.where(listed & ~bad, index, n), index.shape[-1]
@@ -204,7 +192,7 @@ def _gather(
     index = torch.where(listed & ~bad, index, 0).expand(*plan.batch, -1)
     picked = scores.reshape(*plan.logits, n).expand(*plan.batch, n).gather(-1, index)
     picked = _log(picked) if are_probs else picked
-    rows = Rows(picked if checked else torch.where(bad, nan, picked), listed, None, validate, temperature)
+    rows = Rows(picked if checked else torch.where(bad, nan, picked), listed, **options)
     if plan.repaired:
         rows.warn(found, f"logits {list(scores.shape)}")
     return rows, index

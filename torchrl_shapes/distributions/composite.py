@@ -17,7 +17,9 @@ from ..shapes import Shape, squeezed
 from . import part
 from .base import MaskedDistribution
 from .part import Part
-from .structure import When, is_among, read_structure
+from .structure import When, head_named, is_among, read_structure
+
+Choose = Callable[[NestedKey, Distribution, Tensor | None], Tensor]
 
 
 class Played(NamedTuple):
@@ -79,10 +81,8 @@ class MaskedComposite(Distribution):
     ) -> None:
         classes = {join(name): cls for name, cls in distribution_map.items()}
         self._structure = read_structure(list(classes), when, given)
-        keys, options = (
-            _by_head("name_map", name_map, classes),
-            _by_head("extra_kwargs", extra_kwargs, classes),
-        )
+        keys = {head_named(name, "name_map", classes): x for name, x in (name_map or {}).items()}
+        options = {head_named(name, "extra_kwargs", classes): x for name, x in (extra_kwargs or {}).items()}
         self._keys = {name: join(keys.get(name, name)) for name in classes}
         parts = [
             Part(name, classes[name], _arguments(params, name), options.get(name, {}))
@@ -100,9 +100,8 @@ class MaskedComposite(Distribution):
         super().__init__(torch.Size(batch), validate_args=False)
         for head in parts:
             name, parents = head.name, structure.allowed[head.name]
-            head = head._replace(
-                rows=self._parts[next(iter(parents))].rows if parents else (*batch, *self._spare)
-            )
+            rows = self._parts[next(iter(parents))].rows if parents else (*batch, *self._spare)
+            head = head._replace(rows=rows)
             for parent, allowed in parents.items():
                 self._check_parent(head, parent, allowed or ())
             if (source := structure.given.get(name)) is not None:
@@ -110,12 +109,10 @@ class MaskedComposite(Distribution):
             else:
                 head.require_no_table()
                 self._fixed[name] = head.build()
-            if structure.is_parent(name):
+            if any([name in own for own in structure.allowed.values()]):
                 dist = self._fixed[name] if source is None else head.under_each(self._counts[source])
                 self._counts[name] = _count(name, dist)
-                head = head._replace(
-                    rows=tuple(dist.batch_shape)[: len(dist.batch_shape) - (source is not None)]
-                )
+                head = head._replace(rows=tuple(dist.batch_shape)[: None if source is None else -1])
             self._parts[name] = head
 
     def _check_parent(self, head: Part, parent: NestedKey, allowed: Sequence[int]) -> None:
@@ -133,9 +130,7 @@ class MaskedComposite(Distribution):
                 entry=label(head.name),
             )
 
-    def _play(
-        self, choose: Callable[[NestedKey, Distribution, Tensor | None], Tensor]
-    ) -> dict[NestedKey, Played]:
+    def _play(self, choose: Choose) -> dict[NestedKey, Played]:
         """Go through the heads, parents first. `choose` gives the action of each, by its key."""
         played: dict[NestedKey, Played] = {}
         index: dict[NestedKey, Tensor] = {}
@@ -143,10 +138,8 @@ class MaskedComposite(Distribution):
         for name, head in self._parts.items():
             used = self._valid
             for parent, allowed in self._structure.allowed[name].items():
-                counts = (
-                    is_live[parent] if allowed is None else is_live[parent] & is_among(index[parent], allowed)
-                )
-                used = keep(used, counts)
+                used = keep(used, is_live[parent])
+                used = used if allowed is None else keep(used, is_among(index[parent], allowed))
             source, key = self._structure.given.get(name), self._keys[name]
             dist = self._fixed[name] if source is None else head.under(index[source])
             if dist.batch_shape[: len(head.rows)] != head.rows:
@@ -272,9 +265,8 @@ class MaskedComposite(Distribution):
         return new
 
     def __repr__(self) -> str:
-        return (
-            f"MaskedComposite({', '.join(map(label, self._keys.values()))}, batch: {list(self.batch_shape)})"
-        )
+        heads = ", ".join(map(label, self._keys.values()))
+        return f"MaskedComposite({heads}, batch: {list(self.batch_shape)})"
 
 
 @register_kl(MaskedComposite, MaskedComposite)
@@ -305,19 +297,6 @@ def _arguments(params: TensorDictBase, name: NestedKey) -> dict[str, Any]:
                 "extra_kwargs.",
                 entry=label(name),
             )
-    return found
-
-
-def _by_head(
-    setting: str, given: Mapping[NestedKey, Any] | None, heads: Mapping[NestedKey, Any]
-) -> dict[NestedKey, Any]:
-    found = {join(name): value for name, value in (given or {}).items()}
-    if unknown := [name for name in found if name not in heads]:
-        raise ShapeError(
-            f"{setting} names {unknown[0]!r}, but the heads are {', '.join(map(label, heads))}.",
-            fix="Name one head, as distribution_map does.",
-            entry=setting,
-        )
     return found
 
 

@@ -6,36 +6,27 @@ would lose every digit after one large logit.
 """
 
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import kernels
+from ..kernels import backends
 from ..rows import Rows
-from . import suffixes
 
 
 class Draws(NamedTuple):
-    """The `k` draws of some slates. Each tensor starts with `[*sample, *batch]`.
+    """The `k` draws of some slates. Each tensor starts with `[*sample, *batch]`."""
 
-    Attributes:
-        log_probs: `[..., k]`, of each item given those before it. 0 where no live item was drawn.
-        top, log_total: `[..., k]`. Their sum is each draw's log normaliser, but would lose digits.
-        is_drawn: `[..., k]`, True for an item that is legal and whose logit is not `-inf`.
-        last_entropy: `[..., 1]`, of the last draw.
-        is_empty: the row has no live item.
-        is_impossible: an item is not live, or the slate ends while one is left. Also so in an empty row.
-    """
-
-    log_probs: Tensor
-    top: Tensor
+    log_probs: Tensor  # `[..., k]`, of each item given those before it. 0 where no live item was drawn
+    top: Tensor  # `[..., k]`. With `log_total` it adds up to a draw's log normaliser, which would lose digits
     log_total: Tensor
-    is_drawn: Tensor
-    last_entropy: Tensor
-    is_empty: Tensor
-    is_impossible: Tensor
+    is_drawn: Tensor  # `[..., k]`: the item is legal, and its logit is not `-inf`
+    last_entropy: Tensor  # `[..., 1]`, of the last draw
+    is_empty: Tensor  # the row has no live item
+    is_impossible: Tensor  # an item is not live, the slate ends while one is left, or the row is empty
 
     def entropies(self) -> Tensor:
         """`[..., k]`. A draw first chooses between its item and the rest, and then among the rest."""
@@ -44,7 +35,7 @@ class Draws(NamedTuple):
         # exp is 0 below -1e3 anyway, and lower numbers could overflow in the gradient.
         own, rest = own.clamp_min(-1e3), torch.where(has_rest, rest, -1e3).clamp_min(-1e3)
         choices = torch.cat([-own.exp() * own - rest.exp() * rest, self.last_entropy], -1)
-        return suffixes.sums(choices, rest.exp())
+        return _suffix_sums(choices, rest.exp())
 
 
 def score(rows: Rows, slate: Tensor) -> Draws:
@@ -68,10 +59,10 @@ def score(rows: Rows, slate: Tensor) -> Draws:
     picked = torch.where(is_drawn, picked, torch.finfo(picked.dtype).min)
     # The last item stands for itself and all that are left.
     share = pad(torch.where(is_refused, 0, last), (slate.shape[-1] - 1, 0))
-    top = suffixes.largest((picked - share).detach())
+    top = _suffix_max((picked - share).detach())
     shifted = picked - top
     weights = torch.where(is_drawn, (shifted - share).exp(), 0)
-    total = suffixes.sums(weights, (top[..., 1:] - top[..., :-1]).exp())
+    total = _suffix_sums(weights, (top[..., 1:] - top[..., :-1]).exp())
     log_total = torch.where(is_drawn, total, 1).log()
     log_probs = torch.where(is_drawn, shifted - log_total, 0 * share)  # a NaN among those left must show
     return Draws(log_probs, top, log_total, is_drawn, entropy, is_empty, is_impossible)
@@ -86,3 +77,34 @@ def malformed(slate: Tensor, n: int) -> tuple[Tensor, Tensor]:
     read_back = blank.scatter(-1, slots, places).gather(-1, slots)
     follows_item = torch.cat([is_item[..., :1], is_item[..., :-1]], -1)
     return (slots != slate + 1).any(-1), (is_item & ~((read_back == places) & follows_item)).any(-1)
+
+
+def _suffix_max(x: Tensor) -> Tensor:
+    """`out[j] = max(x[j:])`. Eager code on the CPU takes one loop, and any other `log2(k)` rounds of ops."""
+    if backends.can_loop(x):
+        return x.flip(-1).cummax(-1).values.flip(-1)
+    step = 1
+    while step < x.shape[-1]:
+        x, step = torch.maximum(x, pad(x[..., step:], (0, step), value=-inf)), 2 * step
+    return x
+
+
+def _suffix_sums(terms: Tensor, decay: Tensor) -> Tensor:
+    """`out[j] = terms[j] + decay[j] * out[j + 1]`, for `terms [..., k]` and `decay [..., k - 1]`."""
+    if terms.requires_grad and not decay.requires_grad and backends.can_loop(terms, decay):
+        return _Sums.apply(terms, decay)
+    stops = torch.zeros_like(terms, dtype=torch.bool)
+    return kernels.reverse_scan(terms, pad(decay, (0, 1)), stops, terms.ndim - 1)
+
+
+class _Sums(torch.autograd.Function):
+    """The scan's loop has no gradient of its own. That of the terms is the same scan, the other way."""
+
+    @staticmethod
+    def forward(ctx: Any, terms: Tensor, decay: Tensor) -> Tensor:
+        ctx.save_for_backward(decay)
+        return _suffix_sums(terms.detach(), decay)
+
+    @staticmethod
+    def backward(ctx: Any, *d_sums: Tensor) -> tuple[Tensor, None]:
+        return _suffix_sums(d_sums[0].flip(-1), ctx.saved_tensors[0].flip(-1)).flip(-1), None

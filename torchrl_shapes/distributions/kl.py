@@ -49,8 +49,6 @@ def _over(rows: Rows, view: Shape, batch: Shape) -> kernels.Operands:
     """The operands of `rows`, shared over `batch`."""
     if view == batch:
         return rows.operands()
-    logits, legal = (
-        x.reshape(*view, x.shape[-1]).expand(*batch, -1).reshape(-1, x.shape[-1])
-        for x in (rows.logits, rows.legal)
-    )
+    tables = [x.reshape(*view, x.shape[-1]).expand(*batch, -1) for x in (rows.logits, rows.legal)]
+    logits, legal = (x.reshape(-1, x.shape[-1]) for x in tables)
     return kernels.Operands(logits, bits.from_tensor(legal, rows.n), 1, rows.nvec)

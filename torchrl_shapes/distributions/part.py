@@ -12,8 +12,6 @@ from torch.distributions import (
     Categorical,
     Distribution,
     Independent,
-    MultivariateNormal,
-    Normal,
     OneHotCategorical,
 )
 
@@ -32,7 +30,7 @@ OURS = {
     torchrl.modules.MaskedCategorical: MaskedCategorical,
     torchrl.modules.MaskedOneHotCategorical: MaskedOneHotCategorical,
 }
-_ONE_HOT = (OneHotCategorical, torchrl.modules.OneHotCategorical, torchrl.modules.MaskedOneHotCategorical)
+ONE_HOT = (OneHotCategorical, torchrl.modules.OneHotCategorical, torchrl.modules.MaskedOneHotCategorical)
 
 
 class Part(NamedTuple):
@@ -45,6 +43,9 @@ class Part(NamedTuple):
     rows: Shape = ()
     tables: tuple[str, ...] = ()
 
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self.arguments.items() if isinstance(x, Tensor)}
+
     def own_axes(self, argument: str) -> int:
         """How many last axes of an argument describe one choice."""
         if argument == "temperature":
@@ -55,14 +56,14 @@ class Part(NamedTuple):
 
     def spare_axes(self, ndim: int) -> int:
         """How many size-1 axes all its arguments have after the first `ndim`, and before their own."""
-        tensors = [(name, x) for name, x in self.arguments.items() if isinstance(x, Tensor)]
+        tensors = self.tensors().items()
         between = [tuple(x.shape[ndim : max(x.ndim - self.own_axes(name), 0)]) for name, x in tensors]
-        counts = [len(axes) - len(_after_ones(axes)) for axes in between]
+        counts = [min([at for at, size in enumerate((*axes, 0)) if size != 1]) for axes in between]
         return min(counts or [0])
 
     def tidied(self, batch: Shape) -> "Part":
         """With a mask of its own, and for a library's class with no stray axis that could broadcast."""
-        tensors = {name: x for name, x in self.arguments.items() if isinstance(x, Tensor)}
+        tensors = self.tensors()
         has_vectors = any([x.ndim > len(batch) for x in tensors.values()])
         for name, x in {} if is_users(self.cls) else list(tensors.items()):
             cut = max(x.ndim - self.own_axes(name), len(batch))
@@ -78,14 +79,10 @@ class Part(NamedTuple):
 
         A row that is not `allowed` may hold anything, so an allowed one takes its place.
         """
-        axis, shapes = (
-            len(self.rows),
-            {name: x.shape for name, x in self.arguments.items() if isinstance(x, Tensor)},
-        )
+        axis, shapes = len(self.rows), {name: x.shape for name, x in self.tensors().items()}
         tables = [name for name, shape in shapes.items() if len(shape) > axis + self.own_axes(name)]
-        if (not tables and count > 1) or [
-            name for name in tables if shapes[name][: axis + 1] != (*self.rows, count)
-        ]:
+        misfits = [name for name in tables if shapes[name][: axis + 1] != (*self.rows, count)]
+        if misfits or (not tables and count > 1):
             found = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
             raise ShapeError(
                 f"{label(self.name)} is given {label(parent)}, which has {count} values, but its "
@@ -123,26 +120,18 @@ class Part(NamedTuple):
         for name in self.tables:
             table = self.arguments[name]
             at = index.clamp(0, table.shape[axis] - 1)  # the parent refuses an index out of range
-            at = at.reshape(*self.rows, *[1] * (table.ndim - axis)).expand(
-                *self.rows, 1, *table.shape[axis + 1 :]
-            )
+            at = at.reshape(*self.rows, *[1] * (table.ndim - axis))
+            at = at.expand(*self.rows, 1, *table.shape[axis + 1 :])
             picked[name] = table.gather(axis, at).squeeze(axis)
         return self.build(picked)
 
     def under_each(self, count: int) -> Distribution:
         """The distributions `[*rows, count]`, one for each value of the parent."""
-        axis = len(self.rows)
-        return self.build(
-            {
-                name: x.unsqueeze(axis).expand(*x.shape[:axis], count, *x.shape[axis:])
-                for name, x in self.arguments.items()
-                if isinstance(x, Tensor) and name not in self.tables
-            }
-        )
-
-
-def _after_ones(axes: Shape) -> Shape:
-    return _after_ones(axes[1:]) if axes and axes[0] == 1 else axes
+        axis, shared = len(self.rows), {}
+        for name, x in self.tensors().items():
+            if name not in self.tables:
+                shared[name] = x.unsqueeze(axis).expand(*x.shape[:axis], count, *x.shape[axis:])
+        return self.build(shared)
 
 
 def choices(dist: Distribution) -> int | None:
@@ -155,7 +144,7 @@ def choices(dist: Distribution) -> int | None:
 def action_shape(dist: Distribution) -> Shape:
     """TorchRL's one-hot classes leave their last axis out of `event_shape`."""
     inner = without_sums(dist)
-    has_axis = isinstance(inner, _ONE_HOT) and not inner.event_shape
+    has_axis = isinstance(inner, ONE_HOT) and not inner.event_shape
     return (*dist.batch_shape, *dist.event_shape, *[choices(inner) or 0] * has_axis)
 
 
@@ -164,10 +153,10 @@ def probs_of(dist: Any) -> Tensor:
 
 
 def index_of(dist: Distribution, action: Tensor) -> Tensor:
-    return action.float().argmax(-1) if isinstance(dist, _ONE_HOT) else values.read_index(action)
+    return action.float().argmax(-1) if isinstance(dist, ONE_HOT) else values.read_index(action)
 
 
-def without_sums(dist: Distribution) -> Distribution:
+def without_sums(dist: Any) -> Distribution:
     while isinstance(dist, Independent):
         dist = dist.base_dist
     return dist
@@ -188,7 +177,7 @@ def possible(dist: Distribution) -> Tensor:
 
 
 def is_unbounded(dist: Distribution) -> bool:
-    return isinstance(without_sums(dist), Normal | MultivariateNormal)
+    return isinstance(without_sums(dist), torch.distributions.Normal | torch.distributions.MultivariateNormal)
 
 
 def entropy_of(dist: Distribution, samples: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Which heads of a composite depend on which, and how likely each is to be used."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,23 +12,15 @@ from .._tensors import join, label
 from ..errors import ShapeError
 
 When = Mapping[NestedKey, Mapping[NestedKey, Iterable[int] | int]]
+Allowed = dict[NestedKey, dict[NestedKey, tuple[int, ...] | None]]
 
 
 class Structure(NamedTuple):
-    """A head is used if each of its parents is used, and has chosen a value that the head allows.
+    """A head is used if each of its parents is used, and has chosen a value that the head allows."""
 
-    Attributes:
-        order: the heads, each after its parents.
-        allowed: for each head and each of its parents, those values. None allows all.
-        given: for a head whose arguments have a row for each value of a parent, that parent.
-    """
-
-    order: list[NestedKey]
-    allowed: dict[NestedKey, dict[NestedKey, tuple[int, ...] | None]]
-    given: dict[NestedKey, NestedKey]
-
-    def is_parent(self, name: NestedKey) -> bool:
-        return any([name in parents for parents in self.allowed.values()])
+    order: list[NestedKey]  # the heads, each after its parents
+    allowed: Allowed  # for each head and each of its parents, those values. None allows all
+    given: dict[NestedKey, NestedKey]  # for a head that has a row for each value of a parent, that parent
 
     def ancestors(self, name: NestedKey) -> list[NestedKey]:
         """The parents of a head, their parents and so on, each after its own."""
@@ -54,9 +47,8 @@ class Structure(NamedTuple):
             table = table if head in needed else table.sum(-1, keepdim=True)
             source = self.given.get(head)
             rows = table.shape[: -1 if source is None else -2]
-            table = table.reshape(
-                *rows, *[table.shape[-2] if x == source else 1 for x in axes], table.shape[-1]
-            )
+            earlier = [table.shape[-2] if x == source else 1 for x in axes]
+            table = table.reshape(*rows, *earlier, table.shape[-1])
             joint, axes = table if joint is None else joint.unsqueeze(-1) * table, [*axes, head]
             if done := [place - len(axes) for place, x in enumerate(axes) if x not in needed]:
                 joint, axes = joint.sum(done), [x for x in axes if x in needed]
@@ -71,22 +63,23 @@ def is_among(index: Tensor, values: Sequence[int]) -> Tensor:
     return found
 
 
+def head_named(name: NestedKey, setting: str, names: Collection[NestedKey]) -> NestedKey:
+    if not isinstance(name, str | tuple) or join(name) not in names:
+        raise ShapeError(
+            f"{setting} names {name!r}, but the heads are {', '.join(map(label, names))}.",
+            fix="Name one head, as distribution_map does.",
+            entry=setting,
+        )
+    return join(name)
+
+
 def read_structure(
     names: list[NestedKey], when: When | None, given: Mapping[NestedKey, NestedKey] | None
 ) -> Structure:
-    def known(name: NestedKey, setting: str) -> NestedKey:
-        if not isinstance(name, str | tuple) or join(name) not in names:
-            raise ShapeError(
-                f"{setting} names {name!r}, but the heads are {', '.join(map(label, names))}.",
-                fix="Name one head, as distribution_map does.",
-                entry=setting,
-            )
-        return join(name)
 
+    known = partial(head_named, names=names)
     tables = {known(child, "given"): known(parent, "given") for child, parent in (given or {}).items()}
-    allowed: dict[NestedKey, dict[NestedKey, tuple[int, ...] | None]] = {
-        name: {tables[name]: None} if name in tables else {} for name in names
-    }
+    allowed: Allowed = {name: {tables[name]: None} if name in tables else {} for name in names}
     for child, conditions in (when or {}).items():
         if not isinstance(conditions, Mapping):
             raise ShapeError(

@@ -16,7 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .._private import are_plain, in_transform
 from ..shapes import Shape
-from . import loss_check, self_check
+from . import self_check
 from .bits import in_words
 from .loss_reference import Tables
 from .operands import Operands
@@ -36,6 +36,10 @@ _SCANNED = {*NUMBERS, torch.bool}
 _MOST_ROWS = 2**27  # of a loss, whose Triton kernels index in int32
 
 
+# A back end, a device and a dtype, and then the dtype of a dense op's second operand, or an op's name.
+_Key = tuple[str, torch.device, torch.dtype, torch.dtype | str | None]
+
+
 class _State(threading.local):
     def __init__(self) -> None:
         self.forced = "auto"
@@ -43,8 +47,7 @@ class _State(threading.local):
 
 
 state = _State()
-# By back end, device, and dtypes or loss: why it is off, or None if it passed for any heads. A key that also
-# names the heads says that it passed for those.
+# Why a `_Key` is off, or None if it passed for any heads. With heads after it, it passed for those.
 _faults: dict[tuple[object, ...], str | None] = {}
 
 
@@ -110,7 +113,7 @@ def can_loop(*tensors: Tensor | None) -> bool:
     for x in tensors:
         if x is not None and not x.is_cpu:
             return False
-    return _obstacle("numba", _CPU, torch.float32, are_plain(*tensors)) is None
+    return _obstacle(("numba", _CPU, torch.float32, None), are_plain(*tensors)) is None
 
 
 def run_loss(op: str, tables: Tables, shapes: tuple[Shape, ...], settings: Tables, *options: object) -> Any:
@@ -150,17 +153,15 @@ def _for_op(op: str, device: torch.device) -> Any:
     if (name := state.forced) == "auto":  # `device.type` is slow
         name = _DEFAULTS.get("cpu" if device == _CPU else device.type, "reference")
     key = name, device, torch.float32, op if name == "triton" else None
-    is_off = name == "reference" or (_faults.get(key, True) and _obstacle(*key[:3], True, key[3]))
-    return None if is_off else load(name)
+    return None if name == "reference" or (_faults.get(key, True) and _obstacle(key, True)) else load(name)
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read the memory of these, now or when compiled code runs."""
     if not torch.compiler.is_compiling():
         return are_plain(*tensors)
-    tangents = [
-        unpack_dual(x).tangent is not None for x in tensors if x is not None and x.is_floating_point()
-    ]
+    floats = [x for x in tensors if x is not None and x.is_floating_point()]
+    tangents = [unpack_dual(x).tangent is not None for x in floats]
     return not (_is_exporting() or in_transform() or any(tangents))
 
 
@@ -185,7 +186,7 @@ def choose(
     `words` says that a mask is packed in them.
     """
     name = _DEFAULTS.get(device.type, "reference") if forced == "auto" else forced
-    if name != "reference" and (obstacle := _obstacle(name, device, dtype, plain, other, nvec, words)):
+    if name != "reference" and (obstacle := _obstacle((name, device, dtype, other), plain, nvec, words)):
         if forced != "auto":
             raise RuntimeError(f"use_backend({name!r}) cannot serve this call: {obstacle}.")
         name = "reference"
@@ -193,23 +194,15 @@ def choose(
     return name
 
 
-def _obstacle(
-    name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    plain: bool,
-    other: torch.dtype | str | None = None,
-    nvec: tuple[int, ...] | None = None,
-    words: bool = False,
-) -> str | None:
-    """Why a back end cannot serve, if it cannot. `other` is as in `choose`, or names a loss or the scan."""
+def _obstacle(key: _Key, plain: bool, nvec: Shape | None = None, words: bool = False) -> str | None:
+    """Why a back end cannot serve, if it cannot."""
     if not plain:
         return "only the reference serves torch.func, forward mode, tracing, export and tensor subclasses"
-    key = name, device, dtype, other
     if key in _faults:
         return _faults[key]
     if (key, nvec, words) in _faults:
         return None
+    name, device, dtype, other = key
     interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if _DEFAULTS.get(device.type) != name and not interpreted:
         return f"the logits are on {device}"
@@ -217,7 +210,7 @@ def _obstacle(
         if each not in _DTYPES[name]:
             return f"the logits are {each}, and it takes {', '.join(map(str, _DTYPES[name]))}"
     try:
-        obstacle = _first_use(*key, nvec, words)
+        obstacle = _first_use(key, nvec, words)
     except Exception as error:  # a broken compiler or driver can raise anything
         if _is_out_of_memory(error):
             obstacle = "its self-check ran out of memory, and will be tried again at the next call"
@@ -229,19 +222,12 @@ def _obstacle(
     return obstacle
 
 
-def _first_use(
-    name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    other: torch.dtype | str | None,
-    nvec: tuple[int, ...] | None,
-    words: bool,
-) -> str | None:
+def _first_use(key: _Key, nvec: Shape | None, words: bool) -> str | None:
     """Import a back end, and check the variants that `nvec` can run. Returns why that must wait, if it must.
 
     Checking a variant compiles it, so the others wait until they are needed. Numba's loops are not checked.
     """
-    backend, key = load(name), (name, device, dtype, other)
+    (name, device, dtype, other), backend = key, load(key[0])
     if name != "triton":
         _faults[key] = None
         return None
@@ -251,7 +237,7 @@ def _first_use(
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return "its self-check cannot run inside a CUDA graph capture, so make one call before capturing"
         if isinstance(other, str):
-            loss_check.run(backend, device, other)
+            self_check.of_op(backend, device, other)
             _faults[key] = None
             break
         if other is None:

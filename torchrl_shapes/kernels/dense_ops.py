@@ -57,13 +57,13 @@ def _fake_softmax(logits: Tensor, *_: Any) -> Tensor:
     return logits.new_empty(logits.shape, dtype=torch.float32)
 
 
+def _fake_backward(q: Tensor, q_mask: Tensor, q_sizes: Any, p: Tensor, *rest: Any) -> Tensor:
+    return (p if rest[-2] else q).new_empty(q.shape)
+
+
 def _fake_divergence(q: Tensor, q_mask: Tensor, q_sizes: Sequence[int], *_: Any) -> Any:
     result = q.new_empty(q.shape[0], dtype=torch.float32)
     return result, result.new_empty((q.shape[0], len(q_sizes) - 2, STATS))
-
-
-def _fake_backward(q: Tensor, q_mask: Tensor, q_sizes: Any, p: Tensor, *rest: Any) -> Tensor:
-    return (p if rest[-2] else q).new_empty(q.shape)
 
 
 def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -72,7 +72,7 @@ def standardize(
         keeps_lone: numbers that are too few to have a deviation stay as they are.
         over_processes: sums a tensor over the processes that hold the other rows.
     """
-    total = _over_groups(among.expand(tensor.shape)) if isinstance(among, Tensor) else _over_dims(among)
+    total = _summing(among, tensor.shape)
     # In float32, the rounding of the mean of equal numbers would pass for their deviation.
     wide = widened(tensor) if tensor.is_mps else tensor.double()
     count = total(keep(valid, torch.ones_like(wide)))
@@ -93,28 +93,20 @@ def standardize(
     return torch.where(count > less, scores, tensor) if keeps_lone else scores
 
 
-def _over_dims(dims: Sequence[int]) -> Total:
-    return lambda terms: terms.sum([*dims], keepdim=True) if dims else terms
-
-
-def _over_groups(groups: Tensor) -> Total:
-    ids, group = groups.unique(return_inverse=True)
+def _summing(among: Sequence[int] | Tensor, shape: torch.Size) -> Total:
+    if not isinstance(among, Tensor):
+        return lambda terms: terms.sum([*among], keepdim=True) if among else terms
+    ids, group = among.expand(shape).unique(return_inverse=True)
     return lambda terms: terms.new_zeros(len(ids)).index_add(0, group.flatten(), terms.flatten())[group]
 
 
 class Ratio(NamedTuple):
-    """What PPO's objective is made of, each `[*S, 1]`.
+    """What PPO's objective is made of, each `[*S, 1]`."""
 
-    Attributes:
-        log_ratio: the log-prob of the stored action, less that under the policy which PPO stays close to.
-        log_weight: the log of a further importance weight, which is not clipped.
-        kl: an estimate of the KL divergence to log, in place of `-log_ratio`.
-    """
-
-    log_ratio: Tensor
+    log_ratio: Tensor  # the stored action's log-prob, less that under the policy which PPO stays close to
     advantage: Tensor
-    log_weight: Tensor | None = None
-    kl: Tensor | None = None
+    log_weight: Tensor | None = None  # the log of a further importance weight, which is not clipped
+    kl: Tensor | None = None  # an estimate of the KL divergence to log, in place of `-log_ratio`
 
     def weighted(self, log_ratio: Tensor) -> Tensor:
         return log_ratio if self.log_weight is None else log_ratio + self.log_weight

@@ -11,19 +11,12 @@ from .bits import Bits, unpack
 
 
 class Operands(NamedTuple):
-    """A batch of masked softmaxes. A slot is *live* if the mask allows it and its logit is not `-inf`.
+    """A batch of masked softmaxes. A slot is *live* if the mask allows it and its logit is not `-inf`."""
 
-    Attributes:
-        logits: `[rows, n]`, of any float dtype.
-        mask: bool `[m, n]`, packed or not. Row `r` reads `mask[r // repeat % m]`.
-        repeat: how many consecutive rows share a mask.
-        nvec: the widths of the heads, which sum to `n`.
-    """
-
-    logits: Tensor
-    mask: Tensor | Bits
-    repeat: int
-    nvec: tuple[int, ...]
+    logits: Tensor  # `[rows, n]`, of any float dtype
+    mask: Tensor | Bits  # bool `[m, n]`, packed or not. Row `r` reads `mask[r // repeat % m]`
+    repeat: int  # how many consecutive rows share a mask
+    nvec: tuple[int, ...]  # the widths of the heads, which sum to `n`
 
     def row_masks(self) -> Tensor:
         """Bool `[rows, n]`."""

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from .._private import are_plain
 from ..errors import ShapeError
+from ..shapes import Shape
 from .bits import _SPARE_BYTES, Bits, in_words, word_count
 from .operands import Operands
 
+Dtypes = Collection[torch.dtype]
 BOOL, PACKED, INT64 = (torch.bool,), (torch.uint8, torch.int32), (torch.int64,)
 FLOAT32, FLOAT64 = (torch.float32,), (torch.float64,)
 _KEEP = (
@@ -26,12 +28,7 @@ _KEEP = (
 
 
 def readable(
-    name: str,
-    tensor: Tensor,
-    dtypes: Collection[torch.dtype],
-    shape: tuple[int, ...],
-    device: torch.device,
-    strided: int = 0,
+    name: str, tensor: Tensor, dtypes: Dtypes, shape: Shape, device: torch.device, strided: int = 0
 ) -> Tensor:
     """Return `tensor`, or a copy with strides that the kernel can follow. Hold it while the kernel runs.
 
@@ -62,7 +59,7 @@ def readable(
 
 
 def operands(
-    given: Operands, dtypes: Collection[torch.dtype], device: torch.device, like: Operands | None = None
+    given: Operands, dtypes: Dtypes, device: torch.device, like: Operands | None = None
 ) -> tuple[Tensor, Tensor | Bits]:
     """The logits and the mask, `readable` with a stride for their rows.
 

@@ -13,15 +13,13 @@ def reverse_scan(terms: Tensor, decay: Tensor, stops: Tensor, axis: int) -> Tens
     while reach < length:
         rest = length - reach
         head, weight = terms.narrow(axis, 0, rest), decay.narrow(axis, 0, rest)
-        later, further = (_weighted(weight, x.narrow(axis, reach, rest)) for x in (terms, decay))
+        # A weight of 0 has a gradient too.
+        ahead = [x.narrow(axis, reach, rest) for x in (terms, decay)]
+        later, further = (weight * torch.where((weight != 0) | x.isfinite(), x, 0) for x in ahead)
         terms = torch.cat([head + later, terms.narrow(axis, rest, reach)], axis)
         decay = torch.cat([further, decay.narrow(axis, rest, reach)], axis)
         reach *= 2
     return terms
-
-
-def _weighted(weight: Tensor, x: Tensor) -> Tensor:
-    return weight * torch.where((weight != 0) | x.isfinite(), x, 0)  # a weight of 0 has a gradient too
 
 
 def result_dtype(*tables: Tensor | None) -> torch.dtype:

@@ -2,9 +2,9 @@
 
 import functools
 from math import prod
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..errors import ShapeError
 from .loss_reference import Tables
@@ -22,8 +22,8 @@ Layout = tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]
 
 
 def checked(
-    tables: Tables, axis: int, device: torch.device, dtype: torch.dtype | None = None
-) -> tuple[list[Tensor | None], Layout | None]:
+    tables: Tables, axis: int, device: torch.device, dtype: torch.dtype | None = None, absent: Any = None
+) -> tuple[Tables, Layout | None]:
     """The tables, `readable` and with their numbers in `dtype` if there is one, and their layout if any."""
     found, views = [], []
     for (name, dtypes), x in zip(_TABLES.items(), tables, strict=True):
@@ -33,7 +33,7 @@ def checked(
             x = readable(name, x, dtypes, size, x.device if is_setting_on_host else device, len(size))
             if dtype and x.dtype is not dtype and dtypes is NUMBERS:
                 x = x.to(dtype)
-        found.append(x)
+        found.append(absent if x is None else x)
         views.append(((), ()) if x is None else (size, x.stride()))
     return found, _layout(axis, *views)
 

@@ -4,7 +4,6 @@
 group's rows, times the number of processes. Which collectives run never depends on the values in a batch.
 """
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,7 +18,7 @@ from torchrl.objectives import LossModule
 
 from .._private import REDUCE
 from .._tensors import keep
-from ..errors import ShapeWarning
+from ..errors import warn
 
 _is_alone = ContextVar("is_alone", default=False)
 
@@ -56,9 +55,8 @@ class Group:
 
         A user may go on to compute with it, so a weighted part would not do.
         """
-        terms, rows = self.total(
-            torch.stack([keep(count > 0, own).double() * count, count.double()])
-        ).unbind()
+        both = torch.stack([keep(count > 0, own).double() * count, count.double()])
+        terms, rows = self.total(both).unbind()
         return (terms / rows.detach().clamp_min(1)).to(own.dtype)
 
     def weighted(self, mean: Tensor, count: Tensor, total: Tensor | None = None) -> Tensor:
@@ -69,11 +67,9 @@ class Group:
 
 def _left_behind() -> None:
     """Pickles name this function."""
-    warnings.warn(
+    warn(
         "This was saved with a process group, which a pickle cannot hold, so it now covers one process. "
-        "To train on several, call wrap with process_group again.",
-        ShapeWarning,
-        stacklevel=2,
+        "To train on several, call wrap with process_group again."
     )
 
 

@@ -9,10 +9,11 @@ from tensordict import NestedKey, TensorDictBase
 from torch import nn
 from torchrl.objectives import LossModule
 
-from .._tensors import join, label
+from .._tensors import is_key, join, label, listed
 from ..errors import ShapeError
 
 Networks = str | Sequence[str] | Mapping[str, NestedKey]
+_NETWORKS = "value_networks", "q_networks"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,21 +50,13 @@ class LossSpec:
     def __post_init__(self) -> None:
         if not isinstance(self.policy, str | None):
             raise _wrong("policy", self.policy, 'the name of an attribute, such as "actor"')
-        normal: dict[str, Any] = {
-            name: _networks(name, getattr(self, name)) for name in ("value_networks", "q_networks")
-        }
+        normal: dict[str, Any] = {name: _networks(name, getattr(self, name)) for name in _NETWORKS}
         normal |= {name: _keys(name, getattr(self, name)) for name in ("scalars", "log_probs", "writes")}
         is_list = isinstance(self.action, list) and self.action
-        normal["action"] = (
-            list(_keys("action", self.action)) if is_list else _keys("action", [self.action])[0]
-        )
+        actions = _keys("action", self.action if is_list else [self.action])
+        normal["action"] = list(actions) if is_list else actions[0]
         for name, value in normal.items():
             object.__setattr__(self, name, value)
-
-
-def networks_of(given: Any) -> tuple[tuple[str, NestedKey | None], ...]:
-    """The attribute and any output key of each network in a field of a `LossSpec`."""
-    return given
 
 
 def resolve(loss: LossModule, key: Any) -> Any:
@@ -78,13 +71,9 @@ def resolve(loss: LossModule, key: Any) -> Any:
 
 def joined(key: Any) -> Any:
     """A key, or a list of keys, in the one form that TensorDict gives each."""
-    return (
-        [join(x) for x in key]
-        if isinstance(key, list)
-        else join(key)
-        if isinstance(key, tuple) and key
-        else key
-    )
+    if isinstance(key, list):
+        return [join(x) for x in key]
+    return join(key) if isinstance(key, tuple) and key else key
 
 
 def _wrong(name: str, found: Any, wanted: str) -> ShapeError:
@@ -92,24 +81,19 @@ def _wrong(name: str, found: Any, wanted: str) -> ShapeError:
     return ShapeError(f"LossSpec.{name} holds {shown}.", fix=f"Give {wanted}.", entry=f"LossSpec.{name}")
 
 
-def _is_key(key: Any) -> bool:
-    return isinstance(key, str) or (isinstance(key, tuple) and bool(key) and all(map(_is_key, key)))
-
-
 def _keys(name: str, given: Any) -> tuple[NestedKey, ...]:
     keys = [given] if isinstance(given, str) else given
-    if not isinstance(keys, list | tuple) or not all(map(_is_key, keys)):
+    if not isinstance(keys, list | tuple) or not all(map(is_key, keys)):
         raise _wrong(name, given, 'a list of keys, such as ["weight", ("next", "reward")]')
     return tuple(map(join, keys))
 
 
 def _networks(name: str, given: Any) -> tuple[tuple[str, NestedKey | None], ...]:
-    items = (
-        [given] if isinstance(given, str) else list(given.items()) if isinstance(given, Mapping) else given
-    )
+    given = list(given.items()) if isinstance(given, Mapping) else given
+    items = [given] if isinstance(given, str) else given
     if isinstance(items, list | tuple):
         pairs = tuple(item if isinstance(item, tuple) else (item, None) for item in items)
-        if all(len(x) == 2 and isinstance(x[0], str) and (x[1] is None or _is_key(x[1])) for x in pairs):
+        if all(len(x) == 2 and isinstance(x[0], str) and (x[1] is None or is_key(x[1])) for x in pairs):
             return pairs
     raise _wrong(name, given, 'names of attributes, such as ["critic"] or {"critic": "state_value"}')
 
@@ -131,11 +115,7 @@ _NO_ACTION = (
 
 def check_against_loss(spec: LossSpec, loss: LossModule) -> None:
     named = [] if spec.policy is None else [("policy", spec.policy)]
-    named += [
-        (field, name)
-        for field in ("value_networks", "q_networks")
-        for name, _ in networks_of(getattr(spec, field))
-    ]
+    named += [(field, name) for field in _NETWORKS for name, _ in getattr(spec, field)]
     for index, (field, name) in enumerate(named):
         network = getattr(loss, name, None)
         if name in [other for _, other in named[:index]]:
@@ -143,12 +123,8 @@ def check_against_loss(spec: LossSpec, loss: LossModule) -> None:
         elif isinstance(getattr(type(loss), name, None), property):
             found, fix = "that is a property", "Name the attribute that holds the network."
         elif not isinstance(network, nn.Module):
-            held = dict.fromkeys(
-                [
-                    *dict(loss.named_children()),
-                    *(k for k, x in vars(loss).items() if isinstance(x, nn.Module)),
-                ]
-            )
+            own = [key for key, x in vars(loss).items() if isinstance(x, nn.Module)]
+            held = dict.fromkeys([*dict(loss.named_children()), *own])
             found, fix = f"{type(loss).__name__} has no such network", f"Name one of: {', '.join(held)}."
         elif field == "policy" and not hasattr(network, "get_dist"):
             found, fix = f"that {type(network).__name__} has no get_dist", "Put it in a ProbabilisticActor."
@@ -178,17 +154,9 @@ def check_against_batch(spec: LossSpec, loss: LossModule, batch: TensorDictBase)
     """An entry that is not found would not be aligned, and nothing else would say so."""
     # The loss's own value estimator may be about to write these.
     estimated = [resolve(loss, key) for key in ("advantage", "value_target")]
-    actions = (
-        (spec.action if isinstance(spec.action, list) else [spec.action])
-        if spec.policy or spec.q_networks
-        else []
-    )
+    actions = listed(spec.action) if spec.policy or spec.q_networks else []
     for field, keys in (("action", actions), ("scalars", spec.scalars), ("log_probs", spec.log_probs)):
-        for given in keys:
-            resolved = resolve(loss, given)
-            for key in resolved if isinstance(resolved, list) else [resolved]:
-                if batch.get(key, None) is None and join(key) not in estimated:
-                    fix = (
-                        _NO_ACTION if field == "action" else "Write a nested key as a tuple inside the list."
-                    )
-                    raise missing(f"LossSpec.{field}", key, batch, fix)
+        fix = _NO_ACTION if field == "action" else "Write a nested key as a tuple inside the list."
+        for key in [key for given in keys for key in listed(resolve(loss, given))]:
+            if batch.get(key, None) is None and join(key) not in estimated:
+                raise missing(f"LossSpec.{field}", key, batch, fix)

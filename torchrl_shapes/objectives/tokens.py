@@ -128,9 +128,8 @@ class _Actor:
         if stored is not None and stored.shape == scored.shape:
             scored = scored & stored.isfinite()  # TorchRL leaves those out as well
         _call().is_obeyed = True
-        return TokenDistribution(
-            dist, scored, _legal_tokens(self._data, dist.logits, scored), label(keys.action)
-        )
+        legal = _legal_tokens(self._data, dist.logits, scored)
+        return TokenDistribution(dist, scored, legal, label(keys.action))
 
 
 def _forward(loss: GRPOLoss, method: Callable[..., Any], tensordict: TensorDictBase) -> Any:
@@ -210,9 +209,7 @@ class _Steps(GRPOLoss if TYPE_CHECKING else object):  # type: ignore[misc]
             return out
         if self.aggregation != "prompt_mean":
             return _shared(self, out, mask.sum())
-        count = (
-            keep(_call().sequences, mask.new_ones(mask.shape[:-1])).sum(0).unsqueeze(-1)
-        )  # as TorchRL's mean
+        count = keep(_call().sequences, mask.new_ones(mask.shape[:-1])).sum(0)[..., None]  # as in TorchRL
         return _shared(self, out * (len(mask) / count.clamp_min(1)), count)
 
 

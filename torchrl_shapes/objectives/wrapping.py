@@ -1,9 +1,8 @@
 """The wrapping of a loss or an estimator, and the making of a wrapped loss's class."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torchrl.objectives
@@ -11,11 +10,11 @@ from tensordict import NestedKey
 from torch import nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.multiagent import QMixerLoss
-from torchrl.objectives.value import ValueEstimatorBase, VTrace
+from torchrl.objectives.value import VTrace
 
 from .._private import REDUCE, drop_repeated_wrappers, inner_loss
 from .._versions import BCLoss, IPPOLoss, MAPPOLoss, exists, require, require_wrappable
-from ..errors import ShapeWarning
+from ..errors import warn
 from . import processes, tokens
 from .batch.kind import LossKind, required
 from .estimators import forward as estimators
@@ -57,29 +56,24 @@ def wrap_module(
     process_group: "torch.distributed.ProcessGroup | None" = None,
     find_order: bool | None = None,
 ) -> _Module:
-    """`wrap`, for a loss or a value estimator."""
+    """`wrap`, for a loss or a value estimator. A new setting replaces an earlier one."""
     if not isinstance(spec, LossSpec | None):
         raise TypeError(f"spec must be a LossSpec, but is a {type(spec).__name__}.")
     if not isinstance(find_order, bool | None):
         raise TypeError(f"find_order must be True or False, but is {find_order!r}.")
     group = None if process_group is None else processes.Group(process_group)
-    if isinstance(module, estimators.SUPPORTED):
-        _attach_estimator(module, spec, turn_key)
-    elif isinstance(module, tokens.SUPPORTED):
-        if spec is not None or turn_key is not None:
-            raise TypeError(f"{type(module).__name__} takes no LossSpec and no turn_key. Leave them out.")
-        if not isinstance(module, Wrapped):
-            module.__class__ = wrapped_class(module.__class__)
+    if isinstance(module, (*estimators.SUPPORTED, *tokens.SUPPORTED)):
+        _refuse_settings(module, spec, turn_key)
     elif isinstance(module, Wrapped) or kind_for(type(module)) or (spec and isinstance(module, nn.Module)):
-        if group is not None and (kind := kind_for(type(module))):
-            require(kind.masks_since, f"process_group in {type(module).__name__}", "use PPO")
-        _attach(module, spec, turn_key)
+        _check_settings(module, spec, turn_key, group)
     else:
         raise TypeError(_unknown(module))
-    if group is not None:
-        vars(module)["_shapes_group"] = group
-    if find_order is not None:
-        vars(module)["_shapes_find_order"] = find_order
+    if not isinstance(module, Wrapped):
+        module.__class__ = wrapped_class(cast(type, type(module)))
+    if isinstance(module, AlignedLoss):
+        vars(module).setdefault("_shapes_context", LossContext())
+    settings = {"spec": spec, "turn_key": turn_key, "group": group, "find_order": find_order}
+    vars(module).update({f"_shapes_{name}": x for name, x in settings.items() if x is not None})
     return module
 
 
@@ -88,40 +82,34 @@ def kind_for(cls: type) -> LossKind | None:
     return next((_KINDS[base] for base in cls.__mro__ if base in _KINDS), None)
 
 
-def _attach_estimator(
-    estimator: ValueEstimatorBase, spec: LossSpec | None, turn_key: NestedKey | None
-) -> None:
-    reads_actions = isinstance(estimator, VTrace)
-    if spec is not None or (turn_key is not None and not reads_actions):
+def _refuse_settings(module: nn.Module, spec: LossSpec | None, turn_key: NestedKey | None) -> None:
+    """For a value estimator, or a loss over tokens."""
+    name = type(module).__name__
+    if spec is None and turn_key is not None and isinstance(module, VTrace):
+        check_turn_key(turn_key, module, True)
+    elif spec is not None or turn_key is not None:
         raise TypeError(
-            f"{type(estimator).__name__} is a value estimator. None takes a LossSpec, and only VTrace takes "
-            "a turn_key. Give them to the loss."
+            f"{name} takes no LossSpec and no turn_key. Leave them out."
+            if isinstance(module, tokens.SUPPORTED)
+            else f"{name} is a value estimator. None takes a LossSpec, and only VTrace takes a turn_key. "
+            "Give them to the loss."
         )
-    if turn_key is not None:
-        check_turn_key(turn_key, estimator, reads_actions)
-        vars(estimator)["_shapes_turn_key"] = turn_key
-    if not isinstance(estimator, Wrapped):
-        estimator.__class__ = wrapped_class(estimator.__class__)
 
 
-def _attach(loss: LossModule, spec: LossSpec | None, turn_key: NestedKey | None) -> None:
-    """Wrap `loss` in place. A new `spec` or `turn_key` replaces an earlier one."""
-    require_wrappable(type(loss))  # before anything is changed
+def _check_settings(
+    loss: LossModule, spec: LossSpec | None, turn_key: NestedKey | None, group: object
+) -> None:
+    name, kind = type(loss).__name__, kind_for(type(loss))
+    if group is not None and kind is not None:
+        require(kind.masks_since, f"process_group in {name}", "use PPO")
+    require_wrappable(type(loss))
     if turn_key is not None:
-        check_turn_key(turn_key, loss, getattr(kind_for(type(loss)), "is_on_policy", False))
+        check_turn_key(turn_key, loss, kind is not None and kind.is_on_policy)
     if spec is not None:
         check_against_loss(spec, loss)
-        loss.__dict__["_shapes_spec"] = spec
-    if turn_key is not None:
-        loss.__dict__["_shapes_turn_key"] = turn_key
-    if not isinstance(loss, Wrapped):
-        if "forward" in vars(loss):
-            message = f"This {type(loss).__name__} has a `forward` of its own, which hides the wrapped one."
-            warnings.warn(
-                f"{message} Call wrap first, and replace `forward` afterwards.", ShapeWarning, stacklevel=3
-            )
-        loss.__class__ = wrapped_class(loss.__class__)
-        loss.__dict__["_shapes_context"] = LossContext()
+    if "forward" in vars(loss) and not isinstance(loss, Wrapped):
+        found = f"This {name} has a `forward` of its own, which hides the wrapped one."
+        warn(f"{found} Call wrap first, and replace `forward` afterwards.", stacklevel=3)
 
 
 @builder.register(nn.Module)
@@ -129,9 +117,7 @@ def _wrapped_loss(cls: type[LossModule]) -> type:
     kind, base = kind_for(cls) or LossKind(), cls
     if has_our_forward := isinstance(kind, OnPolicy):
         base = with_our_methods(cls, next(x for x in cls.__mro__ if x in _KINDS))
-    elif type(kind) is not LossKind and not is_torchrls(
-        cls.forward
-    ):  # `super().forward` is a call of its own
+    elif type(kind) is not LossKind and not is_torchrls(cls.forward):  # `super().forward` is its own call
         bases: list[LossModule] = [x for x in cls.__mro__ if issubclass(x, LossModule)]
         theirs = next(x for x in bases if is_torchrls(x.forward))
         base = beneath(cls, theirs, forward=around(theirs.forward, FORWARD))

@@ -1,12 +1,10 @@
 """The refusals of steps that are not in order, and the warnings about steps that have two readings."""
 
-import warnings
-
 import torch
 from torch import Tensor
 
 from .._tensors import PADDING, keep
-from ..errors import ShapeError, ShapeWarning
+from ..errors import ShapeError, warn
 from .observations import tables
 from .reading import Reading
 from .step_info import DONE
@@ -23,10 +21,6 @@ _SAID = {
     "differs": "the next observation is not the second's",
     "all_differ": "no next observation is the following step's",
 }
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, ShapeWarning, stacklevel=3)
 
 
 def _first(reading: Reading, pairs: Tensor) -> str:
@@ -108,12 +102,8 @@ def warn_of_blanks(reading: Reading, valid: Tensor, starts: Tensor) -> None:
     """Padding of zeros looks like a burn-in of trajectory 0."""
     steps, links = reading.steps, reading.links
     pairs = ~valid[..., :-1] & (valid & ~starts)[..., 1:] & (links.same_id | links.counts_on | links.matches)
-    for fact in (
-        steps.ids,
-        steps.step_count,
-        steps.next_count,
-        *[x for both in tables(steps) for x in both[:2]],
-    ):
+    observations = [x for both in tables(steps) for x in both[:2]]
+    for fact in steps.ids, steps.step_count, steps.next_count, *observations:
         pairs &= fact is None or (fact == 0).reshape(*valid.shape, -1).all(-1)[..., :-1].cpu()
     if pairs.any():
         warn(

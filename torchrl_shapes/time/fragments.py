@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from .. import errors
 from .._tensors import PADDING, has, take, to_device
 from ..errors import ShapeError
 from . import complaints
@@ -18,25 +19,15 @@ Needs = Literal["returns", "runs", "steps"]
 
 
 class Fragments(NamedTuple):
-    """Which steps follow each other. `valid` is in the batch's order, and the others are `arrange`d.
+    """Which steps follow each other. `valid` is in the batch's order, and the others are `arrange`d."""
 
-    Attributes:
-        axis: the batch axis of time.
-        valid: bool `[*batch]`: the step is not padding. None if there is no padding.
-        cuts: the next step is real but does not go on from this one, though no flag says so. None for never.
-        order: if trajectories take turns along `axis`, the flat index of the step that belongs in each place.
-        starts: no recurrent state runs into this step. None unless asked for.
-        is_interleaved: trajectories take turns at every step, and do not just resume.
-        is_on_device: all this was found without a host sync, which is worth keeping so.
-    """
-
-    axis: int
-    valid: Tensor | None = None
-    cuts: Tensor | None = None
-    order: Tensor | None = None
-    starts: Tensor | None = None
-    is_interleaved: bool = False
-    is_on_device: bool = False
+    axis: int  # the batch axis of time
+    valid: Tensor | None = None  # bool `[*batch]`: the step is not padding. None if there is no padding
+    cuts: Tensor | None = None  # the next step is real but does not go on from this one, with no flag
+    order: Tensor | None = None  # if trajectories take turns, the flat index of the step for each place
+    starts: Tensor | None = None  # no recurrent state runs into this step. None unless asked for
+    is_interleaved: bool = False  # trajectories take turns at every step, and do not just resume
+    is_on_device: bool = False  # all this was found without a host sync, which is worth keeping so
 
     def arrange(self, data: _Data) -> _Data:
         """`data [*batch, ...]` with each fragment's steps side by side along `axis`."""
@@ -105,11 +96,8 @@ def find_fragments(
 
     if steps.source is None or not is_named:  # `of_sequences` regroups nothing
         found = regrouped(steps, first)
-    is_settled = (
-        is_declared
-        or first.support()[0]
-        or (steps.ids is None and first.support()[1] and not first.cut.any())
-    )
+    by_any = steps.ids is None and not first.cut.any()  # with no ids, any other sign will do
+    is_settled = is_declared or first.support()[0] or (by_any and first.support()[1])
     other = None if is_settled else _other_axis(steps, found)
     by_ids = other is not None and other.support()[0] > 0
     if other is not None and by_ids and (first.cut.any() or not first.open.any()):  # it is time-major
@@ -119,7 +107,7 @@ def find_fragments(
         fix, warn = f'Pass time_dim={other.axis}, or name the dim of time "time".', False
         if needs != "steps" and steps.size[axis] > 1 and not by_ids:
             raise ShapeError(message, fix=fix)
-        complaints.warn(f"{message} {fix}")
+        errors.warn(f"{message} {fix}")
     if needs == "returns" and first.resumes and first.steps.valid is not None:
         complaints.refuse_gap(first, first.steps.valid, is_declared)
     if needs != "steps":

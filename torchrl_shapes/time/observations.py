@@ -9,15 +9,14 @@ from ..values import is_free_to_read
 from .step_info import StepInfo
 
 _USUAL_NAMES = {"observation", "obs", "pixels", "state"}
+_COUNTERS = "is_init", "step_count"
 
 
 def tables(steps: StepInfo) -> list[tuple[Tensor, Tensor, Tensor | None]]:
     """Each observation and its next one, `[*size, agents, features]`, and which of those agents are done."""
     entries, found = steps.entries, []
     rests = {path: squeezed(x.shape[len(steps.size) :]) for path, x in entries.items()}
-    twins = [
-        x for x in entries if rests.get(("next", *x)) == rests[x] and x[-1] not in ("is_init", "step_count")
-    ]
+    twins = [x for x in entries if rests.get(("next", *x)) == rests[x] and x[-1] not in _COUNTERS]
     read = [x for x in twins for key in steps.observed if x[: len(parts(key))] == parts(key)]
     for path in read or [x for x in twins if _USUAL_NAMES & {*x}]:
         flags = [x for depth in range(len(path)) if (x := ("next", *path[:depth], "done")) in entries]

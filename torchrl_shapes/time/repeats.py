@@ -1,12 +1,11 @@
 """Finds the copies of its last step with which `rollout(break_when_all_done=True)` fills each row."""
 
-import warnings
 from math import gcd
 
 import torch
 
 from .._tensors import PADDING
-from ..errors import ShapeWarning
+from ..errors import warn
 from .step_info import StepInfo
 
 _TWO_READINGS = (
@@ -38,6 +37,6 @@ def without_repeats(steps: StepInfo, axis: int) -> StepInfo:
         return steps
     is_late = ~done.unflatten(-1, (-1, length))[..., :1]  # a copy of an episode's later step is no episode
     if not (copies & is_late).any():
-        warnings.warn(_TWO_READINGS.format(list(steps.size)), ShapeWarning, stacklevel=2)
+        warn(_TWO_READINGS.format(list(steps.size)))
         return steps
     return steps._replace(valid=~copies.flatten(-2).movedim(-1, axis))

@@ -11,7 +11,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
-from .._tensors import PADDING, as_tensor, is_group, lookup, parts, rows_with, to_host
+from .._tensors import PADDING, as_tensor, is_group, parts, readable_items, rows_with, to_host
 from ..errors import ShapeError
 from ..shapes import Shape
 
@@ -85,11 +85,10 @@ def read_steps(
         done = torch.stack(found).all(0) if groups else torch.stack(found).any(0)
     else:
         done = torch.zeros(size, dtype=torch.bool, device=next((x.device for x in tables.values()), "cpu"))
+    each_flag = [] if ids is None else [tables[x].bool().unbind(-1) for x in flags]
     return StepInfo(
         done,
-        reduce(or_, chain(*[tables[x].bool().unbind(-1) for x in flags]))
-        if flags and ids is not None
-        else None,
+        reduce(or_, chain(*each_flag)) if each_flag else None,
         None if mask is None else rows_with(mask.bool(), len(size)),
         None if ids is None else ids[..., 0],
         count,
@@ -122,8 +121,7 @@ def time_axis(batch: object, size: Shape, time_dim: int | None) -> tuple[int, bo
 
 def _collect(data: Any, path: Path, entries: dict[Path, Any]) -> None:
     """Add each tensor or array of `data` that has the same number of elements for each step."""
-    items = data.items() if type(data) is TensorDict else [(x, lookup(data, x)) for x in data.keys()]  # noqa: SIM118
-    for name, entry in items:
+    for name, entry in data.items() if type(data) is TensorDict else readable_items(data):
         if isinstance(entry, Tensor | np.ndarray):
             if not getattr(entry, "is_nested", False) and 0 not in entry.shape:
                 entries[(*path, name)] = entry

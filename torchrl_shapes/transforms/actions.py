@@ -1,6 +1,5 @@
 """An action on its way into the environment: its encoding, its shape and its first number."""
 
-import warnings
 from collections.abc import Mapping
 from math import prod
 
@@ -11,8 +10,9 @@ from torch import Tensor
 from torchrl.data import OneHot
 from torchrl.envs import EnvBase, Transform
 
+from .._private import is_users
 from .._tensors import label
-from ..errors import ShapeError, ShapeWarning
+from ..errors import ShapeError, warn
 from ..values import read_index, refuse_out_of_range
 from .spaces import Space, SpecMasker
 
@@ -24,24 +24,19 @@ _USE_INDICES = (
 
 def own_inverses(env: EnvBase, key: NestedKey) -> list[str]:
     """The user's own transforms that may change the action at `key` before the environment gets it."""
-    own = [
-        x for x in env.modules() if isinstance(x, Transform) and not type(x).__module__.startswith("torchrl")
-    ]
-    return [
-        type(x).__name__ for x in own if key in x.in_keys_inv or type(x)._inv_call is not Transform._inv_call
-    ]
+    own = [x for x in env.modules() if isinstance(x, Transform) and is_users(type(x))]
+    changing = [x for x in own if key in x.in_keys_inv or type(x)._inv_call is not Transform._inv_call]
+    return [type(x).__name__ for x in changing]
 
 
 def may_add_start(env: EnvBase, space: Space) -> bool:
     """Whether nothing else can be adding `space.start` already."""
     others = own_inverses(env, space.key)
     if others:
-        warnings.warn(
+        warn(
             f"The space of {label(space.key)} has a start other than 0. ReadActionMask does not add it, "
             f"since {others[0]} may do so. If it does not, count the actions from 0 with "
-            "gymnasium.wrappers.TransformAction(env, lambda action: action + start, space_from_0).",
-            ShapeWarning,
-            stacklevel=2,
+            "gymnasium.wrappers.TransformAction(env, lambda action: action + start, space_from_0)."
         )
     return not others
 
@@ -50,10 +45,6 @@ def is_changed(space: Space) -> bool:
     """Whether the environment's action is not the spec's."""
     is_flattened = len(space.spec.shape) < len(space.rows) + len(space.heads)
     return space.start is not None or bool(space.joint) or is_flattened
-
-
-def is_sent_as_it_is(space: Space) -> bool:
-    return not isinstance(space.spec, OneHot) and not is_changed(space)
 
 
 def is_forbidden(space: Space, action: Tensor, mask: Tensor, may_be_unused: bool = False) -> bool:
@@ -97,7 +88,7 @@ class BufferGuard:
                 "does this to a policy's indices."
             )
             tie = "If it is a tie of Q-values, the first is played."
-            warnings.warn(f"{found} {_USE_INDICES} {tie}", ShapeWarning, stacklevel=2)
+            warn(f"{found} {_USE_INDICES} {tie}")
         mask = next((getattr(x.spec, "mask", None) for x in self.maskers.get(space.key, ())), None)
         if mask is not None and mask.numel() == table.size and is_forbidden(space, action, mask.cpu()):
             found = f"{self.found[space.key]} It would now play an illegal action."

@@ -1,6 +1,5 @@
-"""Turns a mask, in any form that an environment gives, into the bool tensor that is stored."""
+"""Turns a mask, in any form that an environment gives, into the bool tensor or the list that is stored."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._tensors import label
-from ..errors import ShapeError, ShapeWarning
+from ..errors import ShapeError, warn
 from ..shapes import Shape, squeezed
 from ..values import read_mask
 from .spaces import Space
@@ -24,7 +23,7 @@ def to_mask(value: Any, space: Space, name: str) -> Tensor:
         flags = value.astype(bool, order="C")  # the usual form, read without a costly call of PyTorch
         if flags.astype(value.dtype).tobytes() == value.tobytes():
             return torch.from_numpy(flags)
-    found = _as_tensor(value)
+    found = as_numbers(value)
     if space.parent is not None:
         return _to_table(found, space, space.parent, name)
     if found is None:
@@ -52,13 +51,7 @@ def _to_table(found: Tensor | None, space: Space, parent: Space, name: str) -> T
     return read_mask(found.reshape(space.mask_shape), name, asked=True)[0]
 
 
-def shape_of(value: object) -> Shape | None:
-    """None unless `value` is a regular array of numbers."""
-    found = _as_tensor(value)
-    return None if found is None else tuple(found.shape)
-
-
-def _as_tensor(value: Any) -> Tensor | None:
+def as_numbers(value: Any) -> Tensor | None:
     """A copy of `value`, or None unless it is a regular array of numbers."""
     if isinstance(value, Tensor):
         return value.clone()
@@ -85,11 +78,8 @@ def _join(value: Any, space: Space, name: str) -> Tensor:
     # None stands for a part of a Tuple that is not masked.
     sizes = np.array_split(np.array(space.nvec), len(value))
     free = [torch.full([len(x)], 2) if space.is_binary else torch.ones(int(x.sum())) for x in sizes]
-    pieces = [
-        piece
-        for part, default in zip(value, free, strict=True)
-        for piece in _pieces(default if part is None else part, name)
-    ]
+    given = [default if part is None else part for part, default in zip(value, free, strict=True)]
+    pieces = [piece for part in given for piece in _pieces(part, name)]
     widths = [len(piece) for piece in pieces]
     if not (space.is_binary and sum(widths) == len(space.nvec)) and not space.ends >= set(accumulate(widths)):
         raise ShapeError(
@@ -101,7 +91,7 @@ def _join(value: Any, space: Space, name: str) -> Tensor:
 
 
 def _pieces(value: Any, name: str) -> Iterator[Tensor]:
-    if (tensor := _as_tensor(value)) is not None:
+    if (tensor := as_numbers(value)) is not None:
         yield tensor.flatten()
     elif _is_sequence(value):
         for part in value:
@@ -167,4 +157,24 @@ def warn_if_padded(mask: Tensor, space: Space, name: str) -> None:
     real = replace(space, nvec=space.joint).real_slots((*space.rows, *space.joint))
     if real is not None and not (mask.reshape(-1, *real.shape).cpu() & ~real).any():
         found, fix = two_readings(f"{name} {list(space.joint)}", space.joint)
-        warnings.warn(f"{found} TorchRL takes the second. {fix}", ShapeWarning, stacklevel=2)
+        warn(f"{found} TorchRL takes the second. {fix}")
+
+
+def index_dtype(n: int) -> torch.dtype:
+    """The narrowest signed dtype for `n` actions."""
+    return next(x for x in (torch.int8, torch.int16, torch.int32) if n - 1 <= torch.iinfo(x).max)
+
+
+def to_indices(mask: Tensor, size: int) -> Tensor:
+    """From bool `[*batch, n]` to `[*batch, size]`, in rising order."""
+    table = mask.reshape(-1, mask.shape[-1])
+    counts = table.sum(-1, keepdim=True)
+    if (most := int(counts.max())) > size:
+        raise ShapeError(
+            f"A state has {most} legal actions, but max_legal is {size}.",
+            fix=f"Pass the most that the game allows, which is at least {most}.",
+            entry="max_legal",
+        )
+    indices = table.new_full((len(table), size), -1, dtype=index_dtype(mask.shape[-1]))
+    indices[torch.arange(size, device=mask.device) < counts] = table.nonzero()[:, 1].to(indices.dtype)
+    return indices.reshape(*mask.shape[:-1], size)

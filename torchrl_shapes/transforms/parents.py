@@ -1,17 +1,22 @@
-"""Which masks are tables, and which action picks the row of each."""
+"""Tables of masks: which masks are tables, which action picks the row of each, and reading that row."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
+from math import prod
 
+import torch
 from tensordict import NestedKey
+from torch import Tensor
+from torchrl.data import OneHot
 from torchrl.envs import EnvBase
 
-from .._tensors import join, label, parts
+from .._tensors import is_key, join, label, parts
 from ..errors import ShapeError
 from ..shapes import Shape
+from ..values import read_index, read_one_hot
 from .environments import base_env
-from .forms import shape_of
+from .forms import as_numbers
 from .spaces import Space
 from .targets import Target, discrete_spaces
 
@@ -22,14 +27,10 @@ def read_given(given: object) -> Parents | None:
     """A copy of the argument `given`."""
     if given is None:
         return None
-    if not isinstance(given, Mapping) or not all(map(_is_key, (*given, *given.values()))):
+    if not isinstance(given, Mapping) or not all(map(is_key, (*given, *given.values()))):
         fix = 'Map each action to the one that picks its row, as in given={"target": "kind"}.'
         raise ShapeError(f"given is {given!r}.", fix=fix, entry="given")
     return dict(given)
-
-
-def _is_key(key: object) -> bool:
-    return isinstance(key, str) or (isinstance(key, tuple) and bool(key) and all(map(_is_key, key)))
 
 
 def find_parents(env: EnvBase, targets: list[Target], given: Parents | None) -> None:
@@ -39,26 +40,18 @@ def find_parents(env: EnvBase, targets: list[Target], given: Parents | None) -> 
     spaces = {x.key: x for x in discrete_spaces(env)}
     parents = _named(env, spaces, given or {})
     refuse_cycle({key: [parent] for key, parent in parents.items()})
-    options = {
-        x.space.key: [
-            other
-            for other in spaces.values()
-            if _can_pick(other, x.space)
-            and parts(other.key)[:-1] == parts(x.space.key)[:-1]
-            and not _descends(other.key, x.space.key, parents)
-        ]
-        for x in targets
-        if x.space.key not in parents
-    }
     seen = vars(base_env(env)).get("_shapes_of_masks", {})  # in pickles from 0.3.0
     unclear: dict[NestedKey, list[Space]] = {}
-    for target in targets:
-        shape = target.shape or seen.get((target.name, target.space.key))
-        found = _fitting(target.space, shape, options.get(target.space.key, ()))
+    named = dict(parents)
+    for target in (x for x in targets if x.space.key not in named):
+        key, group = target.space.key, parts(target.space.key)[:-1]
+        options = [x for x in spaces.values() if _can_pick(x, target.space) and parts(x.key)[:-1] == group]
+        options = [x for x in options if not _descends(x.key, key, named)]
+        found = _fitting(target.space, target.shape or seen.get((target.name, key)), options)
         if len(found) > 1:
-            unclear[target.space.key] = found
+            unclear[key] = found
         elif found:
-            parents[target.space.key] = found[0].key
+            parents[key] = found[0].key
     if unclear:
         raise _unclear(unclear, parents, "Several actions have a value for each row.")
     refuse_cycle({key: [parent] for key, parent in parents.items()})
@@ -123,7 +116,7 @@ def refuse_unforeseen_tables(env: EnvBase, targets: list[Target], read: Callable
     for target in (x for x in targets if x.space.parent is None):
         options = [x for x in discrete_spaces(env) if _can_pick(x, target.space)]
         with suppress(ShapeError):
-            if fitting := _fitting(target.space, shape_of(read(target)), options):
+            if fitting := _fitting(target.space, getattr(as_numbers(read(target)), "shape", None), options):
                 found[target.space.key] = fitting
     if found:
         raise _unclear(found, known, "No spec shows it.") from None
@@ -140,3 +133,33 @@ def _unclear(options: Mapping[NestedKey, list[Space]], known: Parents, why: str)
         "SerialEnv or ParallelEnv, pass it both inside and outside.",
         entry="given",
     )
+
+
+def chosen_row(table: Tensor, action: Tensor, space: Space) -> Tensor:
+    """The mask that the parent's `action` picks from `table`. It is empty where that is out of range."""
+    assert space.parent is not None
+    (size,), count = space.parent.nvec, prod(space.rows)
+    if isinstance(space.parent.spec, OneHot) and action.numel() == count * size:
+        index = read_one_hot(action.reshape(count, size))
+    elif action.numel() == count:
+        index = read_index(action).reshape(count)
+    else:
+        name = label(space.parent.key)
+        raise ShapeError(
+            f"{name} is {list(action.shape)}, so it picks no row of the table {list(table.shape)}.",
+            fix="Append ReadActionMask after the transforms that change this action.",
+            entry=name,
+        )
+    picked = index.to(table.device).unsqueeze(-1) == torch.arange(size, device=table.device)
+    row = (table.reshape(count, size, -1) & picked.unsqueeze(-1)).any(1)
+    return row.reshape(space.given(None).mask_shape)
+
+
+def any_row(table: Tensor, space: Space) -> Tensor:
+    """What a legal policy can play for some value of the parent, which is 0 where a head's row is empty."""
+    axis = len(space.rows) - len(space.mask_shape)  # from the end, as a batch of states may come first
+    rows = table.flatten(axis + 1)
+    flags = rows.any(-2)
+    for head, allowed in zip(rows.split(space.nvec, -1), flags.split(space.nvec, -1), strict=True):
+        allowed[..., 0] |= ~head.any(-1).all(-1)
+    return flags.unflatten(-1, space.mask_shape[axis + 1 :])

@@ -1,34 +1,37 @@
 """The transform that gets an environment's action mask into the data."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import Binary, Bounded, Categorical, Composite
+from torchrl.data import Binary, Bounded, Categorical, Composite, OneHot
 from torchrl.envs import EnvBase, OpenSpielWrapper, PettingZooWrapper, RenameTransform, Transform
 
 from .._private import ENV_STEP
 from .._tensors import join, label, parts, spread
-from ..errors import ShapeError, ShapeWarning
-from .actions import BufferGuard, is_forbidden, is_sent_as_it_is, may_add_start, send
-from .environments import base_env, drawing_envs, holds_others, outer_key, reset_rows, resets_itself
-from .forms import to_mask, warn_if_padded
+from ..errors import ShapeError, warn
+from .actions import BufferGuard, is_changed, is_forbidden, may_add_start, send
+from .environments import (
+    base_env,
+    drawing_envs,
+    holds_others,
+    outer_key,
+    read_turn,
+    reset_rows,
+    resets_itself,
+)
+from .forms import index_dtype, to_indices, to_mask, warn_if_padded
 from .gym_spaces import refuse_unrunnable
-from .indices import index_dtype, to_indices
 from .openspiel import StepRewards
-from .parents import find_parents, read_given, refuse_unforeseen_tables
+from .parents import any_row, chosen_row, find_parents, read_given, refuse_unforeseen_tables
 from .pettingzoo import read_masks_first
-from .sharing import Stored, share
 from .sources import Moment, find_source, keep_info
 from .spaces import Space, SpecMasker, expanded, spec_mask_shape
 from .stateless import draw_from_the_states
-from .tables import any_row, chosen_row
-from .targets import Path, Target, discrete_spaces, find_targets
-from .turns import read_turn
+from .targets import Stored, Target, discrete_spaces, find_targets, share
 
 _FORBIDDEN = (
     "The mask forbids {} = {}, which is played all the same. Give the policy the mask. A copy of the action "
@@ -37,19 +40,18 @@ _FORBIDDEN = (
 )
 
 
-class _Plan(NamedTuple):
+class _Plan:
     """All that can be decided once for an environment, so that a step only reads and writes."""
 
-    base: EnvBase
-    targets: list[Target]
-    sent: list[Space]  # the actions that are checked or changed on their way in
-    legal: dict[NestedKey, Tensor]  # the latest masks, against which actions are checked
-    maskers: dict[NestedKey, list[SpecMasker]]
-    guard: BufferGuard
-    takes_any_batch: bool  # its specs describe one state, and it steps a batch of them
-    holds_others: bool
-    has_several_actions: bool
-    is_watched: bool  # for illegal actions
+    def __init__(self, env: EnvBase, base: EnvBase, targets: list[Target], spaces: list[Space]) -> None:
+        self.base, self.targets, self.holds_others = base, targets, holds_others(base)
+        self.sent = [x for x in spaces if isinstance(x.spec, OneHot) or is_changed(x)]  # on their way in
+        self.legal: dict[NestedKey, Tensor] = {}  # the latest masks, against which actions are checked
+        self.maskers: dict[NestedKey, list[SpecMasker]] = {}
+        self.guard = BufferGuard(self.maskers)
+        self.takes_any_batch = not base.batch_locked and not env.batch_size  # its specs describe one state
+        self.has_several_actions = len(discrete_spaces(env)) > 1
+        self.is_watched = base.batch_locked and not isinstance(base, OpenSpielWrapper)  # for illegal actions
 
     def fitted(self, space: Space, data: TensorDictBase) -> Space:
         """`space`, for the batch of `data`."""
@@ -154,7 +156,7 @@ class ReadActionMask(Transform):
                 if target.state is None:
                     _remove(observation_spec, target)
                 indices = Bounded(-1, n - 1, (*rows, self.max_legal), device, index_dtype(n))
-                observation_spec[self._indices_key(target)] = indices
+                observation_spec[target.list_key(self.indices_key)] = indices
             if self.turn_key is not None:
                 flags = Categorical(2, target.space.rows, device, torch.bool)
                 observation_spec[target.beside(self.turn_key)] = flags
@@ -193,7 +195,7 @@ class ReadActionMask(Transform):
             mask = chosen_row(mask, data.get(parent.key), target.space)
         if is_forbidden(target.space, action, mask, plan.has_several_actions):
             self._has_warned = True
-            warnings.warn(_FORBIDDEN.format(label(key), action.tolist()), ShapeWarning, stacklevel=2)
+            warn(_FORBIDDEN.format(label(key), action.tolist()))
 
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         base = base_env(self.container)
@@ -242,7 +244,7 @@ class ReadActionMask(Transform):
             else:
                 data.pop(target.mask_key, None)
             if self.max_legal is not None:
-                data.set(self._indices_key(target), to_indices(mask, self.max_legal))
+                data.set(target.list_key(self.indices_key), to_indices(mask, self.max_legal))
             if self.turn_key is not None:
                 key = target.beside(self.turn_key)
                 data.set(key, read_turn(now.base, data, key))
@@ -259,7 +261,7 @@ class ReadActionMask(Transform):
         return data
 
     def _read(self, target: Target, now: Moment) -> tuple[str, Any]:
-        target.source = target.source or find_source(target, now, self._indices_key(target))
+        target.source = target.source or find_source(target, now, target.list_key(self.indices_key))
         return target.source(target, now)
 
     def _maskers(self, target: Target) -> list[SpecMasker]:
@@ -267,16 +269,13 @@ class ReadActionMask(Transform):
         specs = [env.full_action_spec.get(key, None) for env in drawing_envs(self.container)]
         return [SpecMasker(spec, target.narrows) for spec in specs]
 
-    def _indices_key(self, target: Target) -> Path:
-        return target.list_key(self.indices_key)
-
     def _planned(self) -> _Plan:
         if self._plan is None:
             parent, base = self.parent, base_env(self.container)
             targets = find_targets(parent, self.key, self.indices_key, self.action_key)
             earlier = [x for x in _stored(parent) if join(x.key) in parent.observation_spec.keys(True, True)]
             for target in targets:
-                lists = [] if self.max_legal is None else [self._indices_key(target)]
+                lists = [] if self.max_legal is None else [target.list_key(self.indices_key)]
                 share(target, [target.mask_key, *lists], earlier)
             spaces = [target.space for target in targets]
             find_parents(parent, targets, self.given)
@@ -286,38 +285,19 @@ class ReadActionMask(Transform):
                     fix="Leave it out, and store the mask.",
                     entry="max_legal",
                 )
-            spaces = [
-                x if x.start is None or may_add_start(self.container, x) else replace(x, start=None)
-                for x in spaces
-            ]
+            for at, space in enumerate(spaces):
+                if space.start is not None and not may_add_start(self.container, space):
+                    spaces[at] = replace(space, start=None)
             if isinstance(base, OpenSpielWrapper):
                 vars(base).setdefault(ENV_STEP, StepRewards(base))
-            sent = [space for space in spaces if not is_sent_as_it_is(space)]
-            maskers: dict[NestedKey, list[SpecMasker]] = {}
-            self._plan = _Plan(
-                base,
-                targets,
-                sent,
-                {},
-                maskers,
-                BufferGuard(maskers),
-                not base.batch_locked and not parent.batch_size,
-                holds_others(base),
-                len(discrete_spaces(parent)) > 1,
-                base.batch_locked and not isinstance(base, OpenSpielWrapper),
-            )
+            self._plan = _Plan(parent, base, targets, spaces)
             draw_from_the_states(self.container, _stored, any(x.space.parent for x in targets))
         return self._plan
 
 
-def stored_masks(env: EnvBase) -> dict[NestedKey, NestedKey]:
-    """For each action that a `ReadActionMask` of `env` serves, the key of its mask or legal actions."""
-    return {x.action: join(x.key) for x in _stored(env)}
-
-
-def stored_parents(env: EnvBase) -> dict[NestedKey, NestedKey]:
-    """For each action whose mask in `stored_masks` is a table, the action that picks the row."""
-    return {key: x.parent for key, x in {x.action: x for x in _stored(env)}.items() if x.parent is not None}
+def stored_masks(env: EnvBase) -> dict[NestedKey, Stored]:
+    """For each action that a `ReadActionMask` of `env` serves, the last entry that masks it."""
+    return {x.action: x for x in _stored(env)}
 
 
 def _stored(env: EnvBase) -> list[Stored]:
@@ -327,15 +307,14 @@ def _stored(env: EnvBase) -> list[Stored]:
         if isinstance(module, ReadActionMask):
             is_list = module.max_legal is not None
             for target in module._planned().targets:
-                key = module._indices_key(target) if is_list else target.mask_key
+                key = target.list_key(module.indices_key) if is_list else target.mask_key
                 action, parent = outer_key(env, module.parent, target.space.key), target.space.parent
                 parent_key = parent and outer_key(env, module.parent, parent.key)
                 found.append(Stored(key, action, target, is_list, parent_key, module._last_masks))
         elif isinstance(module, RenameTransform) and not module.create_copy:
             for old, new in zip(map(parts, module.in_keys), map(parts, module.out_keys), strict=True):
-                found = [
-                    x._replace(key=new + x.key[len(old) :]) if x.key[: len(old)] == old else x for x in found
-                ]
+                for at, x in enumerate(found):
+                    found[at] = x._replace(key=new + x.key[len(old) :]) if x.key[: len(old)] == old else x
     return found
 
 

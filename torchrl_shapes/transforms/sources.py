@@ -16,22 +16,16 @@ from .._tensors import label
 from ..errors import ShapeError
 from ..values import mask_of_indices
 from .environments import USE_DISABLED, holds_others, resets_itself
-from .sharing import clash
-from .targets import Path, Target
+from .targets import Path, Target, clash
 
 
 class Moment(NamedTuple):
-    """One step or reset.
-
-    Attributes:
-        given, data: what the environment got, and what it returned.
-        rows: bool `[*batch]` after a partial reset or step, when the environment reports on these alone.
-    """
+    """One step or reset."""
 
     base: EnvBase
-    given: TensorDictBase
-    data: TensorDictBase
-    rows: Tensor | None
+    given: TensorDictBase  # what the environment got
+    data: TensorDictBase  # what it returned
+    rows: Tensor | None  # bool `[*batch]` after a partial reset or step: it reports on these alone
     is_step: bool
 
 

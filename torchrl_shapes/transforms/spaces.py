@@ -26,30 +26,18 @@ from .gym_spaces import Heads, heads_of, kind_of, spaces_of, whole_space
 
 @dataclass(frozen=True)
 class Space:
-    """A discrete action, as heads that each choose one of several values.
-
-    Attributes:
-        rows: the environments and agents, each of which has a mask of its own.
-        heads: how the heads of one action are arranged; `()` for a single head.
-        nvec: the size of each head, in row-major order.
-        mask_shape: the shape in which the mask is stored.
-        spec: a spec of the action that can hold a mask.
-        is_binary: it is a `MultiBinary`, whose mask may also be Gymnasium's 0, 1 and 2.
-        start: the number that the environment gives to the first value of each head, unless all are 0.
-        joint: the `nvec` of a `MultiDiscrete` that TorchRL made one head, with a value for each combination.
-        parent: the action whose value picks a row, if the mask is a table `[*rows, parent's values, ...]`.
-    """
+    """A discrete action, as heads that each choose one of several values."""
 
     key: NestedKey
-    rows: Shape
-    heads: Shape
-    nvec: Shape
-    mask_shape: Shape
-    spec: TensorSpec
-    is_binary: bool = False
-    start: Tensor | None = None
-    joint: Shape = ()
-    parent: Space | None = None
+    rows: Shape  # the environments and agents, each of which has a mask of its own
+    heads: Shape  # how the heads of one action are arranged; `()` for a single head
+    nvec: Shape  # the size of each head, in row-major order
+    mask_shape: Shape  # the shape in which the mask is stored
+    spec: TensorSpec  # a spec of the action that can hold a mask
+    is_binary: bool = False  # it is a `MultiBinary`, whose mask may also be Gymnasium's 0, 1 and 2
+    start: Tensor | None = None  # the environment's number for each head's first value, unless all are 0
+    joint: Shape = ()  # the `nvec` of a `MultiDiscrete` that TorchRL made one head of all combinations
+    parent: Space | None = None  # the action that picks a row, if the mask is `[*rows, its values, ...]`
 
     @cached_property
     def ends(self) -> frozenset[int]:
@@ -139,13 +127,9 @@ def find_space(env: EnvBase, key: NestedKey) -> Space | None:
     space = space or _of_spec(key, rows, _maskable(declared, rows, spec))
     assert space is not None
     is_flat = isinstance(base, GymWrapper) and kind_of(whole_space(base)) in ("MultiDiscrete", "MultiBinary")
-    return replace(
-        space,
-        heads=declared.nvec.shape,
-        mask_shape=(*rows, sum(space.nvec)) if is_flat else space.mask_shape,
-        is_binary=declared.kinds == {"MultiBinary"},
-        start=start,
-    )
+    shape = (*rows, sum(space.nvec)) if is_flat else space.mask_shape
+    is_binary = declared.kinds == {"MultiBinary"}
+    return replace(space, heads=declared.nvec.shape, mask_shape=shape, is_binary=is_binary, start=start)
 
 
 def as_stored_inside(space: Space, env: EnvBase, mask: TensorSpec) -> Space:

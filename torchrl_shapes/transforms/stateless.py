@@ -17,10 +17,9 @@ from ..errors import ShapeError
 from ..shapes import Shape
 from ..values import mask_of_indices
 from .environments import base_env, drawing_envs, draws_its_own_actions
-from .parents import refuse_cycle
-from .sharing import Stored
+from .parents import any_row, chosen_row, refuse_cycle
 from .spaces import SpecMasker, expanded
-from .tables import any_row, chosen_row
+from .targets import Stored
 
 
 class RandomActions:
@@ -66,7 +65,10 @@ class RandomActions:
                 fix="Keep it in the data: do not exclude it.",
                 entry=name,
             )
-        return tensordict.update(_draw(env.full_action_spec, masks, tuple(tensordict.batch_size)))
+        actions = env.full_action_spec.zero(batch := tuple(tensordict.batch_size))
+        for key, spec in env.full_action_spec.items(True, True):
+            actions.set(key, _draw_one(spec, masks.get(key), batch))
+        return tensordict.update(actions)
 
 
 def _parents_first(stored: list[Stored]) -> list[Stored]:
@@ -74,13 +76,6 @@ def _parents_first(stored: list[Stored]) -> list[Stored]:
     refuse_cycle(parents)
     order = list(TopologicalSorter(parents).static_order())
     return sorted(stored, key=lambda x: order.index(x.action))
-
-
-def _draw(specs: Composite, masks: dict[NestedKey, Tensor], batch: Shape) -> TensorDictBase:
-    actions = specs.zero(batch)
-    for key, spec in specs.items(True, True):
-        actions.set(key, _draw_one(spec, masks.get(key), batch))
-    return actions
 
 
 def _draw_one(spec: TensorSpec, mask: Tensor | None, batch: Shape) -> Tensor:

@@ -1,10 +1,11 @@
 """Which actions get a mask, where the data may already hold it, and where it is stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensordict import NestedKey
+from torch import Tensor
 from torchrl.data import Binary, Stacked, TensorSpec
 from torchrl.envs import EnvBase, GymLikeEnv, GymWrapper
 
@@ -20,34 +21,21 @@ Path = tuple[str, ...]
 
 @dataclass
 class Target:
-    """One action and its mask.
-
-    Attributes:
-        group, name, nesting: the mask is stored under these, in turn.
-        path: the keys of this action in a dict of masks.
-        entry: where the environment's own data has the mask.
-        state: the spec of that entry, if the environment reads it back.
-        is_in_info: TorchRL copies it from `info` into the data, with zeros where it is missing.
-        takes_method: a bare array from `action_masks()` can only be meant for this action.
-        shared_with: another action, whose mask an earlier transform stores under the same key.
-        narrows: an earlier transform has another mask for this action, and random actions obey both.
-        shape: the shape of the mask, if a spec of the environment says it.
-        source: reads the mask. It is found at the first reset.
-    """
+    """One action and its mask, which is stored under `group`, `name` and `nesting` in turn."""
 
     space: Space
     group: Path
     name: str
     nesting: Path
-    path: Path
-    entry: NestedKey | None = None
-    state: TensorSpec | None = None
-    is_in_info: bool = False
-    takes_method: bool = False
-    shared_with: NestedKey | None = None
-    narrows: bool = False
-    source: Callable[..., tuple[str, Any]] | None = None
-    shape: Shape | None = None
+    path: Path  # the keys of this action in a dict of masks
+    entry: NestedKey | None = None  # where the environment's own data has the mask
+    state: TensorSpec | None = None  # the spec of that entry, if the environment reads it back
+    is_in_info: bool = False  # TorchRL copies it from `info` into the data, with zeros where it is missing
+    takes_method: bool = False  # a bare array from `action_masks()` can only be meant for this action
+    shared_with: NestedKey | None = None  # another action, whose mask an earlier transform stores there
+    narrows: bool = False  # an earlier transform masks this action too, and random actions obey both
+    source: Callable[..., tuple[str, Any]] | None = None  # reads the mask. It is found at the first reset
+    shape: Shape | None = None  # of the mask, if a spec of the environment says it
 
     @property
     def mask_key(self) -> Path:
@@ -80,19 +68,15 @@ def find_targets(env: EnvBase, name: str, list_name: str, action_key: NestedKey 
     if not spaces:
         spec = env.full_action_spec.get(asked[0], None)
         fix = "Leave ReadActionMask out, or make the action space discrete."
-        fix = (
-            "Give ParallelEnv one function for all workers, with create_env_kwargs."
-            if isinstance(spec, Stacked) and holds_others(base_env(env))
-            else fix
-        )
+        if isinstance(spec, Stacked) and holds_others(base_env(env)):
+            fix = "Give ParallelEnv one function for all workers, with create_env_kwargs."
         raise ShapeError(
             f"The spec of {asked[0]!r} is {'missing' if spec is None else type(spec).__name__}, but only a "
             "discrete action has a mask.",
             fix=f"Pass one of {[x.key for x in discrete]} as action_key=." if discrete else fix,
         )
-    targets = [
-        _place(env, name, list_name, space, [x.key for x in spaces if x is not space]) for space in spaces
-    ]
+    keys = [x.key for x in spaces]
+    targets = [_place(env, name, list_name, x, [key for key in keys if key != x.key]) for x in spaces]
     for target in targets:
         others = [sum(x.nvec) for x in discrete if x.key != target.space.key]
         is_named = name == "action_mask" or sum(target.space.nvec) not in others
@@ -152,3 +136,44 @@ def _refuse_lossy(base: EnvBase, space: Space, key: NestedKey, spec: TensorSpec)
     if space.joint == (2, 2):
         found, fix = two_readings(f"{label(key)} [2, 2]", space.joint)
         raise ShapeError(found, fix=fix, entry=label(key))
+
+
+class Stored(NamedTuple):
+    """An entry that one of an environment's transforms writes. Actions go by their names after the last."""
+
+    key: Path
+    action: NestedKey  # the one that it masks
+    target: Target
+    is_list: bool  # it lists the legal actions
+    parent: NestedKey | None  # the action that picks a row, if it is a table
+    latest: Mapping[NestedKey, Tensor]  # the transform's current masks by target, with every table
+
+
+def share(target: Target, keys: list[Path], earlier: list[Stored]) -> None:
+    """Fit `target`, which writes or removes `keys`, to what the transforms before it have written.
+
+    Two actions may have one entry only if the environment gives one mask for both. That shows at the first
+    reset, so `target` then reads the environment itself, and not the other action's entry.
+    """
+    for other in earlier:
+        is_same_action, is_same_name = other.action == target.space.key, other.target.name == target.name
+        target.narrows |= is_same_action and not is_same_name
+        for key in keys:
+            if key[: len(other.key)] != other.key[: len(key)] or (is_same_action and key == other.key):
+                continue
+            if key != other.key or not is_same_name:
+                raise clash(target, other.action, other.key, is_list=other.is_list and not is_same_name)
+            target.shared_with = other.action
+            if other.target.entry is None:
+                target.entry = None
+
+
+def clash(target: Target, action: NestedKey, key: Path, is_list: bool = False) -> ShapeError:
+    return ShapeError(
+        f"The ReadActionMask for {label(target.space.key)} would overwrite {label(join(key))}, which an "
+        f"earlier one writes for {label(action)}.",
+        fix="Give each an indices_key= of its own."
+        if is_list
+        else f"Use one ReadActionMask({target.name!r}) with no action_key. It stores nested entries.",
+        entry=label(join(key)),
+    )

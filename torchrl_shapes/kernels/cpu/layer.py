@@ -19,32 +19,30 @@ class Slots:
     def __init__(self, groups: int, n: int, room: int) -> None:
         self._arrays = np.zeros(groups + 2, np.int64), np.empty(room, np.int32)
         self.addresses = tuple([array.ctypes.data for array in self._arrays])
-        self.shape = groups, n
         self.count: int | None = None
 
 
 def legal_slots(mask: Tensor) -> Slots:
     rows, n = mask.shape
-    mask, room = readable("mask", mask, BOOL, (rows, n), CPU, 1), (rows + _WEIGHTS_COST) * n // _LISTED_COST
+    room = (rows + _WEIGHTS_COST) * n // _LISTED_COST
     by_row = Slots(rows, n, room + n)
     count = sparse.list_by_row(row_inputs(None, mask), rows, n, room, by_row.addresses)
     by_row.count = None if count > room else count
     return by_row
 
 
-def _readable(hidden: Tensor, weight: Tensor, mask: Tensor, by_row: Slots) -> tuple[Tensor, Tensor, Tensor]:
-    """The three in the sizes that were listed. A dense product takes any strides."""
-    (rows, n), width, strided = by_row.shape, hidden.shape[-1], 2 if by_row.count is None else 0
-    return (
-        readable("hidden", hidden, FLOAT32, (rows, width), CPU, strided),
-        readable("weight", weight, FLOAT32, (n, width), CPU, strided),
-        readable("mask", mask, BOOL, (rows, n), CPU, 1),
-    )
+def _listed(hidden: Tensor, weight: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, Slots]:
+    """The three, readable, and the legal slots. A dense product takes any strides."""
+    rows, n, width = len(hidden), len(weight), hidden.shape[-1]
+    by_row = legal_slots(mask := readable("mask", mask, BOOL, (rows, n), CPU, 1))
+    strided = 2 if by_row.count is None else 0
+    hidden = readable("hidden", hidden, FLOAT32, (rows, width), CPU, strided)
+    return hidden, readable("weight", weight, FLOAT32, (n, width), CPU, strided), mask, by_row
 
 
-def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor, by_row: Slots) -> Tensor:
-    hidden, weight, mask = _readable(hidden, weight, mask, by_row)
-    (rows, n), width = by_row.shape, hidden.shape[1]
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) -> Tensor:
+    hidden, weight, mask, by_row = _listed(hidden, weight, mask)
+    (rows, n), width = mask.shape, hidden.shape[1]
     bias = None if bias is None else readable("bias", bias, FLOAT32, (n,), CPU)
     logits = table(hidden, rows, n)
     if by_row.count is None:
@@ -57,11 +55,11 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor, by
 
 
 def linear_backward(
-    hidden: Tensor, weight: Tensor, mask: Tensor, by_row: Slots, d_logits: Tensor, *needs: bool
+    hidden: Tensor, weight: Tensor, mask: Tensor, d_logits: Tensor, of_hidden: bool, of_layer: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`needs` says whether the gradient of `hidden` is wanted, and whether those of the layer are."""
-    hidden, weight, mask = _readable(hidden, weight, mask, by_row)
-    (rows, n), width, (of_hidden, of_layer) = by_row.shape, hidden.shape[1], needs
+    """The gradients of `hidden`, `weight` and the bias. One that is not asked for has no rows."""
+    hidden, weight, mask, by_row = _listed(hidden, weight, mask)
+    (rows, n), width = mask.shape, hidden.shape[1]
     d_logits = readable("gradient of the logits", d_logits, FLOAT32, (rows, n), CPU, 1)
     d_hidden, d_weight = table(hidden, rows * of_hidden, width), table(hidden, n * of_layer, width)
     d_bias = hidden.new_zeros(n * of_layer)

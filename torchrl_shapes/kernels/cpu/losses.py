@@ -10,7 +10,7 @@ from ..scan_tables import checked
 from . import objectives
 from .memory import CPU, addresses
 
-_FLOAT = np.dtype(np.float32)
+_FLOAT, _ABSENT = np.dtype(np.float32), torch.empty(0, device=CPU)  # whose address is 0
 _SCANNED = {torch.float32: np.float32(0), torch.float64: np.float64(0)}  # their types pick the loop
 
 
@@ -47,7 +47,7 @@ def value_loss(tables: Tables, settings: Tables, is_mean: bool, kind: int) -> Ta
 def normalized_advantage(tables: Tables, _: Tables, columns: int, floor: float, less: int) -> Tensor:
     """Standardise each column of the advantage, viewed as `[rows, columns]`."""
     scores = torch.empty_like(tables[1])
-    objectives.normalized_advantage(scores.numel(), columns, *addresses(*tables, scores), floor, less)
+    objectives.normalized_advantage(scores.numel(), columns, addresses(*tables, scores), floor, less)
     return scores
 
 
@@ -57,12 +57,12 @@ def scan(tables: Tables, axis: int) -> tuple[Tensor, Tensor] | None:
     None leaves the call to the reference.
     """
     dtype = result_dtype(*tables[:3])
-    held, layout = checked(tables, axis, CPU, dtype)
+    held, layout = checked(tables, axis, CPU, dtype, _ABSENT)
     if layout is None:
         return None
     advantage = tables[0].new_empty(tables[0].shape, dtype=dtype)
     target = advantage if tables[1] is None else torch.empty_like(advantage)
     (size, strides), like = layout, _SCANNED[dtype]
-    views = tuple(zip(addresses(*held, advantage, target), (*strides, strides[-1]), strict=True))
+    views = tuple(zip(map(Tensor.data_ptr, (*held, advantage, target)), (*strides, strides[-1]), strict=True))
     objectives.scan(size, views, like, None if tables[1] is None else like)
     return advantage, target

@@ -175,11 +175,9 @@ def value_loss(
 
 
 @loop
-def normalized_advantage(
-    size: int, columns: int, mask: int, table: int, out: int, floor: float, less: int
-) -> None:
-    valid, advantage = _flat(mask, boolean, size), _flat(table, float32, size)
-    scores = _flat(out, float32, size)
+def normalized_advantage(size: int, columns: int, tables: Any, floor: float, less: int) -> None:
+    valid, advantage = _flat(tables[0], boolean, size), _flat(tables[1], float32, size)
+    scores = _flat(tables[2], float32, size)
     for column in range(columns):
         rows = total = squares = 0.0
         for at in range(column, size, columns):

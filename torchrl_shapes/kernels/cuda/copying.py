@@ -8,8 +8,8 @@ The first `heated` rows have `temperatures`, and the others have `temperature`.
 import triton
 import triton.language as tl
 
+from . import load
 from .load import (
-    LOWEST,
     Kernel,
     aligned,
     block,
@@ -17,8 +17,6 @@ from .load import (
     heads_at,
     load_flags,
     load_tile,
-    mask_row,
-    over_heads,
     row_of,
     store_tile,
 )
@@ -52,7 +50,7 @@ def prepare(
     for first_head in range(0, heads * checks, HEADS):
         _head, start, width = heads_at(first_head, bounds, heads, n, HEADS, ALIGN)
         odd_heads += _largest_flag(legal + start, width, COLS) > 1
-    is_odd = over_heads(odd_heads, HEADS) > 0
+    is_odd = load.over_heads(odd_heads, HEADS) > 0
 
     heat = tl.load(temperatures + row * temperature_stride, mask=row < heated, other=temperature)
     is_greedy = heat == 0
@@ -61,12 +59,12 @@ def prepare(
     factor = tl.where(heat >= 0, scale, float("nan"))
     tl.store(scales + row, tl.where(is_odd, 0.0, scale), mask=exists)
 
-    own_mask = mask_row(row, rows, masks, repeat)
+    own_mask = load.mask_row(row, rows, masks, repeat)
     copies_mask = exists & (row == own_mask * repeat)  # the first of the rows that share it
     for first_head in range(0, heads, HEADS):
         _head, start, width = heads_at(first_head, bounds, heads, n, HEADS, ALIGN)
         widest = tl.max(width, 0)
-        top = tl.full([ROWS * HEADS], LOWEST, tl.float32)
+        top = tl.full([ROWS * HEADS], load.LOWEST, tl.float32)
         for first in range(0, widest * shifts, COLS):
             tile = load_tile(x + start, legal + start, columns(first, COLS), width)
             top = tl.maximum(top, tl.max(tl.where(tile == tile, tile, float("inf")), 1))

@@ -5,6 +5,7 @@
 import triton
 import triton.language as tl
 
+from . import load
 from .load import (
     Kernel,
     aligned,
@@ -13,8 +14,6 @@ from .load import (
     floored_exp,
     heads_at,
     load_tile,
-    normalise,
-    over_heads,
     row_of,
     store_tile,
 )
@@ -23,7 +22,7 @@ from .load import (
 @triton.jit
 def _normaliser(x, legal, width, COLS: tl.constexpr):
     """A head's `top` and `log(total)`. The latter is 0 if no slot is live."""
-    top, total, _moment = normalise(x, legal, width, COLS)
+    top, total, _moment = load.normalise(x, legal, width, COLS)
     return top, tl.log(tl.where(total == 0, 1.0, total))
 
 
@@ -105,7 +104,7 @@ def divergence(
         tl.store(at + 3, p_log_total, mask=is_real)
         tl.store(at + 4, weights, mask=is_real)
         tl.store(at + 5, total, mask=is_real)
-    tl.store(results + row, over_heads(result, HEADS), mask=exists)
+    tl.store(results + row, load.over_heads(result, HEADS), mask=exists)
 
 
 @Kernel

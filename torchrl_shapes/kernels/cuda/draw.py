@@ -9,8 +9,8 @@ over its own sum, so rounding changes every probability by a small factor, and n
 import triton
 import triton.language as tl
 
+from . import load
 from .load import (
-    LOWEST,
     Kernel,
     aligned,
     block,
@@ -19,7 +19,6 @@ from .load import (
     heads_at,
     load_legal,
     load_tile,
-    over_heads,
     row_of,
 )
 
@@ -27,7 +26,7 @@ from .load import (
 @triton.jit
 def _top(tile):
     """The largest logit, with NaN counted as `+inf`."""
-    return tl.maximum(tl.max(tl.where(tile == tile, tile, float("inf")), 1), LOWEST)
+    return tl.maximum(tl.max(tl.where(tile == tile, tile, float("inf")), 1), load.LOWEST)
 
 
 @triton.jit
@@ -46,7 +45,7 @@ def _mass(x, legal, col, width, top):
 def _find_tile(x, legal, width, uniform, COLS: tl.constexpr):
     """Return each head's `top` and `total`, the start of the drawn tile, and a uniform number within it."""
     widest = tl.max(width, 0)
-    top = tl.full(x.shape, LOWEST, tl.float32)
+    top = tl.full(x.shape, load.LOWEST, tl.float32)
     for first in range(0, widest, COLS):
         top = tl.maximum(top, _top(load_tile(x, legal, columns(first, COLS), width)))
     total = tl.zeros(x.shape, tl.float64)
@@ -101,4 +100,4 @@ def sample(
         picked = load_legal(x + start + action, legal + start + action, is_real) - top
         picked = tl.where(top == float("inf"), float("nan"), picked - tl.log(total.to(tl.float32)))
         log_prob += tl.where(total == 0, 0.0, picked)
-    tl.store(log_probs + draw, over_heads(log_prob, HEADS), mask=exists)
+    tl.store(log_probs + draw, load.over_heads(log_prob, HEADS), mask=exists)

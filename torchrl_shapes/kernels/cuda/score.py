@@ -7,8 +7,8 @@ Only the first `scored` rows have `actions`. That is a run-time choice, to keep 
 
 import triton.language as tl
 
+from . import load
 from .load import (
-    LN_2,
     Kernel,
     aligned,
     block,
@@ -17,10 +17,7 @@ from .load import (
     heads_at,
     load_legal,
     load_tile,
-    normalise,
-    over_heads,
     row_of,
-    store_tile,
 )
 
 
@@ -36,7 +33,7 @@ def forward(
     entropy = tl.zeros([ROWS * HEADS], tl.float32)
     for first_head in range(0, heads, HEADS):
         head, start, width = heads_at(first_head, bounds, heads, n, HEADS, ALIGN)
-        top, total, moment = normalise(x + start, legal + start, width, COLS)
+        top, total, moment = load.normalise(x + start, legal + start, width, COLS)
         divisor = tl.where(total == 0, 1.0, total)
         mean, log_total = moment / divisor, tl.log(divisor)
         at, is_real = row * heads + head, exists & (head < heads)
@@ -48,8 +45,8 @@ def forward(
         in_range = (action >= 0) & (action < width)
         picked = load_legal(x + start + action, legal + start + action, in_range) - top - log_total
         log_prob += tl.where(is_real & ~in_range, float("nan"), tl.where(total == 0, 0.0, picked))
-    tl.store(log_probs + row, over_heads(log_prob, HEADS), mask=exists)
-    tl.store(entropies + row, over_heads(entropy, HEADS), mask=exists)
+    tl.store(log_probs + row, load.over_heads(log_prob, HEADS), mask=exists)
+    tl.store(entropies + row, load.over_heads(entropy, HEADS), mask=exists)
 
 
 @Kernel
@@ -70,7 +67,7 @@ def backward(
         in_range = (action >= 0) & (action < width)
         picked = load_legal(x + start + action, legal + start + action, in_range)
         d_picked = tl.where(picked == float("-inf"), 0.0, d_log_prob)
-        slope, offset = -d_entropy * LN_2 / total, (d_entropy * mean - d_picked) / total
+        slope, offset = -d_entropy * load.LN_2 / total, (d_entropy * mean - d_picked) / total
         chosen = tl.where(in_range, action, -1).to(tl.int32)
         read = width * (total != 0)  # a hook may have made finite the saved `-inf` of an empty head
         for first in range(tl.program_id(2) * COLS, tl.max(width, 0), tl.num_programs(2) * COLS):
@@ -80,4 +77,4 @@ def backward(
             grad = weight * (slope[:, None] * power + offset[:, None])
             grad = tl.where(col == chosen[:, None], grad + d_picked[:, None], grad)
             grad = tl.where(tile == float("-inf"), 0.0, grad)
-            store_tile(out + row * aligned(n, ALIGN) + start, col, width, exists, grad)
+            load.store_tile(out + row * aligned(n, ALIGN) + start, col, width, exists, grad)

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ... import values
 from ..._private import version
-from ..._tensors import PADDING, any_agent, keep, label, lookup, spread
+from ..._tensors import PADDING, any_agent, keep, label, lookup, rows_for, spread
 from ..._versions import LOSS_MASK_KEYS
 from ...errors import ShapeError
 from ...shapes import Shape, fit, width
@@ -77,10 +76,8 @@ def align(plan: Plan, data: TensorDictBase, for_user: bool = False, restarts: bo
         inputs = data = recurrent.with_next_starts(plan.memories, data)
     for entry in plan.masks:
         mask = data.get(entry.key)
-        entries[entry.key] = mask = (
-            mask if entry.is_ready else _flags(entry.key, conformed(plan, entry, mask), flags)
-        )
-        valid = mask if valid is None else valid & mask
+        mask = mask if entry.is_ready else _flags(entry.key, conformed(plan, entry, mask), flags)
+        entries[entry.key], valid = mask, mask if valid is None else valid & mask
     if valid is not None and values.is_free_to_read(valid) and valid.all():
         valid = None
     if valid is not None and plan.is_row_wise and not for_user:
@@ -93,7 +90,7 @@ def align(plan: Plan, data: TensorDictBase, for_user: bool = False, restarts: bo
         if entry.role != "mask":
             entries[entry.key] = given if entry.is_ready else _converted(plan, entry, given)
         if not entry.is_ready and entries[entry.key] is not given:
-            changes.append(Change(entry.key, entries[entry.key], given, _version(entries[entry.key])))
+            changes.append(Change(entry.key, entries[entry.key], given, version(entries[entry.key])))
     batch = Batch(plan, inputs, entries, valid, valid, flags, changes, {}, for_user)
     if plan.turn is not None:
         _require_each_player(plan, plan.turn)
@@ -147,9 +144,8 @@ def zero_excluded(plan: Plan, entry: Entry, tensor: Tensor, rows: Tensor) -> Ten
 
 def set_entry(batch: Batch, key: NestedKey, aligned: Tensor, given: Tensor) -> None:
     batch.entries[key] = aligned
-    batch.changes = [x for x in batch.changes if x.key != key] + [
-        Change(key, aligned, given, _version(aligned))
-    ]
+    others = [x for x in batch.changes if x.key != key]
+    batch.changes = [*others, Change(key, aligned, given, version(aligned))]
 
 
 def with_entries(batch: Batch) -> TensorDictBase:
@@ -184,7 +180,7 @@ def as_stored(batch: Batch, data: TensorDictBase, keys: list[NestedKey]) -> dict
         for change in batch.changes if isinstance(tensor, Tensor) else []:
             rest, stored = change.aligned.shape[ndim:], change.given.shape[ndim:]
             is_reshaped = tensor.shape[data.ndim :] == rest != stored and prod(rest) == prod(stored)
-            if tensor is change.aligned and _version(tensor) == change.version:
+            if tensor is change.aligned and version(tensor) == change.version:
                 found[key] = change.given
             elif key == change.key and is_reshaped:  # the loss moved its rows, or edited it
                 found[key] = tensor.reshape(data.shape + stored)
@@ -245,11 +241,8 @@ def _refuse_additive_masks(batch: Batch) -> None:
     plan, rows, is_empty = batch.plan, batch.policy_rows, []
     for key in plan.float_masks:
         mask = batch.inputs.get(key)
-        own = (
-            mask.new_ones(plan.batch, dtype=torch.bool)
-            if rows is None
-            else padding.rows_for(rows, mask, plan.batch)
-        )
+        own = mask.new_ones(plan.batch, dtype=torch.bool) if rows is None else rows
+        own = rows_for(own, mask, plan.batch)
         if mask.numel():
             is_empty.append(own.any() & ~((mask != 0).reshape(own.numel(), -1) & own.reshape(-1, 1)).any())
     batch.flags += [torch.stack(is_empty).all()] if is_empty else []
@@ -282,10 +275,6 @@ def _require_each_player(plan: Plan, entry: Entry) -> None:
             "ReadActionMask(turn_key=...) writes such an entry.",
             entry="turn_key",
         )
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if is_compiling() else version(tensor)
 
 
 def _converted(plan: Plan, entry: Entry, tensor: Tensor) -> Tensor:

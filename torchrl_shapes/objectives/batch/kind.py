@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from tensordict import NestedKey, TensorDictBase
 from torch import nn
 from torchrl.objectives import LossModule
 
 from ..._private import loss_mask_key, own_mask_keys
-from ..._tensors import has, join, parts
+from ..._tensors import has, join, listed, parts
 from ..._versions import LOSS_MASK_KEYS
-from ..spec import LossSpec, missing, networks_of, resolve
+from ..spec import LossSpec, missing, resolve
 from ..subclass import Hook
 from .align import Batch
 from .networks import plain, policy_heads, q_head
@@ -62,7 +62,7 @@ class LossKind:
             per_agent = True if spec.scalars or self.spec.scalars else None
             for field, default in ("q_networks", "action_value"), ("value_networks", value):
                 required = None if spec is self.spec else f"LossSpec.{field}"
-                for name, key in networks_of(getattr(spec, field)):
+                for name, key in getattr(spec, field):
                     output = Output(resolve(loss, key or default), per_agent, required)
                     found.append(Network(name, "q" if field == "q_networks" else "value", (output,)))
         return found
@@ -75,7 +75,7 @@ class LossKind:
         log_prob = log_probs[0] if log_probs else None
         if policy is not None:
             heads, composite = policy_heads(getattr(loss, policy), action, log_prob)
-        elif names := [name for spec in specs for name, _ in networks_of(spec.q_networks)]:
+        elif names := [name for spec in specs for name in dict(cast(Any, spec.q_networks))]:
             heads = (q_head(getattr(loss, names[0]), action, getattr(loss, "action_space", None)),)
         scalars: dict[NestedKey, Entry] = {}
         for spec in specs:
@@ -157,7 +157,7 @@ def turn_keys(loss: nn.Module, action: Any) -> list[NestedKey]:
     key = vars(loss).get("_shapes_turn_key")
     if not isinstance(key, str):
         return [] if key is None else [join(key)]
-    path = parts(join(action[0] if isinstance(action, list) else action))
+    path = parts(join(listed(action)[0]))
     return [join(*path[: path.index("action") if "action" in path else -1], key)]
 
 

@@ -1,13 +1,12 @@
 """Decides which axes of a batch count agents, and so what shape each entry must have."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from ..._tensors import label, regular
+from ..._tensors import label, listed, regular
 from ...errors import ShapeError
 from ...shapes import Shape, agent_axes, squeezed
 from .plan import Entry, Head, LoneAgent, Plan
@@ -48,9 +47,7 @@ def lay_out(plan: Plan, data: TensorDictBase, lone_agent: LoneAgent = "if every 
     others = _found(data, plan.wanted)
     actions = {x.key: x for x in _found(data, [Entry(head.key, "action") for head in heads])}
     log_probs = {x.key: x for x in _found(data, [Entry(x.log_prob, "log_prob") for x in heads if x.log_prob])}
-    stored = [
-        (head, actions[head.key], log_probs.get(head.log_prob)) for head in heads if head.key in actions
-    ]
+    stored = [(x, actions[x.key], log_probs.get(x.log_prob)) for x in heads if x.key in actions]
     scalars = tuple([entry.stored for entry in others if entry.event and entry.per_agent])
     own = [_own_axes(batch, *each, scalars) for each in stored]
 
@@ -64,20 +61,21 @@ def lay_out(plan: Plan, data: TensorDictBase, lone_agent: LoneAgent = "if every 
     agents = declared + axes[len(squeezed(declared)) :]
 
     def planned(agents: Shape) -> list[Entry]:
-        of_heads = [
-            entry
-            for each, axes in zip(stored, own, strict=True)
-            for entry in _planned_head(*each, agents + axes[len(squeezed(agents)) :], plan.sums_log_probs)
-        ]
-        return of_heads + [entry._replace(agents=agents if entry.per_agent else ()) for entry in others]
+        found = []
+        for each, axes in zip(stored, own, strict=True):
+            found += _planned_head(*each, agents + axes[len(squeezed(agents)) :], plan.sums_log_probs)
+        return found + [entry._replace(agents=agents if entry.per_agent else ()) for entry in others]
 
     if not agents and _has_lone_agent(batch, planned(agents), lone_agent):
         agents = (1,)
     entries = [x._replace(is_ready=_is_ready(plan, x, data.get(x.key).dtype)) for x in planned(agents)]
     turns = [entry for entry in entries if entry.role == "turn"]
-    named: list[Any] = plan.log_prob if isinstance(plan.log_prob, list) else [plan.log_prob]
     found = [entry.key for entry in entries]
-    whole = [keys for keys in (named, [x.log_prob for x in heads]) if all([key in found for key in keys])]
+    whole = [
+        keys
+        for keys in (listed(plan.log_prob), [x.log_prob for x in heads])
+        if all([key in found for key in keys])
+    ]
     return plan._replace(
         batch=batch,
         agents=agents,
@@ -123,9 +121,8 @@ def _own_axes(
     if 1 < head.event_ndim <= len(rest) and log_prob is None:
         return squeezed(rest[: -head.event_ndim])
     joint = head.kind != "other" or not action.is_float
-    return agent_axes(
-        rest, head.kind != "index", joint, None if log_prob is None else log_prob.stored, scalars
-    )
+    scored = None if log_prob is None else log_prob.stored
+    return agent_axes(rest, head.kind != "index", joint, scored, scalars)
 
 
 def _planned_head(

@@ -7,9 +7,8 @@ from typing import Any
 import torchrl.modules
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from tensordict import nn as tensordict_nn
+from tensordict.nn import ProbabilisticTensorDictModule as Sampler
 from tensordict.nn import (
-    CompositeDistribution,
-    ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
     TensorDictModuleBase,
     TensorDictSequential,
@@ -18,20 +17,16 @@ from torch import distributions, nn
 from torchrl.modules import GRUModule, LSTMModule
 
 from ..._private import children, direct_modules, has_hooks, is_users, submodules
-from ..._tensors import join, parts, suffixed
+from ..._tensors import join, listed, parts, suffixed
 from ..._versions import TransformerModule
 from ...distributions.categorical import MaskedCategorical
 from ...distributions.composite import MaskedComposite
 from ...distributions.multi import MaskedMultiCategorical
+from ...distributions.part import ONE_HOT
 from ...distributions.plackett_luce import MaskedPlackettLuce
 from ...layers import MaskedLinear
 from .plan import Head
 
-_ONE_HOT = (
-    torchrl.modules.MaskedOneHotCategorical,
-    torchrl.modules.OneHotCategorical,
-    distributions.OneHotCategorical,
-)
 _JOINT = (
     MaskedMultiCategorical,
     MaskedPlackettLuce,
@@ -44,7 +39,7 @@ _ACTORS = (
     ProbabilisticTensorDictSequential,
     torchrl.modules.SafeProbabilisticTensorDictSequential,
 )
-_SAMPLERS = (torchrl.modules.SafeProbabilisticModule, ProbabilisticTensorDictModule)
+_SAMPLERS = (torchrl.modules.SafeProbabilisticModule, Sampler)
 _MASKED = (MaskedCategorical, torchrl.modules.MaskedCategorical)
 _TORCHRL_FORWARD = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
 
@@ -92,7 +87,7 @@ def kind_of(cls: Any) -> str:
     cls = cls.func if isinstance(cls, partial) else cls
     if not isinstance(cls, type):
         return "other"
-    if issubclass(cls, _ONE_HOT):
+    if issubclass(cls, ONE_HOT):
         return "one-hot"
     if issubclass(cls, distributions.Categorical):
         return "index"
@@ -107,14 +102,16 @@ def unwrapped(cls: Any, kwargs: Mapping[str, Any] | None = None) -> tuple[Any, d
     return cls, kwargs
 
 
-def constructor(module: ProbabilisticTensorDictModule) -> tuple[Any, dict[str, Any]]:
+def constructor(module: Sampler) -> tuple[Any, dict[str, Any]]:
     return unwrapped(module.distribution_class, module.distribution_kwargs)
 
 
-def is_composite(module: ProbabilisticTensorDictModule) -> bool:
+def is_composite(module: Sampler) -> bool:
     """Whether `module` takes its heads from a `distribution_map`."""
     cls, kwargs = constructor(module)
-    is_known = isinstance(cls, type) and issubclass(cls, CompositeDistribution | MaskedComposite)
+    is_known = isinstance(cls, type) and issubclass(
+        cls, tensordict_nn.CompositeDistribution | MaskedComposite
+    )
     return is_known and "distribution_map" in kwargs
 
 
@@ -134,7 +131,7 @@ def steps(network: TensorDictModuleBase) -> list[Any]:
 def runs_only_steps(actor: TensorDictModuleBase) -> bool:
     """Whether `actor.get_dist` does nothing but run its `steps`."""
     if not isinstance(actor, ProbabilisticTensorDictSequential):
-        return isinstance(actor, ProbabilisticTensorDictModule)
+        return isinstance(actor, Sampler)
     for name in _GETTING_DIST:
         if getattr(type(actor), name) is not getattr(ProbabilisticTensorDictSequential, name):
             return False
@@ -151,9 +148,9 @@ def _has_own_get_dist(actor: TensorDictModuleBase) -> bool:
     return "get_dist" in own or "get_dist_params" in own or "build_dist_from_params" in own
 
 
-def builds_as_usual(module: ProbabilisticTensorDictModule) -> bool:
+def builds_as_usual(module: Sampler) -> bool:
     """Whether `module.get_dist` only calls its `distribution_class`."""
-    return type(module).get_dist is ProbabilisticTensorDictModule.get_dist and "get_dist" not in vars(module)
+    return type(module).get_dist is Sampler.get_dist and "get_dist" not in vars(module)
 
 
 def run_step(
@@ -169,11 +166,11 @@ def run_step(
 
 
 def picks_action(module: nn.Module) -> bool:
-    return isinstance(module, (ProbabilisticTensorDictModule, torchrl.modules.QValueModule))
+    return isinstance(module, (Sampler, torchrl.modules.QValueModule))
 
 
 def components(
-    module: ProbabilisticTensorDictModule,
+    module: Sampler,
 ) -> list[tuple[NestedKey, NestedKey, Any, Mapping[str, Any]]]:
     """For each head of a composite module: its action's key, its parameters' key, class and arguments."""
     kwargs = constructor(module)[1]
@@ -192,20 +189,17 @@ def policy_heads(actor: TensorDictModuleBase, action: Any, log_prob: Any) -> tup
     """
     if (usual := _usual_head(actor, action, log_prob)) is not None:
         return (usual,), False
-    modules = [step for step in steps(actor) if isinstance(step, ProbabilisticTensorDictModule)]
-    actions = action if isinstance(action, list) else [action]
-    listed = [join(key) for key in log_prob] if isinstance(log_prob, list) else []
-    named = dict(zip(map(join, actions), listed, strict=True)) if len(listed) == len(actions) else {}
+    modules = [step for step in steps(actor) if isinstance(step, Sampler)]
+    actions, given = listed(action), [join(key) for key in log_prob] if isinstance(log_prob, list) else []
+    named = dict(zip(map(join, actions), given, strict=True)) if len(given) == len(actions) else {}
 
     def stored_at(key: NestedKey) -> NestedKey:
         usual = suffixed(key, "_log_prob")
-        return usual if usual in listed else named.get(key, usual)
+        return usual if usual in given else named.get(key, usual)
 
     if not modules:
         if len(actions) == 1:
-            return (
-                Head(join(actions[0]), log_prob[0] if isinstance(log_prob, list) else log_prob, "other"),
-            ), False
+            return (Head(join(actions[0]), listed(log_prob)[0], "other"),), False
         return tuple([Head(join(key), stored_at(join(key)), "other") for key in actions]), True
     several = len(actions) > 1 or getattr(actor, "return_composite", False)
     composite = several or is_composite(modules[-1]) or _hides_heads(modules[-1], actions)
@@ -220,9 +214,8 @@ def policy_heads(actor: TensorDictModuleBase, action: Any, log_prob: Any) -> tup
             heads += [Head(join(key), stored_at(join(key)), "other") for key in module.dist_sample_keys]
             continue
         key = join(module.dist_sample_keys[0] if composite else actions[0])
-        stored = stored_at(key) if composite else log_prob
+        stored, (cls, kwargs) = stored_at(key) if composite else listed(log_prob)[0], constructor(module)
         mask = dict(zip(module.dist_keys, module.in_keys, strict=True)).get("mask")
-        stored, (cls, kwargs) = stored[0] if isinstance(stored, list) else stored, constructor(module)
         is_known = _has_known_arguments(cls) and builds_as_usual(module)
         event_ndim = kwargs.get("event_dims") or kwargs.get("event_dim") or 1
         heads.append(Head(key, stored, kind_of(cls), mask, event_ndim, is_mask_known=is_known))
@@ -253,7 +246,7 @@ def _usual_head(actor: TensorDictModuleBase, action: object, log_prob: object) -
     return Head(join(action), log_prob, "index", keys["mask"], logits=keys["logits"])
 
 
-def _hides_heads(module: ProbabilisticTensorDictModule, actions: list[NestedKey]) -> bool:
+def _hides_heads(module: Sampler, actions: list[NestedKey]) -> bool:
     """Whether a function builds a composite: it samples several entries, or one inside the loss's action."""
     sample, action = parts(join(module.dist_sample_keys[0])), parts(join(actions[0]))
     return len(module.dist_sample_keys) > 1 or (len(sample) > len(action) and sample[: len(action)] == action)
@@ -306,8 +299,5 @@ def stateless(memories: Sequence[TensorDictModuleBase]) -> list[Any]:
 
 def state_keys(memories: Sequence[TensorDictModuleBase]) -> dict[NestedKey, NestedKey]:
     """Where `memories` read each state, and where they write it after a step."""
-    return {
-        key: after
-        for module in memories
-        for key, after in zip(module.in_keys[1:-1], module.out_keys[1:], strict=True)
-    }
+    pairs = [zip(module.in_keys[1:-1], module.out_keys[1:], strict=True) for module in memories]
+    return {key: after for own in pairs for key, after in own}

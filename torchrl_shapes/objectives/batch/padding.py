@@ -11,14 +11,13 @@ from math import inf
 from typing import Any, TypeVar
 
 import torch
-from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from ..._private import has_values, is_parameter, own_buffers, saved_tensor_hooks, submodules, version
-from ..._tensors import PADDING, any_agent, join, keep, label, lookup, ragged, written
+from ..._tensors import PADDING, any_agent, join, keep, label, lookup, ragged, rows_for, written
 from ...errors import ShapeError
-from ...shapes import Shape, squeezed
 from ...values import is_free_to_read, may_check
 from .networks import BATCH_NORMS
 from .plan import KeyTree
@@ -27,6 +26,7 @@ from .plan import KeyTree
 _HUGE = 1e6
 _LARGEST = 1e18
 _Result = TypeVar("_Result")
+_Run = Callable[[TensorDictBase], Any]
 _Place = tuple[TensorDictBase, tuple[str, ...], Tensor, Tensor]
 
 
@@ -46,17 +46,10 @@ def _places(data: TensorDictBase, valid: Tensor, ndim: int, keys: KeyTree, at: A
                 yield from _places(part, own, ndim, {key: None}, at)
 
 
-def rows_for(valid: Tensor, tensor: Tensor, batch: Shape) -> Tensor:
-    """`valid [*S]`, or `[*batch]` if `tensor` has no agent axes."""
-    has_agents = squeezed(tensor.shape)[: len(squeezed(valid.shape))] == squeezed(valid.shape)
-    return valid if has_agents else any_agent(valid, batch)
-
-
 def _zero_unless(is_fine: Tensor, tensor: Tensor, rows: Tensor) -> Tensor:
     """`tensor`, with 0 wherever it is not fine outside `rows`."""
-    return torch.where(
-        (is_fine.reshape(rows.numel(), -1) | rows.reshape(-1, 1)).view(tensor.shape), tensor, 0
-    )
+    is_kept = is_fine.reshape(rows.numel(), -1) | rows.reshape(-1, 1)
+    return torch.where(is_kept.view(tensor.shape), tensor, 0)
 
 
 def _floats(data: TensorDictBase, valid: Tensor, keys: KeyTree = None) -> list[_Place]:
@@ -98,11 +91,7 @@ def needed_steps(
 
 
 def with_copies(
-    data: TensorDictBase,
-    valid: Tensor,
-    needed: Tensor | None,
-    keys: KeyTree = None,
-    masks: Container[NestedKey] = (),
+    data: TensorDictBase, valid: Tensor, needed: Tensor | None, keys: KeyTree = None, masks: Container = ()
 ) -> TensorDictBase:
     """A shallow copy of `data` for row-wise networks: each step that `valid [*S]` excludes is a valid one.
 
@@ -115,9 +104,8 @@ def with_copies(
             continue
         team = any_agent(own, batch)
         if (needed is not None or team is not own) and x.dtype.is_signed:
-            x = _zero_unless(
-                x.abs() < _LARGEST if x.is_floating_point() else x >= 0, x, rows_for(own, x, batch)
-            )
+            is_fine = x.abs() < _LARGEST if x.is_floating_point() else x >= 0
+            x = _zero_unless(is_fine, x, rows_for(own, x, batch))
         holder.set(path[-1], with_valid_row(x, team if needed is None else needed, team, fill=0))
     return data
 
@@ -137,20 +125,15 @@ def guarded(
         out = run()
     if not tables:
         return out
-    sizes = [
-        (x.detach().abs().float().reshape(rows.numel(), -1), rows.reshape(-1, 1)) for _, _, x, rows in tables
-    ]
+    sizes = [(x.detach().abs().float().reshape(at.numel(), -1), at.reshape(-1, 1)) for *_, x, at in tables]
     scale = 1 + torch.stack([torch.where(rows & (x < inf), x, 0).max() for x, rows in sizes]).max()
     is_huge = torch.stack([(~rows & (x > _HUGE * scale)).any() for x, rows in sizes])
     # An attention bias that only hides rows leaves the variances alone. With none kept, we cannot tell.
-    is_calm = [
-        (own_buffers(norm)[1][1] - old[1] < (_HUGE**0.25 * scale) ** 2).all()
-        if old
-        else is_huge.new_zeros(())
-        for norm, old in zip(norms, kept, strict=True)
-    ]
+    limit, unknown = (_HUGE**0.25 * scale) ** 2, is_huge.new_zeros(())
+    pairs = list(zip(norms, kept, strict=True))
+    is_calm = [(own_buffers(norm)[1][1] - old[1] < limit).all() if old else unknown for norm, old in pairs]
     is_swamped = is_huge.any() & ~torch.stack(is_calm).all()
-    for norm, old in zip(norms, kept, strict=True):
+    for norm, old in pairs:
         for (_, buffer), before in zip(own_buffers(norm), old, strict=True):
             buffer.data.copy_(torch.where(is_swamped, before, buffer))
     if not may_check(is_swamped):
@@ -190,24 +173,14 @@ def _finite_saved_tensors() -> AbstractContextManager[object]:
 
 
 def run_as_stored(
-    network: Any,
-    run: Callable[[TensorDictBase], _Result],
-    data: TensorDictBase,
-    valid: Tensor,
-    needs_steps: bool,
-    flags: list[Tensor],
-) -> _Result:
-    """`run(data)`, for a network that is not row-wise."""
-    if not is_free_to_read(valid):
-        return guarded(network, lambda: run(data), data, valid, flags)
-    return guarded(
-        network, lambda: _at_most_twice(network, run, data, valid, needs_steps), data, valid, flags
-    )
-
-
-def _at_most_twice(
-    network: Any, run: Callable[[TensorDictBase], Any], data: TensorDictBase, valid: Tensor, needs_steps: bool
+    network: Any, run: _Run, data: TensorDictBase, valid: Tensor, needs_steps: bool, flags: list[Tensor]
 ) -> Any:
+    """`run(data)`, for a network that is not row-wise."""
+    twice = partial(_at_most_twice, network, run, data, valid, needs_steps)
+    return guarded(network, twice if is_free_to_read(valid) else lambda: run(data), data, valid, flags)
+
+
+def _at_most_twice(network: Any, run: _Run, data: TensorDictBase, valid: Tensor, needs_steps: bool) -> Any:
     """No input shows that a network divides by a row of zeros, or cannot look up an index of -1.
 
     So if it raises, or gives NaN in excluded rows alone, it runs again on copies of a valid row. That run
@@ -221,13 +194,11 @@ def _at_most_twice(
         return [x.movedim(0, -1) for x in found] if after.ndim > data.ndim else found  # an ensemble's axis
 
     def in_valid_rows(found: list[Tensor]) -> list[Tensor]:
-        size = tuple(data.batch_size)
-        rows = [
-            rows_for(valid, x, size) if x.shape[: len(size)] == size else valid.new_ones(1) for x in found
-        ]
-        return [
-            x.reshape(own.numel(), -1)[own.flatten()].flatten() for x, own in zip(found, rows, strict=True)
-        ]
+        size, kept = tuple(data.batch_size), []
+        for x in found:
+            own = rows_for(valid, x, size) if x.shape[: len(size)] == size else valid.new_ones(1)
+            kept.append(x.reshape(own.numel(), -1)[own.flatten()].flatten())
+        return kept
 
     given, undo, wanted = data.copy(), _restorer(network), None
     with suppress(IndexError, RuntimeError, ValueError):  # a fault that is not the padding's comes again
@@ -239,9 +210,8 @@ def _at_most_twice(
         if getattr(lookup(data, key), "is_nested", False):  # its rows cannot be replaced
             raise ragged(label(key), "is a jagged tensor, on which the network fails in a batch with padding")
     undo()
-    copies = with_copies(
-        given, valid, needed_steps(data, valid, data.ndim > 1 or "is_init" in data, needs_steps)
-    )
+    needed = needed_steps(data, valid, data.ndim > 1 or "is_init" in data, needs_steps)
+    copies = with_copies(given, valid, needed)
     for holder, path, x, own in _floats(copies, valid):  # the steps that stayed may be blank too
         is_real = x.reshape(*own.shape, -1).ne(0).any(-1)
         if (is_real | ~own).all():  # else zeros are usual here, as in a recurrent state

@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
 from ..._private import children, is_tracing, own_mask_keys, registries, submodules
-from ..._tensors import has, join, parts
+from ..._tensors import has, join, listed, parts
 from ..spec import LossSpec, check_against_batch, joined
 from ..subclass import finds_order, has_users_code
 from .kind import FLAGS, LossKind, modules, policy_name
@@ -40,9 +40,8 @@ def plan_for(kind: LossKind, loss: LossModule, data: TensorDictBase) -> Plan:
         return make_plan(kind, loss, data)
     if plan is None or not guard.holds(loss):
         plan = make_plan(kind, loss, data)
-        guard = _Guard(
-            loss, modules(kind, loss), is_deep=bool(plan.masks or plan.turn or has(data, "is_init"))
-        )
+        is_deep = bool(plan.masks or plan.turn or has(data, "is_init"))
+        guard = _Guard(loss, modules(kind, loss), is_deep)
     elif plan.batch == size:
         return plan
     kept[key] = (plan := plan._replace(batch=tuple(size))), guard
@@ -72,10 +71,8 @@ class _Guard:
     """
 
     def __init__(self, loss: LossModule, networks: list[Any], is_deep: bool) -> None:
-        found = [x for network in networks for x in submodules(network)]
-        found = [
-            x for x in found if is_deep or isinstance(x, TensorDictModuleBase | nn.ModuleList | nn.ModuleDict)
-        ]
+        watched = object if is_deep else (TensorDictModuleBase, nn.ModuleList, nn.ModuleDict)
+        found: list[Any] = [x for network in networks for x in submodules(network) if isinstance(x, watched)]
         # The loss holds this object, so its own attributes are looked up anew: a cycle would keep it alive.
         self.own = [name for name, x in vars(loss).items() if _is_setting(x)]
         self.methods = [*getattr(loss, "_shapes_steps", ())]
@@ -123,19 +120,15 @@ def make_plan(kind: LossKind, loss: LossModule, data: TensorDictBase) -> Plan:
         finds_order=finds_order(loss),
         actor=tuple(children(getattr(loss, policy_name(kind, loss) or ""))[:-1]) if is_usual else None,
         float_masks=tuple(masks) if len(masks) == len(plan.heads) else (),
-        overridden=tuple(
-            [name for name, step in steps.items() if name in own or getattr(cls, name) is not step]
-        ),
+        overridden=tuple([name for name, x in steps.items() if name in own or getattr(cls, name) is not x]),
         finite_logits=kind.finite_logits,
         trials={},
     )
     if not plan.masks and plan.turn is None:
         return plan
     is_known = not (plan.overridden or has_users_code(cls))
-    return plan._replace(
-        is_row_wise=all([is_row_wise(network) for network in networks]),
-        inputs=_inputs(kind, plan, networks) if is_known else None,
-    )
+    inputs = _inputs(kind, plan, networks) if is_known else None
+    return plan._replace(is_row_wise=all([is_row_wise(network) for network in networks]), inputs=inputs)
 
 
 def _inputs(kind: LossKind, plan: Plan, networks: list[Any]) -> KeyTree:
@@ -146,7 +139,7 @@ def _inputs(kind: LossKind, plan: Plan, networks: list[Any]) -> KeyTree:
         keys += [key for network in (*plan.actor, *networks[1:]) for key in network.in_keys]
     keys += getattr(networks[0], "out_keys", ()) if kind.reads_outputs else ()
     if plan.needs_steps or not kind.is_on_policy:
-        keys += [key for some in plan.keys.values() for key in (some if isinstance(some, list) else [some])]
+        keys += [key for some in plan.keys.values() for key in listed(some)]
         keys = [*[key for key in keys if key], *FLAGS, "steps_to_next_obs"]
         keys += [join("next", key) for key in keys]
     return _tree([parts(join(key)) for key in keys])

@@ -1,25 +1,22 @@
 """Tells recurrent modules where fragments start, through `"is_init"`."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import TensorDictModuleBase as Module
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from ... import time
 from ..._tensors import any_agent, keep, label, spread
-from ...errors import ShapeError, ShapeWarning
+from ...errors import ShapeError, warn
 from ...values import may_check, name_rows
 from .networks import memories, state_keys, stateless
 
 
-def with_starts(
-    found: Sequence[TensorDictModuleBase], data: TensorDictBase, flags: list[Tensor]
-) -> TensorDictBase:
+def with_starts(found: Sequence[Module], data: TensorDictBase, flags: list[Tensor]) -> TensorDictBase:
     """`data`, or a shallow copy on which no state of the modules `found` runs from one fragment into another.
 
     The restarts are the same on every device. The host looks at the steps only to refuse them, or to warn.
@@ -35,14 +32,14 @@ def with_starts(
     return data.copy().set("is_init", is_init.bool() | spread(starts, is_init))
 
 
-def for_network(network: TensorDictModuleBase, data: TensorDictBase, flags: list[Tensor]) -> TensorDictBase:
+def for_network(network: Module, data: TensorDictBase, flags: list[Tensor]) -> TensorDictBase:
     """The same for a `network` that a user's method runs, if it now reads sequences."""
     is_marked = data.get("is_init", None) is not None and "next" in data
     reads_sequences = is_marked and any(x.recurrent_mode for x in memories(network))
     return with_starts(memories(network), data, flags) if reads_sequences else data
 
 
-def with_next_starts(found: Sequence[TensorDictModuleBase], data: TensorDictBase) -> TensorDictBase:
+def with_next_starts(found: Sequence[Module], data: TensorDictBase) -> TensorDictBase:
     """The same for a pass over the next observations alone, which start one step into each fragment."""
     is_init = data.get("is_init")
     if not data.ndim:
@@ -63,22 +60,15 @@ def with_next_starts(found: Sequence[TensorDictModuleBase], data: TensorDictBase
 
 
 class InTimeOrder(NamedTuple):
-    """A batch as a recurrent network is to read it: with time last, and `"is_init"` set where it restarts.
-
-    Attributes:
-        starts, valid: bool, in that layout. The first steps of fragments, and the steps that are not padding.
-        restore: takes a result back to the caller's layout.
-    """
+    """A batch as a recurrent network is to read it: with time last, and `"is_init"` set where it restarts."""
 
     data: TensorDictBase
-    starts: Tensor
-    valid: Tensor | None
-    restore: Callable[[Tensor], Tensor]
+    starts: Tensor  # bool, in that layout: the first steps of fragments
+    valid: Tensor | None  # likewise, the steps that are not padding
+    restore: Callable[[Tensor], Tensor]  # takes a result back to the caller's layout
 
 
-def in_time_order(
-    network: TensorDictModuleBase, data: TensorDictBase, fragments: time.Fragments
-) -> InTimeOrder:
+def in_time_order(network: Module, data: TensorDictBase, fragments: time.Fragments) -> InTimeOrder:
     axis, last = fragments.axis, data.ndim - 1
     assert fragments.starts is not None
     starts = fragments.starts.movedim(axis, last)
@@ -122,10 +112,8 @@ def require_restartable(
         )
     count = data.get("step_count", None)
     if count is not None and (late := starts & is_init & any_agent(count > 0, batch)).any():
-        warnings.warn(
+        warn(
             f'"is_init" is set where "step_count" is above 0, in {name_rows(late)}. Either these episodes '
             "begin with skipped steps, or they are slices, whose past a TransformerModule does not see. "
-            f'{fix} If they are whole, leave "step_count" out.',
-            ShapeWarning,
-            stacklevel=2,
+            f'{fix} If they are whole, leave "step_count" out.'
         )

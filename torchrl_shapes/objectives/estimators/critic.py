@@ -18,7 +18,7 @@ from torch import Tensor
 from torchrl.envs import step_mdp
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import hold_out_net
-from torchrl.objectives.value import ValueEstimatorBase
+from torchrl.objectives.value import ValueEstimatorBase as Estimator
 
 from ..._tensors import any_agent, join, keep, label, rows_differ, stacked, take
 from ..._versions import with_params
@@ -34,6 +34,7 @@ from ..subclass import finds_order
 Params: TypeAlias = TensorDictBase | None
 Values = tuple[Tensor, Tensor]
 Critic = Callable[[TensorDictBase], Tensor]
+Route = Callable[[TensorDictBase], Values]
 _PIECE = 4096  # rows for one call, so that the activations stay in the cache
 
 
@@ -43,11 +44,7 @@ def needs_order(network: TensorDictModuleBase | None) -> bool:
 
 
 def values(
-    estimator: ValueEstimatorBase,
-    batch: TensorDictBase,
-    fragments: Fragments,
-    params: Params = None,
-    next_params: Params = None,
+    estimator: Estimator, batch: TensorDictBase, fragments: Fragments, params: Params, next_params: Params
 ) -> Values:
     """The values of the observations under `params`, and of the next ones under `next_params`."""
     network, data = estimator.value_network, _inputs(estimator, batch)
@@ -59,9 +56,8 @@ def values(
         route = partial(_shifted, estimator, fragments)
     else:
         route = partial(_unshifted, estimator, fragments.axis)
-        if torch.is_autocast_enabled("cpu") and not (
-            estimator.deactivate_vmap or _is_narrow(*network.parameters())
-        ):
+        is_cast = torch.is_autocast_enabled("cpu") and not estimator.deactivate_vmap
+        if is_cast and not _is_narrow(*network.parameters()):
             # TorchRL's `vmap` gives float32 values, and bfloat16 ones are too coarse to take differences of.
             data = data.apply(lambda x: x.float() if _is_narrow(x) else x)
             route = torch.autocast("cpu", enabled=False)(route)
@@ -81,9 +77,7 @@ def _is_narrow(*tensors: Tensor) -> bool:
     return any(x.dtype in (torch.bfloat16, torch.float16) for x in tensors)
 
 
-def next_values(
-    estimator: ValueEstimatorBase, batch: TensorDictBase, fragments: Fragments, params: Params
-) -> Tensor:
+def next_values(estimator: Estimator, batch: TensorDictBase, fragments: Fragments, params: Params) -> Tensor:
     """The values of the next observations alone, for `value_estimate`."""
     network = estimator.value_network
     if needs_order(network):
@@ -102,7 +96,7 @@ def _using(params: Params, network: TensorDictModuleBase) -> AbstractContextMana
     return hold_out_net(network) if torch.is_grad_enabled() else nullcontext()
 
 
-def _inputs(estimator: ValueEstimatorBase, batch: TensorDictBase) -> TensorDictBase:
+def _inputs(estimator: Estimator, batch: TensorDictBase) -> TensorDictBase:
     keys, wanted = estimator.tensor_keys, [*estimator.value_network.in_keys]
     if skip_existing() and keys.value in batch and join("next", keys.value) in batch:
         wanted.append(keys.value)
@@ -111,10 +105,7 @@ def _inputs(estimator: ValueEstimatorBase, batch: TensorDictBase) -> TensorDictB
 
 
 def _despite_padding(
-    evaluate: Callable[[TensorDictBase], Values],
-    network: TensorDictModuleBase,
-    data: TensorDictBase,
-    fragments: Fragments,
+    evaluate: Route, network: TensorDictModuleBase, data: TensorDictBase, fragments: Fragments
 ) -> Values:
     if (valid := fragments.valid) is None:
         return evaluate(data)
@@ -122,13 +113,12 @@ def _despite_padding(
         needed = padding.needed_steps(data, valid, needs_order(network), False, fragments.axis)
         return evaluate(padding.with_copies(data, valid, needed))
     flags: list[Tensor] = []
-    value, after = padding.run_as_stored(
-        network, evaluate, padding.without_nan(data, valid), valid, False, flags
-    )
+    data = padding.without_nan(data, valid)
+    value, after = padding.run_as_stored(network, evaluate, data, valid, False, flags)
     return flagged(flags, value), flagged(flags, after)
 
 
-def _call(estimator: ValueEstimatorBase, data: TensorDictBase) -> Tensor:
+def _call(estimator: Estimator, data: TensorDictBase) -> Tensor:
     out, key = estimator.value_network(data := data.copy()), estimator.tensor_keys.value
     if (value := (out if isinstance(out, TensorDictBase) else data).get(key, None)) is None:
         raise ShapeError(
@@ -137,11 +127,11 @@ def _call(estimator: ValueEstimatorBase, data: TensorDictBase) -> Tensor:
     return value
 
 
-def _chunking(estimator: ValueEstimatorBase) -> tuple[int | None, int | None]:
+def _chunking(estimator: Estimator) -> tuple[int | None, int | None]:
     return getattr(estimator, "num_chunks", None), getattr(estimator, "value_chunk_size", None)
 
 
-def _call_in_chunks(estimator: ValueEstimatorBase, data: TensorDictBase, dim: int | None = None) -> Tensor:
+def _call_in_chunks(estimator: Estimator, data: TensorDictBase, dim: int | None = None) -> Tensor:
     count, size = _chunking(estimator)
     if count is None and size is None:
         return _call(estimator, data)
@@ -157,9 +147,7 @@ def _call_in_chunks(estimator: ValueEstimatorBase, data: TensorDictBase, dim: in
     return torch.cat([_call(estimator, chunk) for chunk in chunks], dim)
 
 
-def _now_and_next(
-    estimator: ValueEstimatorBase, data: TensorDictBase
-) -> tuple[TensorDictBase, TensorDictBase]:
+def _now_and_next(estimator: Estimator, data: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
     keys = *estimator.value_network.in_keys, estimator.tensor_keys.value
     now, after = data.select(*keys, strict=False), data["next"].select(*keys, strict=False)
     if (is_init := now.get("is_init", None)) is not None:  # a network of the user's may restart there
@@ -178,7 +166,7 @@ def _without_nan(after: TensorDictBase, now: TensorDictBase) -> TensorDictBase:
     return after
 
 
-def _needs_next(keys: ValueEstimatorBase.default_keys, data: TensorDictBase, cuts: Tensor) -> Tensor:
+def _needs_next(keys: Estimator.default_keys, data: TensorDictBase, cuts: Tensor) -> Tensor:
     """Bool `[*batch]`: a return stops here, and some agent bootstraps."""
     batch, done = tuple(data.batch_size), data["next", keys.done].bool()
     goes_on = ~data.get(("next", keys.terminated), done).bool()
@@ -213,14 +201,13 @@ def _one_pass(
     return value.gather(axis, place), value.gather(axis, place + 1)
 
 
-def _spare(estimator: ValueEstimatorBase, slots: Tensor, least: int) -> int | None:
-    may_count = finds_order(estimator) or (
-        is_free_to_read(slots) and networks.is_row_wise(estimator.value_network)
-    )
-    return least if may_count else None
+def _spare(estimator: Estimator, slots: Tensor, least: int) -> int | None:
+    if finds_order(estimator) or (is_free_to_read(slots) and networks.is_row_wise(estimator.value_network)):
+        return least
+    return None
 
 
-def _shifted(estimator: ValueEstimatorBase, fragments: Fragments, data: TensorDictBase) -> Values:
+def _shifted(estimator: Estimator, fragments: Fragments, data: TensorDictBase) -> Values:
     data = fragments.arrange(data)
     ends = fragments.ends(data["next", estimator.tensor_keys.done].new_zeros(data.shape, dtype=torch.bool))
     valid = None if fragments.valid is None else fragments.arrange(fragments.valid)
@@ -231,19 +218,15 @@ def _shifted(estimator: ValueEstimatorBase, fragments: Fragments, data: TensorDi
     return fragments.restore(value), fragments.restore(next_value)
 
 
-def _unshifted(estimator: ValueEstimatorBase, axis: int, data: TensorDictBase) -> Values:
+def _unshifted(estimator: Estimator, axis: int, data: TensorDictBase) -> Values:
     """Two passes, or for a network whose rows are independent, one over the distinct observations.
 
     The network gets copies, which it may change in place.
     """
     network, (now, after) = estimator.value_network, _now_and_next(estimator, data)
     _require_next(network, now, after)
-    if (
-        data.ndim
-        and networks.is_row_wise(network)
-        and _chunking(estimator) == (None, None)
-        and not networks.is_random(network)
-    ):
+    is_whole = data.ndim and _chunking(estimator) == (None, None)
+    if is_whole and networks.is_row_wise(network) and not networks.is_random(network):
         pairs = {key: (tensor, after.get(key)) for key, tensor in stacked(now)}
         if pairs and all([_are_comparable(*pair) for pair in pairs.values()]):
             return _distinct(estimator, pairs, tuple(now.batch_size), axis)
@@ -251,9 +234,7 @@ def _unshifted(estimator: ValueEstimatorBase, axis: int, data: TensorDictBase) -
     return _call_in_chunks(estimator, now.clone()), _call_in_chunks(estimator, after)
 
 
-def _distinct(
-    estimator: ValueEstimatorBase, pairs: dict[NestedKey, Values], batch: Shape, axis: int
-) -> Values:
+def _distinct(estimator: Estimator, pairs: dict[NestedKey, Values], batch: Shape, axis: int) -> Values:
     """Run the critic on each observation, and on each next one that is not the following step's."""
     count, stride = prod(batch), prod(batch[axis + 1 :])
     flat, is_new = {}, np.arange(count) >= count - stride
@@ -294,7 +275,7 @@ def _require_next(network: TensorDictModuleBase, now: TensorDictBase, after: Ten
 
 
 def _recurrent(
-    estimator: ValueEstimatorBase, fragments: Fragments, data: TensorDictBase, only_next: bool = False
+    estimator: Estimator, fragments: Fragments, data: TensorDictBase, only_next: bool = False
 ) -> Values:
     """Run a critic from the stored state of each fragment, with time last."""
     network, critic = estimator.value_network, partial(_call, estimator)
@@ -312,9 +293,8 @@ def _recurrent(
                 ends = valid & (ends | (valid.flip(-1).cumsum(-1).flip(-1) == 1))
             slots = ends & _needs_next(estimator.tensor_keys, rows, ends) if estimator.shifted else ends
             after["is_init"] = torch.zeros_like(now["is_init"])
-            value, next_value = _one_pass(
-                critic, now, after, slots, rows.ndim - 1, _spare(estimator, slots, 1)
-            )
+            spare = _spare(estimator, slots, 1)
+            value, next_value = _one_pass(critic, now, after, slots, rows.ndim - 1, spare)
         else:
             # The stored next states may be stale or blank, so take one step from the stored states.
             with set_recurrent_mode(False):

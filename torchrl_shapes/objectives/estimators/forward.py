@@ -18,12 +18,11 @@ from torchrl.objectives.value import (
     TD0Estimator,
     TD1Estimator,
     TDLambdaEstimator,
-    ValueEstimatorBase,
     VTrace,
 )
 
 from ... import _private, _versions, kernels
-from ..._tensors import PADDING, has, keep, spread, written
+from ..._tensors import PADDING, has, keep, listed, spread, written
 from ..._versions import SHIFTED_VALID, MultiAgentGAE
 from ...errors import ShapeError
 from ...rows import quietly
@@ -38,7 +37,7 @@ from ..policy import run as policy
 from ..spec import LossSpec, joined
 from ..subclass import Wrapped, beneath, builder, dispatching, finds_order, is_torchrls, subclass
 from . import critic, maths
-from .critic import Params
+from .critic import Estimator, Params
 from .order import looks_ahead
 from .signals import Steps, overrides
 
@@ -87,10 +86,8 @@ class _Behaviour(LossKind):
     spec = LossSpec(policy="actor_network")
 
     def reads(self, loss: VTrace, data: TensorDictBase) -> Plan:
-        stored, own = (
-            joined(loss.tensor_keys.sample_log_prob),
-            getattr(loss.actor_network, "log_prob_keys", []),
-        )
+        stored = joined(loss.tensor_keys.sample_log_prob)
+        own = getattr(loss.actor_network, "log_prob_keys", [])
         log_prob = own[0] if not isinstance(stored, list) and stored not in data and len(own) == 1 else stored
         heads, composite = networks.policy_heads(loss.actor_network, _actions(loss), log_prob)
         wanted = Entry(PADDING, "mask"), *other_entries(loss, data, heads, [stored])
@@ -113,9 +110,8 @@ def _log_ratio(steps: Steps) -> Tensor:
         (WITHOUT_TURNS.discard if turn_keys(estimator, _actions(estimator)) else WITHOUT_TURNS.add)(actor)
     if networks.memories(actor):
         inputs, _, _, restore = recurrent.in_time_order(actor, inputs, steps.fragments)
-    batch = blank(
-        align(plan_for(_BEHAVIOUR, estimator, inputs)._replace(inputs=None), inputs, restarts=False)
-    )
+    plan = plan_for(_BEHAVIOUR, estimator, inputs)._replace(inputs=None)
+    batch = blank(align(plan, inputs, restarts=False))
     with set_recurrent_mode(True):
         dist = quietly(policy.distribution, batch, actor, batch.inputs.copy())
     log_ratio = flagged(batch.flags, keep(batch.policy_rows, policy.log_ratio(batch, dist)))
@@ -134,9 +130,8 @@ def _results(steps: Steps, params: Params, target_params: Params) -> dict[Nested
         steps.align(values)
         advantage, target = _gae(steps, estimator.auto_reset_env)
         if estimator.average_gae and overrides(estimator, _private.NORMALIZE):
-            advantage = keep(
-                steps.valid, _versions.normalized(estimator, advantage, steps.valid, steps.batch)
-            )
+            advantage = _versions.normalized(estimator, advantage, steps.valid, steps.batch)
+            advantage = keep(steps.valid, advantage)
         elif estimator.average_gae:
             _refuse_unclear_agents(steps, values[keys.value])
             advantage = steps.standardized(advantage, 1e-4, _versions.bessel(estimator))
@@ -158,7 +153,7 @@ class OwnEstimates:
 
     @dispatching
     def forward(
-        self: ValueEstimatorBase,
+        self: Estimator,
         tensordict: TensorDictBase,
         *,
         params: Params = None,
@@ -172,9 +167,8 @@ class OwnEstimates:
         steps, keys = Steps(self, tensordict, time_dim, self.shifted, finds_repeats=True), self.tensor_keys
         if 0 in tensordict.batch_size:
             names = [] if self.value_network is None else [keys.value, steps.next_value_key]
-            return tensordict.update(
-                dict.fromkeys((*names, keys.advantage, keys.value_target), steps.zeros())
-            )
+            names += [keys.advantage, keys.value_target]
+            return tensordict.update(dict.fromkeys(names, steps.zeros()))
         skipping = nullcontext() if self.skip_existing is None else set_skip_existing(self.skip_existing)
         with torch.set_grad_enabled(self.differentiable), skipping, failures.explaining():
             results = _results(steps, params, target_params)
@@ -190,12 +184,7 @@ class OwnEstimates:
         return tensordict
 
     def _call_value_nets(
-        self: ValueEstimatorBase,
-        data: TensorDictBase,
-        params: Params,
-        next_params: Params,
-        *_: object,
-        **__: object,
+        self: Estimator, data: TensorDictBase, params: Params, next_params: Params, *_: object, **__: object
     ) -> tuple[Tensor | None, ...]:
         """For a subclass that runs the critic itself."""
         steps = Steps(self, data, None, self.shifted)
@@ -207,7 +196,7 @@ class OwnEstimates:
 
 class _OwnTD(OwnEstimates):
     def value_estimate(
-        self: ValueEstimatorBase,
+        self: Estimator,
         tensordict: TensorDictBase,
         target_params: Params = None,
         next_value: Tensor | None = None,
@@ -250,14 +239,10 @@ class _OwnVTrace(OwnEstimates):
     def in_keys(self: VTrace) -> list[NestedKey]:
         given = [*super().in_keys, *self.actor_network.in_keys]  # type: ignore[misc]
         given += _actions(self) + turn_keys(self, _actions(self))
-        return list(
-            dict.fromkeys(key for some in given for key in (some if isinstance(some, list) else [some]))
-        )
+        return list(dict.fromkeys(key for some in given for key in listed(some)))
 
 
-def _as_torchrl_reads(
-    estimator: ValueEstimatorBase, method: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _as_torchrl_reads(estimator: Estimator, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Around a user's own `forward` or `value_estimate`, which may run a recursion of its own.
 
     The batch changes only where TorchRL would misread it: signals are aligned, time is named, interleaved
@@ -305,7 +290,7 @@ def _from_tensors(self: Any, tensordict: TensorDictBase, *, method: Any, **kwarg
     return _as_torchrl_reads(self, method, tensordict, **kwargs)
 
 
-@builder.register(ValueEstimatorBase)
+@builder.register(Estimator)
 def _wrapped_estimator(cls: type) -> type:
     if names := [name for name in _private.ESTIMATOR_HELPERS if not is_torchrls(getattr(cls, name, GAE))]:
         raise ShapeError(
@@ -315,9 +300,5 @@ def _wrapped_estimator(cls: type) -> type:
     base = next(base for base in cls.__mro__ if base in SUPPORTED)
     own = _OwnGAE if issubclass(cls, GAE) else _OwnVTrace if base is VTrace else _OwnTD
     users = [name for name in ("forward", "value_estimate") if not is_torchrls(getattr(cls, name))]
-    return subclass(
-        beneath(cls, base, own),
-        (Wrapped,),
-        dict.fromkeys(users, _as_torchrl_reads),
-        _plain_class=cls,
-    )
+    hooks = dict.fromkeys(users, _as_torchrl_reads)
+    return subclass(beneath(cls, base, own), (Wrapped,), hooks, _plain_class=cls)

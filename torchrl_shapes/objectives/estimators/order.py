@@ -3,7 +3,7 @@
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
-from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator, ValueEstimatorBase, VTrace
+from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator, VTrace
 
 from ... import time
 from ..._tensors import PADDING, any_agent, has, join
@@ -11,15 +11,15 @@ from ...errors import ShapeError
 from ...time import DONE, Fragments
 from ...values import may_check
 from ..batch import networks
-from .critic import needs_order
+from .critic import Estimator, needs_order
 
 
-def has_memory(estimator: ValueEstimatorBase) -> bool:
+def has_memory(estimator: Estimator) -> bool:
     is_in_actor = isinstance(estimator, VTrace) and bool(networks.memories(estimator.actor_network))
     return is_in_actor or needs_order(estimator.value_network)
 
 
-def looks_ahead(estimator: ValueEstimatorBase) -> bool:
+def looks_ahead(estimator: Estimator) -> bool:
     """Whether a result depends on later steps. If not, the steps may come in any order."""
     if isinstance(estimator, GAE | TDLambdaEstimator):
         return bool((trace := estimator.gamma * estimator.lmbda).any()) or trace.requires_grad
@@ -36,14 +36,13 @@ def as_stored(
         starts = (~any_agent(~batch.get(done_key).bool(), size)).roll(1, axis)
         starts.narrow(axis, 0, 1).fill_(True)
         starts = starts | any_agent(batch["is_init"].bool(), size) if has(batch, "is_init") else starts
-    return Fragments(
-        axis, None if mask is None else any_agent(mask.bool(), size), starts=starts, is_on_device=True
-    )
+    valid = None if mask is None else any_agent(mask.bool(), size)
+    return Fragments(axis, valid, starts=starts, is_on_device=True)
 
 
 @torch.compiler.disable
 def found(
-    estimator: ValueEstimatorBase,
+    estimator: Estimator,
     batch: TensorDictBase,
     time_dim: int | None,
     done_key: NestedKey,

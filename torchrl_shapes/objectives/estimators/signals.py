@@ -3,7 +3,7 @@
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensorclass, unravel_key
 from torch import Tensor
-from torchrl.objectives.value import GAE, TDLambdaEstimator, ValueEstimatorBase
+from torchrl.objectives.value import GAE, TDLambdaEstimator
 
 from ... import _private, _versions
 from ..._tensors import dense, keep, label, spread
@@ -16,7 +16,7 @@ from ..batch.align import conform
 from ..batch.layout import signal_axes
 from ..subclass import finds_order, is_torchrls
 from . import critic, order
-from .critic import Params
+from .critic import Estimator, Params
 from .maths import Transitions
 
 _TRUNCATED = ("next", "truncated")
@@ -32,7 +32,7 @@ class Steps:
 
     def __init__(
         self,
-        estimator: ValueEstimatorBase,
+        estimator: Estimator,
         batch: TensorDictBase,
         time_dim: int | None,
         shifted: bool,
@@ -94,17 +94,12 @@ class Steps:
         agents, event = signal_axes(batch, named, [*signals[:2], *values.values()], own, self.fragments.axis)
         shape, self.signals = size + agents + event, {}
         for key, x in (found | values).items():
-            if (
-                own is not None and event != (1,) and x.ndim >= len(shape) - 1
-            ):  # the team's, as TorchRL has it
+            if own is not None and event != (1,) and x.ndim >= len(shape) - 1:  # the team's, as in TorchRL
                 x = x if x.ndim == len(shape) else x.unsqueeze(own)
                 x = x.expand(shape) if all([n in (1, m) for n, m in zip(x.shape, shape, strict=False)]) else x
             self.signals[key] = x if x.shape == shape else conform(key, x, size, agents, event)
-        self.valid = (
-            None
-            if self.fragments.valid is None
-            else spread(self.fragments.valid, self.signals[self.done_key])
-        )
+        valid = self.fragments.valid
+        self.valid = None if valid is None else spread(valid, self.signals[self.done_key])
         for key in _mask_keys(estimator, batch):
             mask = batch[key] if batch[key].shape == shape else conform(key, batch[key], size, agents, (1,))
             self.valid = keep(self.valid, mask.bool().expand(shape))
@@ -173,7 +168,7 @@ class Steps:
         return self.standardized(zeros, 1)
 
 
-def _mask_keys(estimator: ValueEstimatorBase, batch: TensorDictBase) -> list[NestedKey]:
+def _mask_keys(estimator: Estimator, batch: TensorDictBase) -> list[NestedKey]:
     """GAE's own mask, and the steps that an earlier estimate gave no value."""
     keys = [] if (own := getattr(estimator.tensor_keys, "valid", None)) is None else [own]
     if keys and (mask := batch.get(own, None)) is not None and mask.dtype != torch.bool:
@@ -181,5 +176,5 @@ def _mask_keys(estimator: ValueEstimatorBase, batch: TensorDictBase) -> list[Nes
     return keys + [SHIFTED_VALID] * (estimator.value_network is None and SHIFTED_VALID in batch)
 
 
-def overrides(estimator: ValueEstimatorBase, name: str) -> bool:
+def overrides(estimator: Estimator, name: str) -> bool:
     return name in vars(estimator) or not is_torchrls(getattr(estimator._plain_class, name, GAE))

@@ -1,6 +1,5 @@
 """In `BCLoss`, a discrete action is scored by its log-likelihood, under the policy's mask."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from torchrl.objectives import LossModule
 from ..._private import REDUCE
 from ..._tensors import join
 from ..._versions import with_params
-from ...errors import ShapeWarning
+from ...errors import warn
 from ...shapes import squeezed, width
 from ..batch.align import Batch, meet, run_network
 from ..batch.kind import LossKind, Network, Output
@@ -45,10 +44,8 @@ class _PredictingProxy(PolicyProxy):
 def _expert(batch: Batch) -> Tensor:
     """The stored action, aligned. One number a row keeps the shape `S` if it came so."""
     entry = batch.plan.action(batch.plan.heads[0].key)
-    aligned = batch.entries[entry.key]
-    return (
-        aligned.reshape(batch.plan.shape(entry)) if batch.plan.shape(entry) == aligned.shape[:-1] else aligned
-    )
+    aligned, stored = batch.entries[entry.key], batch.plan.shape(entry)
+    return aligned.reshape(stored) if stored == aligned.shape[:-1] else aligned
 
 
 def _prediction_key(loss: LossModule) -> NestedKey | None:
@@ -93,10 +90,7 @@ class Cloning(LossKind):
             data.set(pad_key, ~not_padded)  # it was replaced with the rest of an excluded row
         if (score := _scorer(loss, batch)) is None:
             return method(loss, data.set(batch.plan.heads[0].key, _expert(batch)))
-        with (
-            set_recurrent_mode(True),
-            with_params(loss.actor_network_params, loss.actor_network),
-        ):
+        with set_recurrent_mode(True), with_params(loss.actor_network_params, loss.actor_network):
             terms = -score(loss, batch, data)
         pad = None if pad_key is None else data.get(pad_key, None)
         if pad is not None and len(squeezed(pad.shape[data.ndim :])) > terms.ndim - data.ndim:
@@ -114,9 +108,8 @@ def _scorer(loss: LossModule, batch: Batch) -> Callable[[Any, Batch, TensorDictB
     """What gives the expert's log-likelihood, or None where TorchRL's own terms are right."""
     head = batch.plan.heads[0]
     if not _is_probabilistic(loss):
-        has_classes = head.kind == "index" or (
-            loss.loss_function == "cross_entropy" and _second_axis_is_rows(batch)
-        )
+        is_soft = loss.loss_function == "cross_entropy" and _second_axis_is_rows(batch)
+        has_classes = head.kind == "index" or is_soft
         return _log_softmax if has_classes and _prediction_key(loss) is not None else None
     if head.kind == "one-hot" or not _expert(batch).is_floating_point():
         is_scored = _is_likelihood(loss)
@@ -143,8 +136,7 @@ def _log_likelihood(loss: LossModule, batch: Batch, data: TensorDictBase) -> Ten
     if batch.plan.composite:
         return torch.stack([part.log_prob(batch.entries[key]) for key, part in dist.dists.items()]).sum(0)
     # TorchRL averages over the components of a plain Normal, which is as right as their sum.
-    key = batch.plan.heads[0].key
-    return dist.log_prob(batch.entries[key])
+    return dist.log_prob(batch.entries[batch.plan.heads[0].key])
 
 
 def _second_axis_is_rows(batch: Batch) -> bool:
@@ -161,7 +153,7 @@ def _log_softmax(loss: LossModule, batch: Batch, data: TensorDictBase) -> Tensor
         return (expert * torch.where(expert != 0, logits.log_softmax(-1), 0)).sum(-1)
     if squeezed(agents) and logits.shape[2:] == agents and not _second_axis_is_rows(batch):
         if logits.shape[1:-1] == agents:
-            warnings.warn(_TWO_CLASS_AXES.format(list(logits.shape)), ShapeWarning, stacklevel=2)
+            warn(_TWO_CLASS_AXES.format(list(logits.shape)))
         logits = logits.movedim(1, -1)
     logits = meet(batch, key, logits, size, agents, (width(logits.shape, size, agents),), share=False)
     check_stored(batch, head, logits.shape[-1])

@@ -5,7 +5,6 @@ The loss masks are entries, so they go wherever the rows go. An equal shape show
 
 import inspect
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -21,7 +20,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from ..._tensors import any_agent, join, label, lookup, parts, stacked
 from ..._versions import LOSS_MASK_KEYS
-from ...errors import ShapeError, ShapeWarning
+from ...errors import ShapeError, warn
 from ...kernels.loss_reference import mean
 from ...rows import quietly
 from ...shapes import Shape, squeezed
@@ -57,23 +56,15 @@ _ENGINE = ModuleTracker()
 
 
 def within(
-    context: LossContext,
-    batch: Batch | None,
-    function: Callable[..., _Result],
-    /,
-    *args: object,
-    **kwargs: object,
+    context: LossContext, batch: Batch | None, run: Callable[..., _Result], /, *args: Any, **kwargs: Any
 ) -> _Result:
-    """Run `function` with `batch` as the running one."""
+    """Call `run` with `batch` as the running one."""
     before = context.batch, context.replayed, running.batch, running.replayed
     context.batch, context.replayed = running.batch, running.replayed = batch, None
     try:
-        with (
-            nullcontext()
-            if is_compiling()
-            else excusing(batch.critic_rows if batch and batch.for_user else None)
-        ):
-            return quietly(function, *args, **kwargs)
+        valid = batch.critic_rows if batch and batch.for_user else None
+        with nullcontext() if is_compiling() else excusing(valid):
+            return quietly(run, *args, **kwargs)
     finally:
         context.batch, context.replayed, running.batch, running.replayed = before
 
@@ -120,12 +111,12 @@ def with_batch_size(batch: Batch, data: TensorDictBase) -> TensorDictBase:
 
 
 def rows_in(batch: Batch, data: TensorDictBase) -> Batch | None:
-    """`batch`, for the rows that a user's method gives to a network. None if their axes are users."""
+    """`batch`, for the rows that a user's method gives to a network. None if their axes are unknown."""
     if not batch.for_user or data is batch.inputs:
         return batch
     if data.batch_size == batch.plan.batch and _is_part(data, batch):
         return batch
-    whole = batch if batch.whole is None else batch.whole
+    whole = batch.whole or batch
     is_bare = bool(whole.plan.batch) and not data.ndim
     if is_bare and not [key for key, _ in stacked(data) if lookup(whole.inputs, key) is not None]:
         return None
@@ -137,11 +128,10 @@ def _is_part(data: TensorDictBase, batch: Batch) -> bool:
     if data.batch_size[: batch.inputs.ndim] != batch.inputs.batch_size:
         return False
     held = [x for _, x in stacked(batch.inputs)] + list(batch.entries.values())
+    own = [x for _, x in stacked(data)]
     if not is_compiling() and _ENGINE.is_bw:  # `checkpoint` detaches its inputs
-        return any(
-            x.data_ptr() == y.data_ptr() and x.shape == y.shape for _, x in stacked(data) for y in held
-        )
-    return any([x is y for _, x in stacked(data) for y in held])
+        return any(x.data_ptr() == y.data_ptr() and x.shape == y.shape for x in own for y in held)
+    return any([x is y for x in own for y in held])
 
 
 def _agents_in(data: TensorDictBase, batch: Batch) -> Shape | None:
@@ -185,15 +175,9 @@ def _narrowed(batch: Batch, data: TensorDictBase, agents: Shape) -> Batch:
                 valid = mask.bool() if valid is None else valid & mask.bool()
     taken = len(plan.agents) - len(agents)
     entries = tuple([entry._replace(agents=entry.agents[taken:]) for entry in plan.entries])
-    return replace(
-        batch,
-        plan=plan._replace(batch=size, agents=agents, entries=entries, masks=()),
-        inputs=data,
-        entries={key: data.get(key, tensor) for key, tensor in batch.entries.items()},
-        whole=batch,
-        critic_rows=valid,
-        policy_rows=valid,
-    )
+    plan = plan._replace(batch=size, agents=agents, entries=entries, masks=())
+    narrowed = replace(batch, plan=plan, inputs=data, whole=batch, critic_rows=valid, policy_rows=valid)
+    return replace(narrowed, entries={key: data.get(key, tensor) for key, tensor in batch.entries.items()})
 
 
 def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
@@ -223,7 +207,7 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
     size, masks, agents = tuple(batch.batch_size), *_masks_and_agents(batch)
     groups = [value for value in batch.values() if isinstance(value, TensorDictBase)]
     axes = [squeezed(x.shape[len(size) :]) for x in (*masks.values(), *groups)]
-    fitting = [own for own in (agents, *axes, ()) if _has_rows(terms, size, own)]
+    fitting = [own for own in (agents, *axes, ()) if squeezed(terms.shape) == squeezed(size + own)]
     if not fitting:
         raise ShapeError(
             f"terms {list(terms.shape)} do not have the batch's rows {list(size + agents)}.",
@@ -240,21 +224,16 @@ def valid_mean(terms: Tensor, batch: TensorDictBase) -> Tensor:
     return own if whole is None or whole.group is None else whole.group.mean(own, valid.sum())
 
 
-def _has_rows(terms: Tensor, size: Shape, agents: Shape) -> bool:
-    return squeezed(terms.shape) == squeezed(size + agents)
-
-
 def _masks_and_agents(batch: TensorDictBase) -> tuple[dict[NestedKey, Tensor], Shape]:
     whole = running.current()
     if whole is None or not whole.for_user:
         return {key: mask for key in LOSS_MASK_KEYS if (mask := batch.get(key, None)) is not None}, ()
     masks, lost = _masks_of(batch, whole)
     if lost and not is_compiling():
-        warnings.warn(
+        warn(
             f"valid_mean got a TensorDict {list(batch.batch_size)} without {' and '.join(map(label, lost))}, "
             "which excludes rows of the loss's batch. We count all its rows. If it is a copy of some "
             "entries, pass the batch that they came from. Give other data a mask that is all True.",
-            ShapeWarning,
             stacklevel=3,
         )
     return masks, squeezed(_agents_in(batch, whole) or ())

@@ -40,9 +40,7 @@ class _DistributionalProxy(QProxy):
 
     def _run_step(self, batch: Batch, module: TensorDictModuleBase, data: TensorDictBase) -> TensorDictBase:
         key, size = self._outputs[0].key, tuple(data.batch_size)
-        if (
-            isinstance(module, DistributionalDQNnet) and key in module.in_keys
-        ):  # TorchRL's would take the mask too
+        if isinstance(module, DistributionalDQNnet) and key in module.in_keys:  # it would take the mask too
             return data.set(key, self._log_probs(batch, data).log_softmax(-2))
         if not isinstance(module, DistributionalQValueModule):
             return QProxy._run_step(self, batch, module, data)
@@ -66,10 +64,8 @@ class _DistributionalProxy(QProxy):
 
 class DistributionalDQN(QLearning):
     def networks(self, loss: LossModule) -> list[Network]:
-        return [
-            x._replace(proxy=_DistributionalProxy) if x.name == "value_network" else x
-            for x in super().networks(loss)
-        ]
+        found = super().networks(loss)
+        return [x._replace(proxy=_DistributionalProxy) if x.name == "value_network" else x for x in found]
 
     def reads(self, loss: LossModule, data: TensorDictBase) -> Plan:
         plan = super().reads(loss, data)._replace(restarts_next=True)
@@ -92,19 +88,16 @@ class DistributionalDQN(QLearning):
                 entry=label(head.key),
             )
         rows = data.reshape(-1).copy()
-        for (
-            entry
-        ) in batch.plan.entries:  # without a lone agent's axis; TorchRL misreads an index of shape [1]
+        # Without a lone agent's axis. TorchRL misreads an index of shape [1].
+        for entry in batch.plan.entries:
             event = entry.event or (1,) * (entry.role == "action")
             rows.set(entry.key, batch.entries[entry.key].reshape(len(rows), *event))
         if head.mask is not None and (mask := data.get(join("next", head.mask), None)) is not None:
             # A state with no legal action is worth 0, like a terminal one.
             width = (squeezed(mask.shape[len(size) :]) or (1,))[-1]
-            is_empty = ~action_mask(batch, join("next", head.mask), mask, size, (), width).any(-1).reshape(
-                -1, 1
-            )
+            legal = action_mask(batch, join("next", head.mask), mask, size, (), width)
             ended = rows.get(("next", keys.terminated), rows["next", keys.done])
-            rows.set(("next", keys.terminated), ended | is_empty)
+            rows.set(("next", keys.terminated), ended | ~legal.any(-1).reshape(-1, 1))
         out = method(loss, rows)
         data.set(keys.priority, rows[keys.priority].reshape(*size, 1))
         return out.set("loss", out["loss"].reshape(size)) if loss.reduction == "none" else out

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import TD0Estimator, ValueEstimatorBase
 
-from ..._tensors import PADDING, keep
+from ..._tensors import PADDING, has, keep
 from ..batch.align import Batch, as_padding, conform, restored, set_entry, with_entries
 from ..batch.kind import Network
 from ..batch.networks import memories, plain
@@ -22,26 +22,21 @@ _KINDS: dict[str, type[NetworkProxy]] = {"policy": PolicyProxy, "q": QProxy, "va
 
 @cache
 def _proxy_class(cls: type, kind: Any) -> type:
-    namespace = {
-        "__slots__": ("_plain", "_context", "_outputs"),
-        "__module__": cls.__module__,
-        "_network_class": cls,
-    }
+    slots = "_plain", "_context", "_outputs"
+    namespace = {"__slots__": slots, "__module__": cls.__module__, "_network_class": cls}
     return type(cls.__name__, (kind, cls) if issubclass(cls, nn.Module) else (kind,), namespace)
 
 
 def proxy(network: TensorDictModuleBase, context: LossContext, known: Network) -> Any:
     """Return a proxy of `network`, a module or a function of a TensorDict."""
-    outputs = known.outputs
-    if network is None or (
-        isinstance(network, NetworkProxy) and network._context is context and network._outputs == outputs
-    ):
+    is_proxy = isinstance(network, NetworkProxy) and network._context is context
+    if network is None or (is_proxy and network._outputs == known.outputs):
         return network
     network = plain(network)
     new: Any = object.__new__(_proxy_class(network.__class__, known.proxy or _KINDS[known.kind]))
     if isinstance(network, nn.Module):
         object.__setattr__(new, "__dict__", network.__dict__)
-    for name, value in (("_plain", network), ("_context", context), ("_outputs", outputs)):
+    for name, value in (("_plain", network), ("_context", context), ("_outputs", known.outputs)):
         object.__setattr__(new, name, value)
     return new
 
@@ -89,11 +84,7 @@ class EstimatorProxy:
             if data.batch_size == batch.plan.batch and rows_in(batch, data) is batch:
                 # The loss may have left out the entries that show the order of the steps.
                 data = as_padding(batch, with_entries(batch).update(data))
-        elif (
-            not batch.for_user
-            and not estimator.average_rewards
-            and data.get(estimator.steps_to_next_obs_key, None) is None
-        ):
+        elif not (batch.for_user or estimator.average_rewards or has(data, estimator.steps_to_next_obs_key)):
             # Rows are independent and already aligned, so there is nothing left to arrange.
             method = partial(estimator._plain_class.value_estimate, estimator)
         agents = batch.plan.agents if loss._shapes_kind.target_is_per_agent else ()
@@ -103,13 +94,11 @@ class EstimatorProxy:
 
     def _critic_proxy(self) -> Any:
         """The estimator's network, behind a proxy. That may be a copy of the loss's own."""
-        loss, network = self._loss, self._estimator.value_network
-        if network is None or (
-            isinstance(network, NetworkProxy) and network._context is loss._shapes_context
-        ):
+        loss, network, context = self._loss, self._estimator.value_network, self._loss._shapes_context
+        if network is None or (isinstance(network, NetworkProxy) and network._context is context):
             return network
         candidates = loss._shapes_kind.networks(loss)
         same = [x for x in candidates if plain(getattr(loss, x.name)) is plain(network)]
-        for known in same or candidates[-1:] * (not loss._shapes_context.batch.for_user):
-            network = self._estimator.__dict__["value_network"] = proxy(network, loss._shapes_context, known)
+        for known in same or candidates[-1:] * (not context.batch.for_user):
+            network = self._estimator.__dict__["value_network"] = proxy(network, context, known)
         return network

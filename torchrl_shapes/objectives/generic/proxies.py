@@ -44,16 +44,9 @@ class NetworkProxy(Proxy):
         return self._for_user(batch, NetworkProxy._call_aligned, self._plain, *args, **kwargs)
 
     def _for_user(
-        self,
-        batch: Batch,
-        aligned: Any,
-        plain: Any,
-        data: TensorDictBase,
-        /,
-        *args: object,
-        **kwargs: object,
+        self, batch: Batch, aligned: Any, plain: Any, data: TensorDictBase, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Run `aligned` for a user's method, or `plain` if the axes of its `data` are users."""
+        """Run `aligned` for a user's method, or `plain` if the axes of its `data` are unknown."""
 
         def run(inputs: TensorDictBase) -> Any:
             if (part := rows_in(batch, inputs)) is None:
@@ -72,21 +65,15 @@ class NetworkProxy(Proxy):
     def _call_aligned(self, batch: Batch, data: TensorDictBase, /, *args: object, **kwargs: object) -> Any:
         inputs = restored(batch, data, getattr(self._plain, "in_keys", None)) if batch.changes else data
         before = None if inputs is data else inputs.copy()
-        out = run_network(
-            batch,
-            self._plain,
-            inputs,
-            lambda x: run_step(partial(self._run_network, batch), x, *args, **kwargs),
-        )
+        network = partial(self._run_network, batch)
+        out = run_network(batch, self._plain, inputs, lambda x: run_step(network, x, *args, **kwargs))
         if out is inputs and before is not None:
             keys = getattr(self._plain, "out_keys", None)
             out = data.update(out.select(*keys, strict=False) if keys else written(before, out))
         for output in self._outputs:
             if isinstance(tensor := out.get(output.key, None), Tensor):
-                aligned = guarded(
-                    batch, self._align_output(batch, output, tensor, out), tuple(out.batch_size)
-                )
-                if aligned is not tensor:
+                aligned = self._align_output(batch, output, tensor, out)
+                if (aligned := guarded(batch, aligned, tuple(out.batch_size))) is not tensor:
                     out.set(output.key, aligned)
             elif output.field:
                 raise ShapeError(
@@ -106,9 +93,8 @@ class NetworkProxy(Proxy):
     def _align_output(self, batch: Batch, output: Output, tensor: Tensor, out: TensorDictBase) -> Tensor:
         """Values become `S + [1]`."""
         is_central = tensor.shape[out.ndim :] in ((), (1,)) and squeezed(batch.plan.agents)
-        agents = (
-            batch.plan.agents if output.per_agent or (output.per_agent is None and not is_central) else ()
-        )
+        per_agent = not is_central if output.per_agent is None else output.per_agent
+        agents = batch.plan.agents if per_agent else ()
         return meet(batch, output.key, tensor, tuple(out.batch_size), agents, (1,))
 
 
@@ -121,13 +107,10 @@ class PolicyProxy(NetworkProxy):
             return self._plain.get_dist(tensordict, *args, **kwargs)
         if not batch.for_user:
             return self._aligned_dist(batch, tensordict, *args, **kwargs)
-        return self._for_user(
-            batch, PolicyProxy._aligned_dist, self._plain.get_dist, tensordict, *args, **kwargs
-        )
+        methods = PolicyProxy._aligned_dist, self._plain.get_dist
+        return self._for_user(batch, *methods, tensordict, *args, **kwargs)
 
-    def _aligned_dist(
-        self, batch: Batch, tensordict: TensorDictBase, /, *args: object, **kwargs: object
-    ) -> Any:
+    def _aligned_dist(self, batch: Batch, tensordict: TensorDictBase, /, *args: Any, **kwargs: Any) -> Any:
         reads = getattr(self._plain, "in_keys", None) or list(batch.entries)
         inputs = restored(batch, tensordict, reads)
         dist = policy.distribution(batch, self._plain, inputs, *args, **kwargs)

@@ -11,7 +11,7 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
 from ..._private import IQL_ENSEMBLE, SAC_ENSEMBLE
-from ..._tensors import any_agent, join, lookup, spread, stacked
+from ..._tensors import aligned_rows, join, lookup, spread, stacked
 from ...errors import ShapeError
 from ...kernels.loss_reference import mean
 from ..batch.align import Batch
@@ -25,9 +25,8 @@ def _replace_metrics(out: TensorDictBase, valid: Tensor | None, **per_row: Tenso
     """Put the mean over the valid rows in place of each of these metrics that `out` has."""
     for name, found in list(out.items()) if valid is not None else ():
         if (terms := per_row.get(name)) is not None:
-            metric = (
-                mean(valid, terms.detach(), [0])[0] if name == "td_error" else mean(valid, terms.detach())
-            )
+            terms = terms.detach()
+            metric = mean(valid, terms, [0])[0] if name == "td_error" else mean(valid, terms)
             (out.set_non_tensor if isinstance(found, NonTensorData) else out.set)(name, metric)
 
 
@@ -69,13 +68,10 @@ class _WithEnsemble(QLearning):
         try:
             return method(loss, data)
         except RuntimeError as error:
-            if "Batching rule not implemented" not in str(error) and not str(error).startswith(
-                "vmap: It looks like"
-            ):
+            text, name = str(error), type(loss).__name__
+            if "Batching rule not implemented" not in text and not text.startswith("vmap: It looks like"):
                 raise
-            found = (
-                f"{type(loss).__name__} runs its Q-networks under vmap, which cannot run one of their layers."
-            )
+            found = f"{name} runs its Q-networks under vmap, which cannot run one of their layers."
             raise ShapeError(found, fix=self.vmap_fix, entry="qvalue_network") from error
 
 
@@ -108,9 +104,7 @@ def _not_skipping(loss: LossModule, batch: Batch, data: TensorDictBase) -> tuple
     done = batch.entries[join("next", loss.tensor_keys.done)].squeeze(-1)
     for key, after in list(stacked(data["next"])):
         if after.is_floating_point() and (own := lookup(data, key)) is not None and own.shape == after.shape:
-            is_skipped = spread(
-                done if after.shape[: done.ndim] == done.shape else any_agent(done, batch.plan.batch), after
-            )
+            is_skipped = spread(aligned_rows(done, after, batch.plan.batch), after)
             data["next", key] = torch.where(is_skipped & ~after.isfinite(), own, after)
     return shallow_copy(loss, skip_done_states=False), data
 

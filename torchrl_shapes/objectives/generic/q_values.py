@@ -58,12 +58,8 @@ def _q_values(batch: Batch, key: NestedKey, tensor: Tensor, data: TensorDictBase
     """`tensor` as `S + [n]`."""
     size, agents, head = tuple(data.batch_size), batch.plan.agents, batch.plan.heads[0]
     n = width(tensor.shape, size, agents)
-    if (
-        agents
-        and head.kind == "index"
-        and n > 1
-        and len(squeezed(tensor.shape[len(size) :])) == len(squeezed(agents))
-    ):
+    lacks_axis = len(squeezed(tensor.shape[len(size) :])) == len(squeezed(agents))
+    if agents and head.kind == "index" and n > 1 and lacks_axis:
         shape = batch.plan.shape(batch.plan.action(head.key))
         raise not_an_index(head.key, shape, f"the batch of {label(key)} {list(tensor.shape)}")
     return meet(batch, key, tensor, size, agents, (n,), share=False)
@@ -76,9 +72,8 @@ def _pick(batch: Batch, module: TensorDictModuleBase, data: TensorDictBase) -> T
     q = _q_values(batch, key, given[key], data)
     inputs, legal = {key: q}, None
     if mask_key is not None:
-        inputs[mask_key] = legal = action_mask(
-            batch, mask_key, given[mask_key], size, batch.plan.agents, q.shape[-1]
-        )
+        legal = action_mask(batch, mask_key, given[mask_key], size, batch.plan.agents, q.shape[-1])
+        inputs[mask_key] = legal
     if not _has_legal_finite_values(q, legal):
         legal = ~(q <= _lowest(q)) if legal is None else legal & ~(q <= _lowest(q))
         some = legal.any(-1, keepdim=True)
@@ -94,10 +89,8 @@ def _pick(batch: Batch, module: TensorDictModuleBase, data: TensorDictBase) -> T
     if mask_key in moved:
         data.set(mask_key, given[mask_key])
     # The action's spec may have given it a size-1 axis.
-    action, shape = (
-        data.get(module.out_keys[0]),
-        q.shape[:-1] if module.action_space == "categorical" else q.shape,
-    )
+    action = data.get(module.out_keys[0])
+    shape = q.shape[:-1] if module.action_space == "categorical" else q.shape
     return data if action.shape == shape else data.set(module.out_keys[0], action.reshape(shape))
 
 

@@ -1,6 +1,5 @@
 """In `QMixerLoss`, Q-values are each agent's, and everything after the mixer is the team's."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from torchrl.objectives import LossModule
 from ..._private import REDUCE
 from ..._tensors import PADDING, any_agent, label
 from ..._versions import HAS_LOSS_MASKS
-from ...errors import ShapeWarning
+from ...errors import warn
 from ...values import may_check, read_mask
 from ..batch.kind import Network, Output, loss_masks
 from ..batch.plan import Entry, Plan
@@ -27,9 +26,7 @@ _PLACEHOLDER = (
 )
 
 
-def _reduce(
-    loss: LossModule, method: Callable[..., Any], terms: Tensor, *args: object, **kwargs: object
-) -> Tensor:
+def _reduce(loss: LossModule, method: Callable[..., Any], terms: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """TorchRL gives its reduction no batch here, and so counts the padding."""
     batch = loss._shapes_context.batch
     if batch is not None and batch.critic_rows is not None and not args:
@@ -48,7 +45,7 @@ def _without_placeholder(loss: LossModule, batch: TensorDictBase) -> TensorDictB
     if not may_check(mask):
         return batch.copy().set(PADDING, mask.masked_fill(is_unfilled, 1))
     if is_unfilled:
-        warnings.warn(_PLACEHOLDER, ShapeWarning, stacklevel=2)
+        warn(_PLACEHOLDER)
         return batch.exclude(PADDING)
     return batch
 
@@ -61,15 +58,10 @@ class QMix(QLearning):
     target_is_per_agent = False
 
     def networks(self, loss: LossModule) -> list[Network]:
-        local, team = (
-            Output(loss.tensor_keys.action_value),
-            Output(loss.tensor_keys.global_value, per_agent=False),
-        )
-        mixer, whole = (
-            Network("mixer_network", "value", (team,)),
-            Network("global_value_network", "q", (local, team)),
-        )
-        return [*super().networks(loss), mixer, whole]
+        keys = loss.tensor_keys
+        local, team = Output(keys.action_value), Output(keys.global_value, per_agent=False)
+        mixer = Network("mixer_network", "value", (team,))
+        return [*super().networks(loss), mixer, Network("global_value_network", "q", (local, team))]
 
     def prepare(self, loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
         """A step counts if it does for any agent. The mixer reads the others' Q-values all the same."""

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torchrl.objectives import LossModule
 
 from ..._private import ESTIMATOR
-from ..._tensors import any_agent, dense, keep, written
+from ..._tensors import aligned_rows, dense, keep, written
 from ..._versions import require
 from ...errors import ShapeError
 from .. import failures
@@ -62,20 +62,14 @@ def run(loss: LossModule, method: Callable[..., Any], caller: TensorDictBase, so
     for key in writes + ([] if is_forward else _handed_on(loss)):
         if (tensor := data.get(key, None)) is not None:
             rows = batch.critic_rows
-            rows = (
-                rows
-                if rows is None or tensor.shape[: rows.ndim] == rows.shape
-                else any_agent(rows, batch.plan.batch)
-            )
+            rows = None if rows is None else aligned_rows(rows, tensor, batch.plan.batch)
             caller.set(key, keep(rows, tensor), inplace=caller.is_locked)
     if is_tensor_collection(out) and not batch.ran_inner_forward:
         kind.mask_metrics(loss, batch, data, out)
     return flagged(batch.flags, out)
 
 
-def _run_method(
-    loss: LossModule, batch: Batch, method: Callable[..., Any], *args: object, **kwargs: object
-) -> Any:
+def _run_method(loss: LossModule, batch: Batch, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The one way into code that is not ours. A user's may run any network on the excluded rows."""
     run = partial(within, loss._shapes_context, batch, method, *args, **kwargs)
     with stored_inputs(loss, batch):
@@ -147,9 +141,7 @@ class AlignedLoss(Wrapped):
         super().__setstate__(state)  # type: ignore[misc]
         self.__dict__["_shapes_context"] = LossContext()
 
-    def _shapes_run_step(
-        self: LossModule, batch: Batch, step: str, *args: object, **kwargs: object
-    ) -> object:
+    def _shapes_run_step(self: LossModule, batch: Batch, step: str, *args: object, **kwargs: object) -> Any:
         """Run a method that a user wrote, as a step of our `forward`."""
         install_proxies(self)
         return _run_method(self, batch, getattr(self, step), *args, **kwargs)

@@ -30,14 +30,9 @@ def stored_inputs(loss: LossModule, batch: Batch) -> AbstractContextManager[obje
     if not batch.changes:
         return nullcontext()
     names = [parts(change.key)[-1] for change in batch.changes]
-    readers = [
-        module
-        for network in _held(loss)
-        for module in submodules(network)
-        if isinstance(module, TensorDictModuleBase)
-        and not isinstance(module, _READING_ALIGNED)
-        and any([parts(key)[-1] in names for key in getattr(module, "in_keys", ())])
-    ]
+    found = [x for network in _held(loss) for x in submodules(network) if isinstance(x, TensorDictModuleBase)]
+    found = [x for x in found if not isinstance(x, _READING_ALIGNED)]
+    readers = [x for x in found if any([parts(key)[-1] in names for key in getattr(x, "in_keys", ())])]
     return _hooked(readers, batch) if readers else nullcontext()
 
 

@@ -68,9 +68,8 @@ def standardized(loss: LossModule, batch: Batch, advantage: Tensor) -> Tensor:
     if advantage.requires_grad:
         advantage = keep(rows, advantage)
     if batch.group is not None and 0 in dims:  # the processes share out the first dim
-        scores = standardize(
-            rows, advantage, dims, floor, less, keeps_lone=True, over_processes=batch.group.total
-        )
+        total = batch.group.total
+        scores = standardize(rows, advantage, dims, floor, less, keeps_lone=True, over_processes=total)
     elif advantage.numel() > 1:
         scores = kernels.normalized_advantage(rows, advantage, dims, floor, less)
     else:

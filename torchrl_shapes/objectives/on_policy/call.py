@@ -7,7 +7,7 @@ from torch import Tensor
 from torchrl.objectives import LossModule
 
 from ..._private import CURRENT_LOG_PROB, LOG_WEIGHT, REDUCE
-from ..._tensors import any_agent, dense, keep, label, parts
+from ..._tensors import any_agent, dense, keep, label, listed, parts
 from ..._versions import HAS_LOSS_MASKS
 from ...errors import ShapeError
 from ...kernels.loss_reference import reduce
@@ -32,9 +32,8 @@ def begin(loss: LossModule, data: TensorDictBase, outer: Batch | None, blanks: b
     if (group := group_of(loss)) is not None:
         every = next(iter(batch.entries.values())).new_ones(plan.batch + plan.agents, dtype=torch.bool)
         policy, critic = keep(batch.policy_rows, every), keep(batch.critic_rows, every)
-        batch.group = Tally(
-            group, torch.stack([policy.sum(), critic.sum(), any_agent(critic, plan.batch).sum()])
-        )
+        counts = torch.stack([policy.sum(), critic.sum(), any_agent(critic, plan.batch).sum()])
+        batch.group = Tally(group, counts)
     return blank(batch) if blanks or plan.actor is None or plan.overridden else batch
 
 
@@ -42,7 +41,7 @@ def _with_dense_groups(data: TensorDictBase, actions: NestedKey | list[NestedKey
     """TorchRL's methods read a lazy stack with its stacked axis first, so they would transpose the rows."""
     if isinstance(data, LazyStackedTensorDict) and data.stack_dim:
         data = dense(data, must=True)
-    for path in map(parts, actions if isinstance(actions, list) else [actions]):
+    for path in map(parts, listed(actions)):
         for group in [path[:depth] for depth in range(1, len(path))]:
             if isinstance(found := data.get(group, None), LazyStackedTensorDict):
                 data = data.copy().set(group, dense(found, must=True))

@@ -18,7 +18,8 @@ from ..batch.kind import LossKind
 from ..batch.plan import LoneAgent, Plan
 from ..spec import LossSpec
 from ..subclass import beneath, dispatching, is_torchrls, ours
-from . import advantages, critic_terms, objectives
+from . import critic_terms, objectives
+from .advantages import normalized, scaled, standardized
 from .call import begin
 
 _Result = TypeVar("_Result")
@@ -55,7 +56,7 @@ def forward(loss: LossModule, data: TensorDictBase, outer: Batch | None) -> Tens
     batch = begin(loss, data, outer, blanks=objective is not objectives.clip_ppo)
     if is_estimated := batch.plan.needs_steps and not has(batch.data, batch.plan.keys["advantage"]):
         batch = _with_advantage(loss, batch)
-    out = objective(loss, batch, advantages.normalized(loss, batch, is_estimated))
+    out = objective(loss, batch, normalized(loss, batch, is_estimated))
     if not isinstance(loss, PPOLoss | A2CLoss):
         out |= critic_terms.outputs(loss, batch, "loss_value")
     elif getattr(loss, HAS_CRITIC) if isinstance(loss, PPOLoss) else loss.critic_coeff is not None:
@@ -83,11 +84,7 @@ class OnPolicyMethods:
 
     _reduce_loss = processes.reduce_loss
 
-    def _shapes_enter(
-        self: LossModule,
-        method: Callable[[LossModule, TensorDictBase, Batch | None], _Result],
-        data: TensorDictBase,
-    ) -> _Result:
+    def _shapes_enter(self: LossModule, method: Callable[..., _Result], data: TensorDictBase) -> _Result:
         """Run one of our methods. A class with a user's code has its own, which passes that code's batch."""
         return quietly(method, self, data, None)
 
@@ -104,16 +101,12 @@ class OnPolicyMethods:
         return self._shapes_enter(critic, tensordict)
 
     def _standardize_advantage(self: LossModule, advantage: Tensor, tensordict: TensorDictBase) -> Tensor:
-        return self._shapes_enter(
-            lambda *call: advantages.standardized(self, begin(*call), advantage), tensordict
-        )
+        return self._shapes_enter(lambda *call: standardized(self, begin(*call), advantage), tensordict)
 
     def _scale_advantage(
         self: LossModule, advantage: Tensor, tensordict: TensorDictBase, *, update: bool
     ) -> Tensor:
-        return self._shapes_enter(
-            lambda *call: advantages.scaled(self, begin(*call), advantage, update), tensordict
-        )
+        return self._shapes_enter(lambda *call: scaled(self, begin(*call), advantage, update), tensordict)
 
 
 @ours
@@ -133,7 +126,6 @@ def with_our_methods(cls: type[LossModule], base: type[LossModule]) -> type:
     last = next(x for x in cls.__mro__ if issubclass(x, base) and written_forward(x) is theirs)
     found = beneath(beneath(cls, last, forward=_forward), base, OnPolicyMethods)
     steps = {name: getattr(base, name) for name in ACTOR_CRITIC_STEPS if hasattr(base, name)}
-    expected = {
-        name: vars(OnPolicyMethods).get(name, x) if is_torchrls(x) else None for name, x in steps.items()
-    }
+    own = vars(OnPolicyMethods)
+    expected = {name: own.get(name, x) if is_torchrls(x) else None for name, x in steps.items()}
     return type(cls.__name__, (found,), {"_shapes_steps": expected, "_shapes_base": base})

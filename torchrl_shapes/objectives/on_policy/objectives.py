@@ -32,9 +32,8 @@ def a2c(loss: LossModule, batch: Batch, advantage: Tensor) -> Outputs:
         dist = terms.distribution(loss, batch, is_apart=True)
         log_prob = terms.log_prob(batch, dist).unsqueeze(-1)
     log_prob, advantage = terms.paired(log_prob, advantage)
-    return {"loss_objective": reduced(loss, batch, -log_prob * advantage)} | terms.entropy_outputs(
-        loss, batch, dist
-    )
+    objective = reduced(loss, batch, -log_prob * advantage)
+    return {"loss_objective": objective} | terms.entropy_outputs(loss, batch, dist)
 
 
 def _surrogate(ratio: Ratio) -> Tensor:
@@ -43,11 +42,8 @@ def _surrogate(ratio: Ratio) -> Tensor:
 
 def ppo(loss: LossModule, batch: Batch, advantage: Tensor) -> Outputs:
     ratio, dist = terms.importance_ratio(loss, batch, advantage)
-    out = {
-        "loss_objective": reduced(loss, batch, -_surrogate(ratio)),
-        "kl_approx": kl_approx(batch.policy_rows, ratio),
-    }
-    return out | terms.entropy_outputs(loss, batch, dist)
+    objective, kl = reduced(loss, batch, -_surrogate(ratio)), kl_approx(batch.policy_rows, ratio)
+    return {"loss_objective": objective, "kl_approx": kl} | terms.entropy_outputs(loss, batch, dist)
 
 
 def kl_penalty(loss: LossModule, batch: Batch, advantage: Tensor) -> Outputs:
@@ -71,9 +67,8 @@ def clip_ppo(loss: LossModule, batch: Batch, advantage: Tensor) -> Outputs:
     plan, rows = batch.plan, batch.policy_rows
     is_weighted = HAS_DELAYED_ACTOR and (loss.delay_actor or loss.max_importance_ratio is not None)
     if plan.overridden or is_weighted or getattr(loss, ENTROPY_COEFFS) is not None:
-        ratio, dist = terms.importance_ratio(
-            loss, blank(batch), advantage if plan.overridden else keep(rows, advantage)
-        )
+        advantage = advantage if plan.overridden else keep(rows, advantage)
+        ratio, dist = terms.importance_ratio(loss, blank(batch), advantage)
         each, out = clipped(rows, ratio, clip_epsilons(loss))
         out |= {"loss_objective": reduced(loss, batch, each)} | terms.entropy_outputs(loss, batch, dist)
     else:

@@ -112,10 +112,8 @@ def entropy_outputs(loss: LossModule, batch: Batch, dist: Distribution) -> dict[
         bonus = getattr(loss, WEIGH_ENTROPY)(each)
     else:
         bonus = -loss.entropy_coeff * total
-    return out | {
-        "entropy": mean(batch.policy_rows, total.detach()),
-        "loss_entropy": reduced(loss, batch, bonus),
-    }
+    entropy = mean(batch.policy_rows, total.detach())
+    return out | {"entropy": entropy, "loss_entropy": reduced(loss, batch, bonus)}
 
 
 def summed(batch: Batch, each: Tensor | TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
@@ -139,9 +137,8 @@ def entropies(loss: LossModule, batch: Batch, dist: Distribution) -> Tensor | Te
         each = dist._entropies(loss.samples_mc_entropy)
         return TensorDict({suffixed(key, "_entropy"): x for key, x in each.items()}, rows).unsqueeze(-1)
     try:
-        return (partial(loss._shapes_run_step, batch, name) if is_users else getattr(loss, name))(
-            dist, **options
-        )
+        step = partial(loss._shapes_run_step, batch, name) if is_users else getattr(loss, name)
+        return step(dist, **options)
     except NotImplementedError:
         if not isinstance(dist, CompositeDistribution):
             raise

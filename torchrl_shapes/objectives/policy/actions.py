@@ -9,7 +9,7 @@ from ..batch.plan import Head
 
 def check_stored(batch: Batch, head: Head, n: int, validate: bool | None = None) -> None:
     """Check the stored action of `head` against `n` classes and its mask, once a call."""
-    batch = batch if batch.whole is None else batch.whole
+    batch = batch.whole or batch
     if head.key not in batch.entries or head.key in batch.checked:
         return
     batch.checked += (head.key,)

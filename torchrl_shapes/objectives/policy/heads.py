@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from tensordict.nn import CompositeDistribution, TensorDictModuleBase
+from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
+from tensordict.nn import TensorDictModuleBase as Module
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from ... import values
 from ..._private import is_users
-from ..._tensors import join, keep, label, spread
+from ..._tensors import join, keep, label, parts, spread, stacked
 from ...distributions.base import MaskedDistribution
 from ...distributions.categorical import MaskedCategorical
 from ...distributions.composite import MaskedComposite
@@ -24,10 +25,10 @@ from ...shapes import Shape, squeezed
 from ..batch.align import Batch, zero_excluded
 from ..batch.layout import USE_INDEPENDENT
 from ..batch.networks import builds_as_usual, components, constructor
-from . import structured
+from ..batch.padding import with_valid_row
 from . import user_distributions as users
 from .actions import check_stored
-from .parameters import FINITE_NEG_INF, aligned_parameters, wrong_width
+from .parameters import FINITE_NEG_INF, Keys, aligned_parameters, guarded, without_stray_axes, wrong_width
 
 
 class Joint(CompositeDistribution):
@@ -37,9 +38,8 @@ class Joint(CompositeDistribution):
 
     def log_prob(self, sample: TensorDictBase) -> Any:
         size = sample.batch_size if sample.ndim > len(self.batch_shape) else self.batch_shape
-        return super().log_prob(
-            TensorDict({key: sample.get(key, self.stored[key]) for key in self.dists}, size)
-        )
+        actions = {key: sample.get(key, self.stored[key]) for key in self.dists}
+        return super().log_prob(TensorDict(actions, size))
 
 
 def adapt(batch: Batch, dist: Any, size: Shape) -> Any:
@@ -47,19 +47,15 @@ def adapt(batch: Batch, dist: Any, size: Shape) -> Any:
     if isinstance(dist, CompositeDistribution):
         return compose(batch, {key: _adopt(batch, part, key, size) for key, part in dist.dists.items()}, size)
     if isinstance(dist, MaskedComposite):
-        return structured.adopt(batch, dist, size)
+        return _adopt_structured(batch, dist, size)
     return _adopt(batch, dist, batch.plan.heads[0].key, size)
 
 
 def _adopt(batch: Batch, dist: Any, key: NestedKey, size: Shape) -> Distribution:
     """Its mask was not filled in, so it may forbid the action that stands in for an excluded one."""
-    dist, rows = _fused(batch, dist, key, size), batch.scored_in(size)
-    if (
-        rows is not None
-        and isinstance(dist, MaskedDistribution)
-        and dist.batch_shape[: rows.ndim] == rows.shape
-    ):
-        dist = dist._rebatch(lambda tensor: keep(rows, tensor, tensor.dtype == torch.bool))
+    dist, own = _fused(batch, dist, key, size), batch.scored_in(size)
+    if own is not None and isinstance(dist, MaskedDistribution) and dist.batch_shape[: own.ndim] == own.shape:
+        dist = dist._rebatch(lambda tensor: keep(own, tensor, tensor.dtype == torch.bool))
     return _adapt_one(batch, dist, key, size)
 
 
@@ -77,19 +73,15 @@ def compose(batch: Batch, parts: dict[NestedKey, Distribution], size: Shape) -> 
     return joint
 
 
-def build_many(
-    batch: Batch, module: TensorDictModuleBase, data: TensorDictBase
-) -> dict[NestedKey, Distribution]:
+def build_many(batch: Batch, module: Module, data: TensorDictBase) -> dict[NestedKey, Distribution]:
     size, built = tuple(data.batch_size), {}
     if constructor(module)[0] is MaskedComposite and builds_as_usual(module):
-        return {module.dist_sample_keys[0]: structured.build(batch, module, data)}
+        return {module.dist_sample_keys[0]: _build_structured(batch, module, data)}
     if constructor(module)[0] is not CompositeDistribution or not builds_as_usual(module):
         dist = adapt(batch, module.get_dist(data), size)
-        return (
-            dict(dist.dists)
-            if isinstance(dist, CompositeDistribution)
-            else {module.dist_sample_keys[0]: dist}
-        )
+        if isinstance(dist, CompositeDistribution):
+            return dict(dist.dists)
+        return {module.dist_sample_keys[0]: dist}
     for key, name, cls, kwargs in components(module):
         at = join(module.in_keys[0], name)
         keys = {param: join(at, param) for param, _ in data.get(at).items()}
@@ -97,23 +89,14 @@ def build_many(
     return built
 
 
-def build_one(
-    batch: Batch, module: TensorDictModuleBase, data: TensorDictBase, key: NestedKey
-) -> Distribution:
+def build_one(batch: Batch, module: Module, data: TensorDictBase, key: NestedKey) -> Distribution:
     names = [name if isinstance(name, str) else name[-1] for name in module.dist_keys]
-    return _build(
-        batch, module, data, dict(zip(names, module.in_keys, strict=True)), key, *constructor(module)
-    )
+    keys = dict(zip(names, module.in_keys, strict=True))
+    return _build(batch, module, data, keys, key, *constructor(module))
 
 
 def _build(
-    batch: Batch,
-    module: TensorDictModuleBase,
-    data: TensorDictBase,
-    keys: dict[str, NestedKey],
-    key: NestedKey,
-    cls: Any,
-    kwargs: Mapping[str, Any],
+    batch: Batch, module: Module, data: TensorDictBase, keys: Keys, key: NestedKey, cls: Any, kwargs: Any
 ) -> Distribution:
     """The distribution of the action `key`, whose arguments lie in `data` at `keys`."""
 
@@ -267,3 +250,40 @@ def masked_part(dist: Any) -> MaskedDistribution | None:
 def _reading(dist: Distribution, read: Callable[[Tensor], Tensor]) -> Distribution:
     """A copy of `dist` that passes each action through `read` before it scores it."""
     return users.with_methods(dist, lambda value: dist.log_prob(read(value)), dist.entropy)
+
+
+def _build_structured(
+    batch: Batch, module: ProbabilisticTensorDictModule, data: TensorDictBase
+) -> MaskedComposite:
+    """From the parameters in `data`, with a valid row's in each excluded one."""
+    size, agents, at = tuple(data.batch_size), batch.plan.agents, module.in_keys[0]
+    params, valid = data.get(at, None), batch.scored_in(size)
+    rows = size + agents
+    if isinstance(params, TensorDictBase) and (params.shape != rows or batch.policy_rows is not None):
+        found = dict(stacked(params))
+        if params.shape != rows:
+            found = without_stray_axes(found, size, agents)
+            found = {key: _for_each_agent(key, x, size, agents) for key, x in found.items()}
+        found = {key: x if valid is None else with_valid_row(x, valid) for key, x in found.items()}
+        found = {key: guarded(batch, x, size) for key, x in found.items()}
+        data = TensorDict({join(at): TensorDict(found, rows)}, size)
+    return _adopt_structured(batch, module.get_dist(data), size)
+
+
+def _for_each_agent(key: NestedKey, x: Tensor, size: Shape, agents: Shape) -> Tensor:
+    rest = tuple(x.shape[len(size) :])
+    is_shared = rest == agents and parts(key)[-1] in ("mask", "logits", "probs")
+    is_own = rest[: len(agents)] == agents and not is_shared
+    return x if is_own else x.reshape(size + (1,) * len(agents) + rest).expand(size + agents + rest)
+
+
+def _adopt_structured(batch: Batch, dist: MaskedComposite, size: Shape) -> MaskedComposite:
+    if dist.batch_shape != (rows := size + batch.plan.agents):
+        raise ShapeError(
+            f"The policy's MaskedComposite has batch shape {list(dist.batch_shape)}, but the rows are "
+            f"{list(rows)}.",
+            fix="Keep its params in a nested TensorDict whose batch size includes the agents.",
+        )
+    dist._valid = batch.scored_in(size)
+    dist._refuses_forbidden = batch.checks_actions and not batch.for_user
+    return dist

@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from ..._tensors import any_agent, keep, label, regular, spread
+from ..._tensors import aligned_rows, any_agent, keep, label, regular, spread
 from ...distributions.base import MaskedDistribution
 from ...errors import ShapeError
 from ...shapes import Shape, fit, squeezed, width
@@ -22,6 +22,7 @@ from ..batch.plan import Entry
 _ELEMENTWISE = ("loc", "scale", "concentration", "concentration0", "concentration1", "rate", "df", "param")
 # Its exponential is exactly 0, and it stays finite in half precision, so its product with 0 is never NaN.
 FINITE_NEG_INF = -1e4
+Keys = Mapping[str, NestedKey]  # the entry of each argument
 
 
 class _GuardGradient(torch.autograd.Function):
@@ -45,11 +46,8 @@ class _GuardGradient(torch.autograd.Function):
 def guarded(batch: Batch, output: Tensor, size: Shape) -> Tensor:
     """A network's `output [*S, ...]`, safe from the NaN that the loss's maths may make in excluded rows."""
     whole = batch.whole or batch
-    if (
-        whole.critic_rows is None
-        or not output.requires_grad
-        or (whole.plan.is_row_wise and not batch.for_user)
-    ):
+    is_cleaned = whole.plan.is_row_wise and not batch.for_user
+    if whole.critic_rows is None or not output.requires_grad or is_cleaned:
         return output
     valid, own = batch.valid_in(size), whole.plan.batch
     if valid is None and size[1:] == own:  # an ensemble's
@@ -59,11 +57,10 @@ def guarded(batch: Batch, output: Tensor, size: Shape) -> Tensor:
         valid = any_agent(whole.critic_rows, own).reshape(size)
     if valid is None:
         return output
-    valid = valid if output.shape[: valid.ndim] == valid.shape else any_agent(valid, size)
-    return _GuardGradient.apply(output, spread(valid, output))
+    return _GuardGradient.apply(output, spread(aligned_rows(valid, output, size), output))
 
 
-def stored_parameters(batch: Batch, data: TensorDictBase, keys: Mapping[str, NestedKey]) -> dict[str, Any]:
+def stored_parameters(batch: Batch, data: TensorDictBase, keys: Keys) -> dict[str, Any]:
     """The entries of `data` at `keys` in their own shapes, with a valid row's in place of mere padding."""
     size = tuple(data.batch_size)
     valid, params = batch.scored_in(size), _read(batch, data, keys)
@@ -96,25 +93,18 @@ def without_stray_axes(params: Mapping[str, Any], size: Shape, agents: Shape) ->
         has_agents = own[: len(squeezed(agents))] == squeezed(agents)
         return size + (agents + own[len(squeezed(agents)) :] if has_agents else own) + rest[-1:]
 
-    return {
-        name: x.reshape(shape(x)) if isinstance(x, Tensor) and 1 in x.shape[len(size) : -1] else x
-        for name, x in params.items()
-    }
+    stray = {name: x for name, x in params.items() if isinstance(x, Tensor) and 1 in x.shape[len(size) : -1]}
+    return {**params, **{name: x.reshape(shape(x)) for name, x in stray.items()}}
 
 
-def _read(batch: Batch, data: TensorDictBase, keys: Mapping[str, NestedKey]) -> dict[str, Any]:
+def _read(batch: Batch, data: TensorDictBase, keys: Keys) -> dict[str, Any]:
     params, size = {name: regular(data, at) for name, at in keys.items()}, tuple(data.batch_size)
     tensors = {name: x for name, x in params.items() if isinstance(x, Tensor) and batch.for_user}
     return params | {name: guarded(batch, x, size) for name, x in tensors.items()}
 
 
 def aligned_parameters(
-    batch: Batch,
-    data: TensorDictBase,
-    keys: Mapping[str, NestedKey],
-    key: NestedKey,
-    cls: Any,
-    mask_as_bool: bool = True,
+    batch: Batch, data: TensorDictBase, keys: Keys, key: NestedKey, cls: Any, mask_as_bool: bool = True
 ) -> dict[str, Any]:
     """The arguments of `cls` for the action `key`, read from `data` at `keys`."""
     action, size = batch.plan.action(key), tuple(data.batch_size)
@@ -125,42 +115,32 @@ def aligned_parameters(
         params["temperature"] = keep(valid, rows, 1)
     scores = "logits" if "logits" in tensors else "probs"
     if scores not in tensors:
-        if (
-            not batch.plan.sums_log_probs
-            and kind_of(cls) == "other"
-            and _is_one_number(tensors, size, action)
-        ):
+        is_unsummed = not batch.plan.sums_log_probs and kind_of(cls) == "other"
+        if is_unsummed and _is_one_number(tensors, size, action):
             action = action._replace(event=())
         for name, tensor in tensors.items():
             aligned = _align_continuous(batch, name, keys[name], tensor, size, action)
             params[name] = tensor if aligned is None else _filled(valid, aligned, size, action)
         return params
 
-    own_axes = len(squeezed(tensors[scores].shape[len(size) :])) - len(squeezed(action.agents))
-    if kind_of(cls) in ("joint", "other") and own_axes > 1:  # such as heads under `Independent`
+    def own_axes(name: str) -> int:
+        return len(squeezed(tensors[name].shape[len(size) :])) - len(squeezed(action.agents))
+
+    if kind_of(cls) in ("joint", "other") and own_axes(scores) > 1:  # such as heads under `Independent`
         return params | {name: _filled(valid, tensor, size, action) for name, tensor in tensors.items()}
 
     def classes(name: str) -> int:
         return width(tensors[name].shape, size, action.agents)
 
-    n, rest = classes(scores), tensors[scores].shape[len(size) :]
+    n = classes(scores)
     legal = next((name for name in ("mask", "bitmask") if name in tensors), "indices")
     # Agents may share logits only if their masks show that they are agents.
-    share = legal in tensors and len(squeezed(tensors[legal].shape[len(size) :])) > len(
-        squeezed(action.agents)
-    )
-    if (
-        kind_of(cls) == "index"
-        and n > 1
-        and not share
-        and len(squeezed(rest)) == len(squeezed(action.agents))
-    ):
-        raise not_an_index(
-            key, batch.plan.shape(action), f"the batch of {label(keys[scores])} {list(tensors[scores].shape)}"
-        )
-    params[scores] = keep(
-        valid, meet(batch, keys[scores], tensors[scores], size, action.agents, (n,), share), 1
-    )
+    share = legal in tensors and own_axes(legal) > 0
+    if kind_of(cls) == "index" and n > 1 and not share and not own_axes(scores):
+        other = f"the batch of {label(keys[scores])} {list(tensors[scores].shape)}"
+        raise not_an_index(key, batch.plan.shape(action), other)
+    aligned = meet(batch, keys[scores], tensors[scores], size, action.agents, (n,), share)
+    params[scores] = keep(valid, aligned, 1)
     if "mask" in tensors:
         given = keys["mask"], tensors["mask"], size, action.agents
         mask = action_mask(batch, *given, n) if mask_as_bool else meet(batch, *given, (n,))

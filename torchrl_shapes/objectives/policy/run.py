@@ -9,12 +9,12 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import (
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
-    TensorDictModuleBase,
 )
+from tensordict.nn import TensorDictModuleBase as Module
 from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
-from ..._tensors import regular
+from ..._tensors import listed, regular
 from ..._versions import sampled
 from ...distributions.categorical import MaskedCategorical
 from ...distributions.composite import MaskedComposite
@@ -33,7 +33,7 @@ _TORCHRL_BUILD = (
 
 
 def distribution(
-    batch: Batch, actor: TensorDictModuleBase, data: TensorDictBase, *args: object, **kwargs: object
+    batch: Batch, actor: Module, data: TensorDictBase, *args: object, **kwargs: object
 ) -> Distribution:
     """What `actor.get_dist(data)` gives, but built from aligned parameters."""
     if runs_only_steps(actor) and not args and not kwargs:
@@ -48,9 +48,7 @@ def distribution(
     return adapt(batch, dist, tuple(data.batch_size))
 
 
-def stored_distribution(
-    batch: Batch, actor: TensorDictModuleBase, tensordict: TensorDictBase
-) -> Distribution:
+def stored_distribution(batch: Batch, actor: Module, tensordict: TensorDictBase) -> Distribution:
     """The same for `actor.build_dist_from_params(tensordict)`."""
     if getattr(getattr(actor, "build_dist_from_params", None), "__func__", None) in _TORCHRL_BUILD:
         return _from_steps(batch, actor, tensordict, run=False)
@@ -90,9 +88,9 @@ def stored_log_prob(batch: Batch, error: Callable[[str], Exception] = KeyError) 
         return _total(batch, map(batch.entries.__getitem__, plan.log_probs))
     for head in plan.heads:  # a log-prob is planned with its action, so that is blamed first
         plan.action(head.key)
-    keys = plan.log_prob if isinstance(plan.log_prob, list) else [plan.log_prob]
+    absent = [key for key in listed(plan.log_prob) if key not in batch.entries]
     raise error(
-        f"The batch has no {', '.join(repr(key) for key in keys if key not in batch.entries)}. Collect with "
+        f"The batch has no {', '.join(repr(key) for key in absent)}. Collect with "
         "return_log_prob=True, or name the entry with set_keys(sample_log_prob=...)."
     )
 
@@ -125,9 +123,7 @@ def _total(batch: Batch, terms: Iterable[Tensor]) -> Tensor:
     return sum(found[1:], found[0])
 
 
-def _from_steps(
-    batch: Batch, actor: TensorDictModuleBase, data: TensorDictBase, run: bool = True
-) -> Distribution:
+def _from_steps(batch: Batch, actor: Module, data: TensorDictBase, run: bool = True) -> Distribution:
     """Run `actor` on `data`, or with `run=False` read its stored outputs, and build its distribution.
 
     A head that depends on an earlier head sees the stored action, not a fresh sample.

@@ -31,28 +31,23 @@ from ...shapes import Shape, squeezed
 from ...values import excusing
 from ..batch.align import Batch, zero_excluded
 from ..batch.padding import with_valid_row
-from .parameters import aligned_parameters, stored_parameters, without_stray_axes
+from .parameters import Keys, aligned_parameters, stored_parameters, without_stray_axes
 
 Arguments = dict[str, Any]
 Build = Callable[[Arguments], Distribution]
+Ways = Sequence[Callable[[], Arguments]]
 ONE_CHOICE: Any = (MaskedDistribution, Categorical, OneHotCategorical)
 
 
 class Expected(NamedTuple):
-    """What a distribution must fit.
-
-    Attributes:
-        action: one that it can score, `[*size, *agents, *event]`.
-        stored: the action's shape after the batch dims, as the user stored it.
-        is_exact: the loss reads more than log-probs and entropies, so no size-1 axis may be left over.
-    """
+    """What a distribution must fit."""
 
     size: Shape
     agents: Shape
     event: Shape
-    stored: Shape
-    action: Tensor
-    is_exact: bool
+    stored: Shape  # the action's shape after the batch dims, as the user stored it
+    action: Tensor  # one that it can score, `[*size, *agents, *event]`
+    is_exact: bool  # the loss reads more than log-probs and entropies, so no size-1 axis may be left over
 
     @property
     def rows(self) -> Shape:
@@ -84,12 +79,7 @@ def scores_itself(dist: Distribution) -> bool:
 
 
 def arguments(
-    batch: Batch,
-    data: TensorDictBase,
-    keys: dict[str, NestedKey],
-    key: NestedKey,
-    cls: Any,
-    build: Build,
+    batch: Batch, data: TensorDictBase, keys: Keys, key: NestedKey, cls: Any, build: Build
 ) -> tuple[Arguments, Shape]:
     """The arguments for code that we do not know, and the shape after the batch dims of its action."""
     size = tuple(data.batch_size)
@@ -120,41 +110,32 @@ def arguments(
         at, takes = _fitting_inputs(batch.plan.trials, key, build, trials, expected)
     except Exception as error:
         name = getattr(cls, "__name__", "distribution")
-        raise refusal or _fits_in_no_way(name, _layouts(stored, keys), expected, error) from error
+        shapes = {label(keys[x]): shape for x, shape in _layouts(stored).items()}
+        raise refusal or _fits_in_no_way(name, shapes, expected, error) from error
     return ways[at](batch), takes
 
 
-def _layouts(params: Arguments, keys: Mapping[str, NestedKey] | None = None) -> dict[str, Shape]:
-    return {
-        label(keys[name] if keys else name): tuple(x.shape)
-        for name, x in params.items()
-        if isinstance(x, Tensor)
-    }
+def _layouts(params: Arguments) -> dict[str, Shape]:
+    return {name: tuple(x.shape) for name, x in params.items() if isinstance(x, Tensor)}
 
 
 def expected_of(batch: Batch, key: NestedKey, size: Shape) -> Expected:
-    entry, whole = batch.plan.action(key), batch if batch.whole is None else batch.whole
+    entry, whole = batch.plan.action(key), batch.whole or batch
     action, rest = whole.entries[key], entry.agents + entry.event
     if (kept := whole.policy_rows) is not None:
         # Zeros may be no action, as in a slate.
-        action = torch.where(
-            kept.any(), with_valid_row(action, kept), zero_excluded(whole.plan, entry, action, kept)
-        )
+        zeros = zero_excluded(whole.plan, entry, action, kept)
+        action = torch.where(kept.any(), with_valid_row(action, kept), zeros)
     if action.shape != size + rest:  # a user's method picked rows, and any action will do
         action = action.reshape(-1, *entry.event)[0].expand(size + rest)
     stored = entry.stored if prod(entry.stored) == prod(rest) else rest
-    return Expected(
-        size, entry.agents, entry.event, stored, action, batch.for_user or batch.plan.finite_logits
-    )
+    is_exact = batch.for_user or batch.plan.finite_logits
+    return Expected(size, entry.agents, entry.event, stored, action, is_exact)
 
 
 @torch.compiler.disable
 def _fitting_inputs(
-    known: dict[Any, Any] | None,
-    name: object,
-    build: Build,
-    ways: Sequence[Callable[[], Arguments]],
-    expected: Expected,
+    known: dict[Any, Any] | None, name: object, build: Build, ways: Ways, expected: Expected
 ) -> tuple[int, Shape]:
     """The first of `ways` with which `build` fits, and the shape after the batch dims to give its action.
 
@@ -180,9 +161,7 @@ def _distinct(size: Shape, taken: set[int]) -> Shape:
     return found
 
 
-def _first_fit(
-    build: Build, ways: Sequence[Callable[[], Arguments]], expected: Expected, size: Shape
-) -> tuple[int, Shape]:
+def _first_fit(build: Build, ways: Ways, expected: Expected, size: Shape) -> tuple[int, Shape]:
     def resized(x: Any) -> Any:
         for axis, (old, new) in enumerate(zip(expected.size, size, strict=True)):
             if isinstance(x, Tensor) and old != new:

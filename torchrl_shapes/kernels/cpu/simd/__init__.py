@@ -3,30 +3,7 @@
 Numba's auto-vectoriser gives up on masked reductions and on short rows.
 """
 
-from .access import load, load_until, pointer, prefetch, store, store_one, store_piece
-from .arithmetic import (
-    EXP_FLOOR,
-    add_at,
-    at_most,
-    exp,
-    fma,
-    get,
-    lane_max,
-    lane_sum,
-    log,
-    maximum,
-    splat,
-    where_equal,
-)
-from .masks import (
-    idle_vectors,
-    legal_bits,
-    load_legal,
-    load_legal_or_zero,
-    load_one,
-    load_piece,
-    lowest_bit,
-    mask_at,
-)
-from .transposing import transpose
+from .access import *  # noqa: F403
+from .arithmetic import *  # noqa: F403
+from .masks import *  # noqa: F403
 from .vector import HAS_LANE_MASKS, LANES, PIECE
