@@ -248,10 +248,6 @@ def children(sequence: TensorDictSequential) -> list[TensorDictModuleBase]:
     return [*(sequence.module if held is None else held._modules.values())]
 
 
-def loss_mask_key(loss: torch.nn.Module) -> NestedKey | None:
-    return getattr(loss, "loss_mask_key", "auto")
-
-
 _MASK_KEYS = getattr(LossModule, "_loss_mask_keys", None)
 
 

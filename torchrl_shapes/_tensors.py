@@ -7,15 +7,10 @@ from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
-import tensordict
 import torch
-from tensordict import (
-    LazyStackedTensorDict,
-    NestedKey,
-    TensorDict,
-    TensorDictBase,
-)
-from tensordict.utils import is_non_tensor
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDict, TensorDictBase, is_tensorclass
+from tensordict.base import is_tensor_collection
+from tensordict.utils import is_non_tensor, unravel_key
 from torch import Tensor
 
 from ._private import has_values
@@ -35,7 +30,7 @@ def join(*parts: NestedKey) -> NestedKey:
     if len(parts) == 1 and type(parts[0]) is str:
         return parts[0]
     # Compiled, an older TensorDict leaves nested tuples as they are.
-    return tensordict.unravel_key(sum([key if isinstance(key, tuple) else (key,) for key in parts], ()))
+    return unravel_key(sum([key if isinstance(key, tuple) else (key,) for key in parts], ()))
 
 
 def parts(key: NestedKey) -> tuple[str, ...]:
@@ -132,9 +127,7 @@ def is_group(data: object) -> bool:
     """Whether `data` holds entries by name."""
     if isinstance(data, Tensor):
         return False
-    return isinstance(data, Mapping | TensorDictBase) or (
-        tensordict.is_tensorclass(data) and not is_non_tensor(data)
-    )
+    return isinstance(data, Mapping | TensorDictBase) or (is_tensorclass(data) and not is_non_tensor(data))
 
 
 def lookup(data: Any, key: NestedKey) -> Any:
@@ -180,7 +173,7 @@ def stacked(data: TensorDictBase, path: tuple[str, ...] = ()) -> Iterator[tuple[
         if isinstance(value, Tensor):
             if not value.is_nested:
                 yield (*path, key) if path else key, value
-        elif tensordict.is_tensor_collection(value) and not is_non_tensor(value):
+        elif is_tensor_collection(value) and not is_non_tensor(value):
             yield from stacked(value, (*path, key))
 
 

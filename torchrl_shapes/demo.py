@@ -23,13 +23,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.envs import (
-    EnvBase,
-    ExplorationType,
-    GymWrapper,
-    UnsqueezeTransform,
-    set_exploration_type,
-)
+from torchrl.envs import EnvBase, ExplorationType, GymWrapper, UnsqueezeTransform, set_exploration_type
 from torchrl.modules import ProbabilisticActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE

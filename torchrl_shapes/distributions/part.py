@@ -8,12 +8,7 @@ import torch
 import torchrl.modules
 from tensordict import NestedKey
 from torch import Tensor
-from torch.distributions import (
-    Categorical,
-    Distribution,
-    Independent,
-    OneHotCategorical,
-)
+from torch.distributions import Categorical, Distribution, Independent, OneHotCategorical
 
 from .. import values
 from .._private import is_users

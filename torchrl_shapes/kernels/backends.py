@@ -27,10 +27,7 @@ _NAMES = ("auto", "reference", "numba", "triton")
 _MODULES = {"numba": ".cpu", "triton": ".cuda"}
 _DEFAULTS = {"cpu": "numba", "cuda": "triton"}
 _CPU = torch.device("cpu")
-_DTYPES = {
-    "numba": (torch.float32, torch.bfloat16),
-    "triton": (torch.float32, torch.bfloat16, torch.float16),
-}
+_DTYPES = {"numba": (torch.float32, torch.bfloat16), "triton": (torch.float32, torch.bfloat16, torch.float16)}
 _SETTINGS = (torch.float32, torch.float64, torch.int64)
 _SCANNED = {*NUMBERS, torch.bool}
 _MOST_ROWS = 2**27  # of a loss, whose Triton kernels index in int32
@@ -243,7 +240,7 @@ def _first_use(key: _Key, nvec: Shape | None, words: bool) -> str | None:
         if other is None:
             self_check.of_score(backend, device, dtype, heads, words)
         else:
-            self_check.of_dense(backend, device, dtype, other, heads, words)
+            self_check.of_dense(backend, device, dtype, heads, words, other)
         _faults[key, heads, words] = None
     _faults[key, nvec, words] = None
     return None

@@ -104,12 +104,7 @@ def _of_prepare(backend: ModuleType, given: Operands, heat: Tensor) -> None:
 
 
 def of_dense(
-    backend: ModuleType,
-    device: torch.device,
-    dtype: torch.dtype,
-    other: torch.dtype,
-    nvec: Shape,
-    words: bool,
+    backend: ModuleType, device: torch.device, dtype: torch.dtype, nvec: Shape, words: bool, other: Any
 ) -> None:
     """`other` is the dtype of the other side of a KL. The weights of a cross-entropy are always float32."""
     q, numbers = _case(device, dtype, nvec)

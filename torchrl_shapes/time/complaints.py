@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._tensors import PADDING, keep
 from ..errors import ShapeError, warn
-from .observations import tables
+from .links import tables
 from .reading import Reading
 from .step_info import DONE
 

@@ -14,15 +14,7 @@ from .._private import ENV_STEP
 from .._tensors import join, label, parts, spread
 from ..errors import ShapeError, warn
 from .actions import BufferGuard, is_changed, is_forbidden, may_add_start, send
-from .environments import (
-    base_env,
-    drawing_envs,
-    holds_others,
-    outer_key,
-    read_turn,
-    reset_rows,
-    resets_itself,
-)
+from .environments import base_env, drawing_envs, holds_others, outer_key, reset_rows, resets_itself
 from .forms import index_dtype, to_indices, to_mask, warn_if_padded
 from .gym_spaces import refuse_unrunnable
 from .openspiel import StepRewards
@@ -32,6 +24,7 @@ from .sources import Moment, find_source, keep_info
 from .spaces import Space, SpecMasker, expanded, spec_mask_shape
 from .stateless import draw_from_the_states
 from .targets import Stored, Target, discrete_spaces, find_targets, share
+from .turns import read_turn
 
 _FORBIDDEN = (
     "The mask forbids {} = {}, which is played all the same. Give the policy the mask. A copy of the action "

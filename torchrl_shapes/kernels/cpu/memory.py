@@ -21,6 +21,7 @@ ELEMENT = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
 _BIT: Any = np.int64(0)
 _BYTE: Any = np.uint8(0)
 _HUGE_PAGE = 1 << 21
+_LIBC = ctypes.CDLL(None) if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
 class Addresses:
@@ -78,16 +79,11 @@ def with_scratch(first: int, last: int, loop: Any, floats: int, *arguments: Any)
     loop(first, last, *arguments, _scratch.address)
 
 
-@functools.cache
-def _libc() -> Any:
-    return ctypes.CDLL(None)
-
-
 def table(like: Tensor, rows: int, n: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """An empty result. Faulting a large one in 4 KiB at a time takes longer than computing it."""
     tensor = like.new_empty(rows, n, dtype=dtype)
-    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):  # NumPy does this too
+    if tensor.nbytes >= 2 * _HUGE_PAGE and _LIBC is not None:  # NumPy does this too
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
-        _libc().madvise(start, size, mmap.MADV_HUGEPAGE)
+        _LIBC.madvise(start, size, mmap.MADV_HUGEPAGE)
     return tensor

@@ -9,17 +9,7 @@ import triton
 import triton.language as tl
 
 from . import load
-from .load import (
-    Kernel,
-    aligned,
-    block,
-    columns,
-    heads_at,
-    load_flags,
-    load_tile,
-    row_of,
-    store_tile,
-)
+from .load import Kernel, aligned, block, columns, heads_at, load_flags, load_tile, row_of, store_tile
 
 _TINY = tl.constexpr(1.1754943508222875e-38)
 

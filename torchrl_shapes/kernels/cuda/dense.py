@@ -6,17 +6,7 @@ import triton
 import triton.language as tl
 
 from . import load
-from .load import (
-    Kernel,
-    aligned,
-    block,
-    columns,
-    floored_exp,
-    heads_at,
-    load_tile,
-    row_of,
-    store_tile,
-)
+from .load import Kernel, aligned, block, columns, floored_exp, heads_at, load_tile, row_of, store_tile
 
 
 @triton.jit

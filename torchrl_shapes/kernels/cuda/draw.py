@@ -10,17 +10,7 @@ import triton
 import triton.language as tl
 
 from . import load
-from .load import (
-    Kernel,
-    aligned,
-    block,
-    columns,
-    floored_exp,
-    heads_at,
-    load_legal,
-    load_tile,
-    row_of,
-)
+from .load import Kernel, aligned, block, columns, floored_exp, heads_at, load_legal, load_tile, row_of
 
 
 @triton.jit

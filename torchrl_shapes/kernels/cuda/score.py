@@ -8,17 +8,7 @@ Only the first `scored` rows have `actions`. That is a run-time choice, to keep 
 import triton.language as tl
 
 from . import load
-from .load import (
-    Kernel,
-    aligned,
-    block,
-    columns,
-    floored_exp,
-    heads_at,
-    load_legal,
-    load_tile,
-    row_of,
-)
+from .load import Kernel, aligned, block, columns, floored_exp, heads_at, load_legal, load_tile, row_of
 
 
 @Kernel

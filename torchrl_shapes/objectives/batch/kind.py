@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import nn
 from torchrl.objectives import LossModule
 
-from ..._private import loss_mask_key, own_mask_keys
+from ..._private import own_mask_keys
 from ..._tensors import has, join, listed, parts
 from ..._versions import LOSS_MASK_KEYS
 from ..spec import LossSpec, missing, resolve
@@ -129,7 +129,7 @@ def loss_masks(loss: LossModule, batch: TensorDictBase) -> list[NestedKey]:
     """Where `loss` looks for loss masks."""
     if (own := own_mask_keys(loss)) is not None:
         return [join(key) for key in own]
-    key = loss_mask_key(loss)
+    key = getattr(loss, "loss_mask_key", "auto")
     if key is None or key == "auto":
         return [] if key is None else list(LOSS_MASK_KEYS)
     if not has(batch, key):
@@ -163,7 +163,7 @@ def turn_keys(loss: nn.Module, action: Any) -> list[NestedKey]:
 
 def required(loss: LossModule) -> list[NestedKey]:
     """The entries that a batch must have since the loss is wrapped, or has a mask of its own."""
-    own, mask = vars(loss).get("_shapes_spec"), loss_mask_key(loss)
+    own, mask = vars(loss).get("_shapes_spec"), getattr(loss, "loss_mask_key", "auto")
     keys = [] if own is None else [resolve(loss, key) for key in (*own.scalars, *own.log_probs)]
     keys = [key for key in keys if key not in (resolve(loss, "advantage"), resolve(loss, "value_target"))]
     keys += [] if mask is None or mask == "auto" else [join(mask)]

@@ -71,11 +71,8 @@ def lay_out(plan: Plan, data: TensorDictBase, lone_agent: LoneAgent = "if every 
     entries = [x._replace(is_ready=_is_ready(plan, x, data.get(x.key).dtype)) for x in planned(agents)]
     turns = [entry for entry in entries if entry.role == "turn"]
     found = [entry.key for entry in entries]
-    whole = [
-        keys
-        for keys in (listed(plan.log_prob), [x.log_prob for x in heads])
-        if all([key in found for key in keys])
-    ]
+    options = listed(plan.log_prob), [x.log_prob for x in heads]
+    whole = [keys for keys in options if all([key in found for key in keys])]
     return plan._replace(
         batch=batch,
         agents=agents,

@@ -8,11 +8,8 @@ import torchrl.modules
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from tensordict import nn as tensordict_nn
 from tensordict.nn import ProbabilisticTensorDictModule as Sampler
-from tensordict.nn import (
-    ProbabilisticTensorDictSequential,
-    TensorDictModuleBase,
-    TensorDictSequential,
-)
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModuleBase, TensorDictSequential
+from tensordict.nn.distributions import CompositeDistribution
 from torch import distributions, nn
 from torchrl.modules import GRUModule, LSTMModule
 
@@ -109,9 +106,7 @@ def constructor(module: Sampler) -> tuple[Any, dict[str, Any]]:
 def is_composite(module: Sampler) -> bool:
     """Whether `module` takes its heads from a `distribution_map`."""
     cls, kwargs = constructor(module)
-    is_known = isinstance(cls, type) and issubclass(
-        cls, tensordict_nn.CompositeDistribution | MaskedComposite
-    )
+    is_known = isinstance(cls, type) and issubclass(cls, CompositeDistribution | MaskedComposite)
     return is_known and "distribution_map" in kwargs
 
 
@@ -169,9 +164,7 @@ def picks_action(module: nn.Module) -> bool:
     return isinstance(module, (Sampler, torchrl.modules.QValueModule))
 
 
-def components(
-    module: Sampler,
-) -> list[tuple[NestedKey, NestedKey, Any, Mapping[str, Any]]]:
+def components(module: Sampler) -> list[tuple[NestedKey, NestedKey, Any, Mapping[str, Any]]]:
     """For each head of a composite module: its action's key, its parameters' key, class and arguments."""
     kwargs = constructor(module)[1]
     names = {join(name): join(key) for name, key in (kwargs.get("name_map") or {}).items()}

@@ -13,13 +13,7 @@ from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from tensordict.nn import dispatch, set_skip_existing
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
-from torchrl.objectives.value import (
-    GAE,
-    TD0Estimator,
-    TD1Estimator,
-    TDLambdaEstimator,
-    VTrace,
-)
+from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 from ... import _private, _versions, kernels
 from ..._tensors import PADDING, has, keep, listed, spread, written

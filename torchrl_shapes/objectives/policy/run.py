@@ -6,10 +6,7 @@ from functools import partial
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import (
-    ProbabilisticTensorDictModule,
-    ProbabilisticTensorDictSequential,
-)
+from tensordict.nn import ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential
 from tensordict.nn import TensorDictModuleBase as Module
 from torch import Tensor, distributions, nn
 from torch.distributions import Distribution

@@ -6,4 +6,5 @@ Numba's auto-vectoriser gives up on masked reductions and on short rows.
 from .access import *  # noqa: F403
 from .arithmetic import *  # noqa: F403
 from .masks import *  # noqa: F403
+from .transposing import transpose
 from .vector import HAS_LANE_MASKS, LANES, PIECE
