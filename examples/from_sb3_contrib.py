@@ -216,7 +216,7 @@ def main(argv: list[str] | None = None) -> None:
     env = make_evaluation_env(args.episodes)
     best_file = train(args.frames, env, args.seed, device, folder)
 
-    seed = args.seed + 1  # Draw new start states, because the earlier ones chose the policy.
+    seed = args.seed + 1  # Draw the start states again, because the earlier ones chose the policy.
     returns = evaluate(load_actor(best_file, device), env, seed)["episode_reward"]
     optimum = optimal_returns()[start_states(env, seed)]
     print(f"loaded {best_file}; the logs are in {folder / 'scalars'}")

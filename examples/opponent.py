@@ -7,8 +7,11 @@ every few batches. The random player stays in the pool, because it reaches posit
 
 At the end, the policy and a random player each meet OpenSpiel's Monte Carlo tree search, which training never
 used. A score is the share of wins minus the share of losses. Perfect play is a draw, so against a perfect
-opponent the best score is 0.
+opponent the best score is 0. The search favours a few openings, so a draw with it does not show perfect play.
+The last column does: it counts the games lost among all those that any opponent could play.
 
+To try another game, change `GAME` and `BoardNet`. The players must take turns one move at a time, with no
+chance, and only a tiny game can be played out in every way.
     python examples/opponent.py [--random-batches 20] [--frozen-batches 80] [--seed 0] [--device cpu]
 
 It needs TorchRL 0.15, open-spiel and tqdm.
@@ -113,13 +116,15 @@ class Opponent:
 
 def make_env(seat: int, opponent: Player) -> EnvBase:
     """The game as the player in `seat` meets it. In seat 1, a reset includes the opponent's first move."""
-    env = OpenSpielEnv(GAME.get_type().short_name, categorical_actions=True)
+    env = OpenSpielEnv(str(GAME), categorical_actions=True)
     env = env.append_transform(ReadActionMask(turn_key="on_turn"))  # First, as the opponent needs the mask.
     reply = ConditionalPolicySwitch(opponent, lambda data: data["current_player"] == 1 - seat)
     return env.append_transform(reply)
 
 
 def train(random_batches: int, frozen_batches: int, seed: int, device: torch.device) -> ProbabilisticActor:
+    if GAME.max_chance_outcomes():
+        raise ValueError(f"{GAME} has chance moves, which this example cannot evaluate.")
     torch.manual_seed(seed)
     actor, critic = make_actor().to(device), from_board(1, "state_value").to(device)
     keys = {name: agents(name) for name in ("reward", "advantage", "value_target")}
@@ -152,7 +157,10 @@ def train(random_batches: int, frozen_batches: int, seed: int, device: torch.dev
             opponent.pool.append(freeze(actor))
         opponent.draw()
         with torch.no_grad():
-            steps = torch.cat([gae(batch) for batch in next(by_seat)])
+            own = [gae(batch) for batch in next(by_seat)]
+        if any((batch["current_player"] != seat).any() for seat, batch in zip(SEATS, own, strict=True)):
+            raise ValueError(f"In {GAME} a player can move twice, but the opponent makes only one reply.")
+        steps = torch.cat(own)
         if number == 0:
             check(steps, loss, collectors[0].env).raise_if_failed()
         for _ in range(4):
@@ -204,6 +212,14 @@ def against_search(player: Player, seat: int, games: int, seed: int) -> Counter[
     return results
 
 
+def against_all(player: Player, seat: int, state: pyspiel.State) -> Counter[float]:
+    """The same count over every game that can follow `state`, for a `player` that plays no random move."""
+    if state.is_terminal():
+        return Counter([state.returns()[seat]])
+    moves = [choose(player, state)] if state.current_player() == seat else state.legal_actions()
+    return sum((against_all(player, seat, state.child(move)) for move in moves), Counter())
+
+
 def main(argv: list[str] | None = None) -> dict[tuple[str, int], float]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--random-batches", type=int, default=20, help="with no copies (default: 20)")
@@ -214,17 +230,23 @@ def main(argv: list[str] | None = None) -> dict[tuple[str, int], float]:
     args = parser.parse_args(argv)
     if args.frozen_batches < 0 or min(args.random_batches, args.games) < 1:
         parser.error("--random-batches and --games must be 1 or more, and --frozen-batches 0 or more")
+    if not 0 <= args.seed < 2**31:
+        parser.error("--seed must be from 0 to 2147483647, as OpenSpiel takes no other")
     torch.set_num_threads(1)  # The networks are too small to gain from more.
 
     actor = train(args.random_batches, args.frozen_batches, args.seed, args.device)
     print(f"Against a search with {SIMULATIONS} simulations a move:")
-    print(f"{'player':8}{'moves':8}{'won':>6}{'drew':>6}{'lost':>6}{'score':>8}")
+    print(f"{'player':8}{'moves':8}{'won':>6}{'drew':>6}{'lost':>6}{'score':>8}  lost against any opponent")
     scores = {}
     for name, player in (("random", random_player), ("policy", freeze(actor))):
         for seat, turn in zip(SEATS, ("first", "second"), strict=True):
             results = against_search(player, seat, args.games, args.seed)
             scores[name, seat] = score = (results[1] - results[-1]) / args.games
-            print(f"{name:8}{turn:8}{results[1]:6}{results[0]:6}{results[-1]:6}{score:8.2f}")
+            row = f"{name:8}{turn:8}{results[1]:6}{results[0]:6}{results[-1]:6}{score:8.2f}"
+            if name == "policy":
+                every = against_all(player, seat, GAME.new_initial_state())
+                row += f"  {every[-1]} of {every.total()}"
+            print(row)
     return scores
 
 

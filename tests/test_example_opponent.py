@@ -1,9 +1,14 @@
+from collections import Counter
+from functools import partial
+
 import pytest
 import torch
 from torchrl.collectors import Collector
 
 pytest.importorskip("torchrl", minversion="0.15")
 pytest.importorskip("pyspiel")
+
+import pyspiel
 
 from examples import opponent
 from examples.opponent import GAME, SEATS, agents
@@ -70,6 +75,38 @@ def test_a_frozen_copy_plays_and_stays_as_it_was(monkeypatch):
     assert played
     assert torch.nn.utils.parameters_to_vector(frozen.parameters()).equal(weights)
     assert not torch.nn.utils.parameters_to_vector(actor.parameters()).equal(weights)
+
+
+def lowest_cell(data):
+    return data.set(agents("action"), data[agents("action_mask")].byte().argmax(-1))
+
+
+def test_every_game_is_counted_once():
+    games, left = [], [GAME.new_initial_state()]
+    for state in left:
+        if state.is_terminal():
+            games.append(state.returns()[0])
+        else:
+            left += [state.child(x) for x in state.legal_actions()[: 1 if state.current_player() == 0 else 9]]
+    found = opponent.against_all(lowest_cell, 0, GAME.new_initial_state())
+    assert found == Counter(games) and set(found) == {-1, 0, 1}
+
+
+def test_the_environment_plays_the_game_with_its_parameters(monkeypatch):
+    monkeypatch.setattr(opponent, "GAME", pyspiel.load_game("connect_four(columns=5)"))
+    assert opponent.make_env(0, opponent.random_player).reset()[agents("action_mask")].shape == (2, 5)
+
+
+@pytest.mark.parametrize(("game", "why"), [("mancala", "can move twice"), ("kuhn_poker", "chance moves")])
+def test_a_game_that_does_not_fit_is_refused(monkeypatch, game, why):
+    class AnyBoard(torch.nn.Linear):
+        def forward(self, board, on_turn):
+            return super().forward(board)
+
+    monkeypatch.setattr(opponent, "GAME", game := pyspiel.load_game(game))
+    monkeypatch.setattr(opponent, "BoardNet", partial(AnyBoard, game.observation_tensor_size()))
+    with pytest.raises(ValueError, match=why):
+        opponent.train(1, 0, 0, torch.device("cpu"))
 
 
 def against_random(player, seat, state):
