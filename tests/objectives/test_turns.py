@@ -21,6 +21,7 @@ from torchrl.objectives.value import GAE, VTrace
 import torchrl_shapes
 from torchrl_shapes import MaskedCategorical, MaskedLinear, ReadActionMask, ShapeError, check, wrap
 from torchrl_shapes._versions import VERSION
+from torchrl_shapes.demo import COLLECTOR_OPTIONS
 
 from ..strategies import seeds
 from ..versions import since
@@ -30,7 +31,6 @@ from .test_layouts import spoil
 
 MASK = ("collector", "mask")
 CRITICS = ("loss_critic", "loss_value", "explained_variance", "value_clip_fraction")
-pytestmark = pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL is tested")
 
 
 def terms(loss, batch):
@@ -45,6 +45,16 @@ def terms(loss, batch):
     }
 
 
+def test_players_who_take_turns_are_normalised_together_with_no_warning(recwarn):
+    case = Case("ClipPPO", (6,), (2,), nested=True)
+    batch = case.batch.set(case.key("on_turn"), torch.eye(2, dtype=torch.bool).repeat(3, 1))
+    wrap(case.loss(normalize_advantage=True), turn_key="on_turn")(batch)
+    assert not [x for x in recwarn if "across agents" in str(x.message)]
+    with pytest.warns(UserWarning, match="across agents"):
+        wrap(case.loss(normalize_advantage=True))(batch)
+
+
+@pytest.mark.filterwarnings("ignore:Advantages are normalised across agents")  # in the losses to compare with
 @given(
     seeds,
     st.sampled_from([name for name in LOSSES if name in POLICY_LOSSES]),
@@ -296,7 +306,7 @@ def test_values_reach_the_monte_carlo_return_and_check_reports_a_loss_mask():
     torch.manual_seed(0)
     uniform = TensorDictModule(lambda mask: mask.float(), [key("action_mask")], [key("logits")])
     env, actor = open_spiel(turn_key="on_turn"), actor_of(uniform)
-    batch = next(iter(Collector(env, actor, frames_per_batch=1500)))
+    batch = next(iter(Collector(env, actor, frames_per_batch=1500, **COLLECTOR_OPTIONS)))
     batch = batch[: batch["next", "done"][:, 0].nonzero().max() + 1]
     for part in batch, batch["next"]:
         part[key("cell")] = 2 * part[key("observation")][..., 1:, :, :].sum(
@@ -340,7 +350,7 @@ def test_a_chess_step_fits_in_25_kilobytes_and_trains():
     )
     actor = actor_of(net, "indices", "legal_actions", padding_value=-1)
     acting = TensorDictSequential(actor, selected_out_keys=[key("action"), key("action_log_prob")])
-    batch = next(iter(Collector(env, acting, frames_per_batch=16)))
+    batch = next(iter(Collector(env, acting, frames_per_batch=16, **COLLECTOR_OPTIONS)))
     assert sum(x.nbytes for x in batch.values(True, True)) / 16 < 25_000
     critic = nn.Sequential(nn.Flatten(-3), nn.Linear(1280, 1))
     loss, gae = ppo(

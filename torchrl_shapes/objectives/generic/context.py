@@ -45,7 +45,7 @@ class LossContext(threading.local):
         """The running batch, or the one for which `checkpoint` now runs a network again."""
         if self.batch is None:
             return self.replayed() if self.replayed is not None and _ENGINE.is_bw else None
-        if not is_compiling() and is_under_checkpoint():
+        if is_under_checkpoint():
             (self.batch.whole or self.batch).is_checkpointed = True
         return self.batch
 
@@ -71,7 +71,7 @@ def within(
 
 def is_under_checkpoint() -> bool:
     """Whether the innermost `within` reached here through PyTorch's `checkpoint`."""
-    frame = inspect.currentframe()
+    frame = None if is_compiling() else inspect.currentframe()
     while frame is not None and frame.f_code is not within.__code__:
         if frame.f_globals is vars(torch.utils.checkpoint):
             return True

@@ -3,6 +3,7 @@
 from functools import cache, partial
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from .q_values import QProxy
 _KINDS: dict[str, type[NetworkProxy]] = {"policy": PolicyProxy, "q": QProxy, "value": NetworkProxy}
 
 
+@torch.compiler.disable  # it cannot trace the making of a class
 @cache
 def _proxy_class(cls: type, kind: Any) -> type:
     slots = "_plain", "_context", "_outputs"

@@ -35,7 +35,8 @@ def normalized(loss: LossModule, batch: Batch, is_estimated: bool) -> Tensor:
         return scaled(loss, batch, advantage, is_estimated)
     if not isinstance(loss, PPOLoss) or not loss.normalize_advantage:
         return advantage
-    is_across = prod(plan.agents) > 1 and plan.keys["advantage"] not in plan.team_wide
+    # Players who take turns are meant to be normalised together.
+    is_across = prod(plan.agents) > 1 and plan.keys["advantage"] not in plan.team_wide and plan.turn is None
     if is_across and not len(loss.normalize_advantage_exclude_dims) and not is_compiling():
         warnings.warn(_ACROSS_AGENTS, stacklevel=2)
     if STANDARDIZE in plan.overridden and (advantage.numel() > 1 or batch.group is not None):
