@@ -40,6 +40,7 @@ def with_code(page):
 
 
 @pytest.mark.parametrize("page", [with_code(page) for page in PAGES if blocks(page, "python")])
+@pytest.mark.filterwarnings("ignore:PPOTrainer is an experimental", "ignore:.*hook stage will be replaced")
 def test_the_code_runs_and_passes_check(page):
     pretrained.fetch(page)
     with checking() as reports:

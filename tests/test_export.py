@@ -19,7 +19,13 @@ from . import oracle
 from .objectives.test_structured import HEADS, Game
 from .strategies import legal_rows
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning",
+    "ignore:.*torch.jit",
+    "ignore:You are using the legacy TorchScript-based ONNX export",
+    "ignore:The feature will be removed",  # inside that exporter
+    "ignore:.*The axis name. batch will not be used",  # both inputs have that one axis
+)
 N, FEATURES = 6, 3
 KINDS = {
     "index": (MaskedCategorical, {}),
@@ -57,7 +63,9 @@ def onnx(dynamo):
     def export(policy, example, path):
         names = ["observation", "mask"]
         sizes = (
-            {"dynamic_shapes": [{0: "batch"}] * 2} if dynamo else {"dynamic_axes": {x: [0] for x in names}}
+            {"dynamic_shapes": [{0: "batch"}] * 2}
+            if dynamo
+            else {"dynamic_axes": {x: {0: "batch"} for x in names}}
         )
         torch.onnx.export(policy, example, path / "actor.onnx", input_names=names, dynamo=dynamo, **sizes)
         session = onnxruntime.InferenceSession(path / "actor.onnx", providers=["CPUExecutionProvider"])
@@ -172,6 +180,7 @@ class Listed(MaskedLinear):
         return dist.mode, dist.log_prob(dist.mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @torch.no_grad()
 def test_a_list_of_legal_actions_and_logits_of_nan(tmp_path, exporter):

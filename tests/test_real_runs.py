@@ -76,6 +76,7 @@ def total(terms):
     return terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_env", "safe", "random_frames"),
     [

@@ -214,6 +214,7 @@ def test_what_cannot_be_wrapped_says_what_to_do():
         wrap(Trainer(**settings(nn.Linear(1, 1), networks()[0])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_wrapped", [(True, True), (True, False), (False, True)])
 def test_saving_and_resuming(tmp_path, monkeypatch, is_wrapped):
     monkeypatch.setenv("CKPT_BACKEND", "torch")

@@ -33,6 +33,7 @@ def test_in_transform():
     assert seen == [False, True]
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 def test_are_plain():
     x, seen = torch.ones(2), []
 
@@ -53,6 +54,7 @@ def test_are_plain():
     assert seen == [False] * 8
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 def test_has_values():
     x, seen = torch.ones(2), []
 

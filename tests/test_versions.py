@@ -58,6 +58,7 @@ SINCE |= {"A2C": (14, 14), "Reinforce": ("14.1", "14.1")}
 @pytest.mark.parametrize("name", SINCE)
 @pytest.mark.parametrize("is_padded", [False, True])
 @pytest.mark.parametrize("agents", [(), (6,)])
+@pytest.mark.filterwarnings("ignore:You requested advantage norm", "ignore:Advantages are normalised across")
 def test_a_loss_with_stray_axes(from_version, name, is_padded, agents):
     case, valid = Case(name, agents=agents, nested=bool(agents)), torch.arange(6) < (4 if is_padded else 6)
     batch = spoil(case.batch, valid, torch.nan, -1).set(MASK, valid)

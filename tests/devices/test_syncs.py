@@ -106,6 +106,7 @@ def padded(case):
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("is_padded", [False, True])
 @pytest.mark.parametrize("agents", [(), (2,)])
+@pytest.mark.filterwarnings("ignore:std.*degrees of freedom")  # TorchRL's MAPPO, with no agent axis
 def test_feed_forward_losses_add_none(device, name, is_padded, agents):
     case = Case(name, agents=agents, nested=bool(agents))
     assert added_syncs(device, case.reference, padded(case) if is_padded else case.batch) <= 0

@@ -62,6 +62,7 @@ def released(tmp_path_factory):
     return outcomes
 
 
+@pytest.mark.slow
 def test_random_programs_give_the_same_numbers(released):
     ran = {seed: numbers for seed, numbers in released.items() if not isinstance(numbers, str)}
     assert len(ran) > 0.9 * COUNT

@@ -191,6 +191,7 @@ def test_steps_with_different_numbers_of_candidates(kind, is_masked):
     ],
 )
 @pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors is in prototype")
 def test_jagged_logits(use, layout):
     logits = torch.nested.nested_tensor([torch.randn(3), torch.randn(3)], layout=layout)
     mask = torch.nested.nested_tensor([torch.ones(3).bool()] * 2, layout=layout)

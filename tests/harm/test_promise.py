@@ -14,7 +14,7 @@ from torchrl.objectives.value import GAE, VTrace
 
 from torchrl_shapes import ShapeError, ShapeWarning, wrap
 
-from ..versions import since
+from ..versions import since, slow_on_every_version
 from .by_hand import by_hand
 from .outcomes import REFUSED, RIGHT, SILENT, WARNED, Outcome, Tally
 from .setups import LAYOUTS, MASK, SetUp, draw, draw_base
@@ -130,6 +130,7 @@ def replays(setup, batch):
     assert_close(out["loss_objective"], -batch["advantage"][valid].mean().detach(), atol=1e-3, rtol=1e-3)
 
 
+@slow_on_every_version
 def test_wrapped_estimators_and_losses_do_no_harm():
     tally = Tally(run, range(150))
     assert not tally.failures, str(tally)

@@ -6,6 +6,7 @@ import torch
 
 from torchrl_shapes import ShapeError, ShapeWarning, wrap
 
+from ..versions import slow_on_every_version
 from .outcomes import REFUSED, RIGHT, SILENT, WARNED, Outcome, Tally
 from .users_code import draw
 
@@ -55,6 +56,7 @@ def limit(setup, found):
     return None
 
 
+@slow_on_every_version
 def test_users_code_comes_to_no_harm():
     tally = Tally(run, range(200))
     assert not tally.failures, tally

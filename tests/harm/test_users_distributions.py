@@ -24,7 +24,7 @@ from ..objectives.cases import Case, assert_same, results
 from ..objectives.test_policies import collect, layer
 from ..objectives.test_unusual_networks import actor, assert_unchanged_by_wrap, normal_head
 from ..strategies import legal_rows
-from ..versions import compiles_users_code, since
+from ..versions import compiles_users_code, since, slow_on_every_version
 
 MASK = ("collector", "mask")
 
@@ -317,6 +317,7 @@ def test_a_users_distribution_compiles_as_one_graph():
     assert_close(compiled(batch).to_dict(), loss(batch).to_dict())
 
 
+@slow_on_every_version
 @compiles_users_code
 def test_a_trial_under_compile():
     loss, batch, expected = with_factory("passes it on to ours", (6,))
@@ -324,6 +325,7 @@ def test_a_trial_under_compile():
     assert_close(found["loss_objective"], expected["loss_objective"])
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("name", ["passes it on to ours", "additive"])
 @compiles_users_code
 def test_a_factory_on_a_padded_batch_compiles_as_one_graph(name):

@@ -21,7 +21,7 @@ from torchrl_shapes._versions import MultiAgentGAE
 from torchrl_shapes.demo import COLLECTOR_OPTIONS
 
 from ..episodes import IDS, MASK
-from ..versions import since
+from ..versions import since, slow_on_every_version
 from .cases import Case
 from .test_estimators import assert_estimates, by_definition, make, networks, rollout
 
@@ -273,6 +273,7 @@ def test_a_loss_passes_find_order_to_its_own_estimator(is_made_later):
     assert_close(loss(batch.clone())["loss_critic"], plain(batch)["loss_critic"])
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("cls", [*LOOKING_AHEAD, TD0Estimator])
 @pytest.mark.parametrize("has_critic", [False, True])
 def test_steps_as_stored_compile_as_one_graph(cls, has_critic):
@@ -284,6 +285,7 @@ def test_steps_as_stored_compile_as_one_graph(cls, has_critic):
     assert_estimates(compiled(batch.clone())[:, :20], by_definition(cls, batch[:, :20]))
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("agents", [(), (3,)])
 def test_a_padded_loss_that_estimates_compiles_as_one_graph(agents):
     case = Case("ClipPPO", (2, 4), agents, nested=bool(agents))

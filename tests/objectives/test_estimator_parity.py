@@ -73,6 +73,7 @@ def estimates(estimator, batch, method):
     return found
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")  # only a tensor gives TorchRL a float64 gamma
 @pytest.mark.parametrize("cls", LAMBDAS)
 @given(data=st.data(), seed=seeds)
 def test_every_entry_and_gradient_is_torchrls(cls, data, seed):

@@ -14,10 +14,12 @@ from torchrl_shapes import ShapeError, ShapeWarning, wrap
 from torchrl_shapes._versions import VERSION, PopArtValueNorm
 
 from ..strategies import batches, restrided, seeds
-from ..versions import since
+from ..versions import since, slow_on_every_version
 from .cases import LOSSES, POLICY_LOSSES, VALUE_LOSSES, Case, assert_same, results
 
-pytestmark = pytest.mark.filterwarnings("ignore:You requested advantage normalization")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:You requested advantage normalization", "ignore:Advantages are normalised across agents"
+)
 every_loss = pytest.mark.parametrize("name", LOSSES)
 quick = settings(max_examples=settings().max_examples // 3)
 
@@ -62,6 +64,7 @@ def test_every_output_on_a_clean_batch_is_torchrls(name, data):
     assert_same(results(wrap(case.loss(**kwargs)), case.batch), torchrls(case, **kwargs))
 
 
+@slow_on_every_version
 @every_loss
 @quick
 @given(st.data())
@@ -161,6 +164,7 @@ def spoil(batch, valid, junk, integers):
     return batch.apply(fill)
 
 
+@slow_on_every_version
 @every_loss
 @quick
 @given(

@@ -19,6 +19,7 @@ from torchrl.objectives.multiagent import QMixerLoss
 
 from torchrl_shapes import DistributionalQValueActor, ReadActionMask, ShapeError, ShapeWarning, check, wrap
 from torchrl_shapes._versions import VERSION
+from torchrl_shapes.demo import COLLECTOR_OPTIONS
 
 from ..strategies import restrided, seeds
 from ..versions import since
@@ -179,7 +180,7 @@ def test_a_distributional_actor_collects_legal_actions(rows):
     env = GymEnv("Taxi-v4", categorical_action_encoding=True, max_episode_steps=2).append_transform(
         ReadActionMask()
     )
-    batch = next(iter(Collector(env, actor, frames_per_batch=rows)))
+    batch = next(iter(Collector(env, actor, frames_per_batch=rows, **COLLECTOR_OPTIONS)))
     for picked in (batch, actor(batch.copy())):
         assert picked["action_mask"].gather(-1, picked["action"].unsqueeze(-1)).all()
     assert not theirs(batch.copy())["action"].equal(batch["action"])

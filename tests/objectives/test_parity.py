@@ -26,6 +26,7 @@ from torchrl_shapes import wrap
 from torchrl_shapes._versions import VERSION, PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 
 from ..strategies import legal_rows, seeds
+from ..versions import slow_on_every_version
 from .cases import LOSSES, POLICY_LOSSES
 
 NAMES = [name for name in LOSSES if name in POLICY_LOSSES]
@@ -208,6 +209,7 @@ def set_ups(draw, name):
     return build
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("name", NAMES)
 @given(data=st.data())
 def test_every_output_gradient_and_side_effect_is_torchrls(name, data):

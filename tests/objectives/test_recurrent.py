@@ -19,7 +19,11 @@ from torchrl_shapes import ShapeError, ShapeWarning, check, to_sequences, wrap
 
 from ..versions import since
 
-pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:No target network updater",
+    "ignore:SliceSampler returned a short flat batch",  # slices of unequal length are wanted
+    "ignore:.*reduction='none' cannot include scalar values",  # only the terms of each row are read
+)
 
 
 def linear(width, source, key, features=8):

@@ -17,7 +17,7 @@ from torchrl_shapes import ShapeError, wrap
 from torchrl_shapes._private import ACTOR_CRITIC_STEPS
 from torchrl_shapes._versions import HAS_LOSS_MASKS, PopArtValueNorm
 
-from ..versions import since
+from ..versions import since, slow_on_every_version
 from .cases import LOSSES, POLICY_LOSSES, Case, assert_same, results
 from .test_estimators import rollout
 from .test_layouts import spoil
@@ -65,6 +65,7 @@ def losses(found):
     return {name: x for name, x in found.items() if name.startswith("loss") or "params" in name}
 
 
+@slow_on_every_version
 @pytest.mark.parametrize(("name", "step"), STEPS)
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_replaced_step_runs_on_a_padded_batch_with_a_stray_axis(name, step, route):

@@ -25,7 +25,7 @@ from torchrl.objectives.value import TD1Estimator, VTrace
 from torchrl_shapes import LossSpec, MaskedCategorical, MaskedComposite, ShapeError, check, valid_mean, wrap
 
 from ..strategies import legal_rows
-from ..versions import since
+from ..versions import since, slow_on_every_version
 from .cases import assert_same, results
 from .test_estimators import rollout
 from .test_own_forward import Own, with_gradients
@@ -245,6 +245,7 @@ def test_it_cannot_be_one_head_among_others():
         wrap(ClipPPOLoss(actor))(batch)
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_step_compiles_as_one_graph(padded):
     game = Game()

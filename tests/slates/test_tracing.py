@@ -23,6 +23,7 @@ def use(logits, mask, slate):
     return dist.log_prob(slate), dist.mode, top_mask(logits, mask, k=3, p=0.8), dist.sample(), dist.entropy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_graph(backend):
     torch._dynamo.reset()

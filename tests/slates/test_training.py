@@ -16,6 +16,7 @@ from torchrl.objectives import A2CLoss, ClipPPOLoss, KLPENPPOLoss, LossModule
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import LossSpec, MaskedPlackettLuce, ShapeError, check, valid_mean, wrap
+from torchrl_shapes.demo import COLLECTOR_OPTIONS
 
 from ..objectives.cases import assert_same, results
 from ..versions import since
@@ -76,6 +77,7 @@ def test_wrapped_is_plain_with_or_without_stray_axes(cls, k, agents):
         assert_same(seeded(wrap(cls(actor, critic)), stray), wanted, squeeze=agents == (1,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", LOSSES)
 @pytest.mark.parametrize("k", [1, 2, N])
 @pytest.mark.parametrize("agents", [(), (N,)])
@@ -206,7 +208,7 @@ def test_a_collected_batch_passes_check(k, kind):
     specs = {"multi": MultiCategorical([N] * k), "categorical": Categorical(N, (k,))}
     env = Shelf(specs[kind], k) if kind in specs else Shelf(Bounded(-1, N - 1, (k,), dtype=torch.int64), 1)
     actor, critic = make_actor(k), make_critic()
-    (batch,) = Collector(env, actor, frames_per_batch=32, total_frames=32)
+    (batch,) = Collector(env, actor, frames_per_batch=32, total_frames=32, **COLLECTOR_OPTIONS)
     with torch.no_grad():
         wrap(GAE(gamma=0.9, lmbda=0.9, value_network=critic))(batch)
     wanted = by_hand.log_probs(batch["logits"], batch["action_mask"], batch["action"])

@@ -18,6 +18,7 @@ from torchrl_shapes import ShapeError, ShapeWarning
 from torchrl_shapes.time import from_sequences, initial_state, to_sequences
 
 from ..episodes import IDS, LAYOUTS, MASK, four_fragments, make_rollout, rollouts, true_fragments
+from ..versions import slow_on_every_version
 
 
 def three_episodes():
@@ -234,6 +235,7 @@ def test_a_million_steps_take_as_many_operations_as_a_thousand():
     assert operations(100_000) == operations(100)
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("layout", ["env-major", "flat", "time-major", "interleaved"])
 @pytest.mark.parametrize(("module", "layers"), [(LSTMModule, 1), (LSTMModule, 2), (GRUModule, 1)])
 def test_an_unchanged_policy_replays_its_log_probs_on_shuffled_sequences(module, layers, layout):

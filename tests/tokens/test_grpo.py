@@ -14,7 +14,7 @@ from torchrl.objectives.llm import DAPO, CISPOLoss, GRPOLoss
 from torchrl_shapes import LossSpec, ShapeError, check, wrap
 
 from ..strategies import seeds
-from ..versions import since
+from ..versions import since, slow_on_every_version
 from .models import OLD, N, Sequences, make_actor
 from .packing import packed
 
@@ -281,6 +281,7 @@ def test_a_mask_that_cannot_be_applied_is_an_error(data):
     )
 
 
+@slow_on_every_version
 def test_under_compile(data):
     loss, batch = wrap(GRPOLoss(data.actor, **PENALTIES)), data.batch(action_bitmask=packed(data.legal))
     assert_same(

@@ -28,6 +28,7 @@ from torchrl.envs import (
 
 from torchrl_shapes import MaskedCategorical, ReadActionMask, ShapeError, ShapeWarning, check
 
+from ..versions import slow_on_every_version
 from .judges import Judge
 from .play import host, masked
 
@@ -209,6 +210,7 @@ def in_parallel(n, indices, policy, outer=False, cls=Lenient):
         env.close(raise_if_closed=False)
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("n", [2, 3])
 def test_indices_for_as_many_one_hot_workers_as_actions(n, capfd):
     with pytest.raises((RuntimeError, EOFError, OSError)):  # how TorchRL reports the end of a worker
@@ -219,6 +221,7 @@ def test_indices_for_as_many_one_hot_workers_as_actions(n, capfd):
     assert in_parallel(n, True, index_policy(), cls=Judge).shape == (n, 40)
 
 
+@slow_on_every_version
 def test_ties_of_q_values_are_still_played_in_a_worker():
     all_legal = TensorDictModule(lambda mask: mask.long(), ["action_mask"], ["action"])
     assert in_parallel(2, False, all_legal, cls=Judge).shape == (2, 40)

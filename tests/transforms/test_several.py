@@ -12,6 +12,7 @@ from torchrl.envs import Compose, InitTracker, RenameTransform, SerialEnv, StepC
 
 from torchrl_shapes import ReadActionMask, ShapeError, check
 
+from ..versions import slow_on_every_version
 from .judges import Judge
 from .play import host, masked, play
 
@@ -34,7 +35,8 @@ def chain(env, *transforms):
 def collect(env):
     """Random actions, which the judges see."""
     env.rollout(30, break_when_any_done=False)
-    return next(iter(Collector(env, None, frames_per_batch=40, init_random_frames=40)))
+    frames = -(-40 // env.batch_size.numel()) * env.batch_size.numel()
+    return next(iter(Collector(env, None, frames_per_batch=frames, init_random_frames=frames)))
 
 
 class Named(Judge):
@@ -51,6 +53,7 @@ class OneForBoth(Judge):
         return self.mask["move"]
 
 
+@slow_on_every_version
 @copies
 @pytest.mark.parametrize("between", [list, lambda: [StepCounter(), InitTracker()]], ids=["next", "apart"])
 @pytest.mark.parametrize("order", ORDERS)
@@ -99,6 +102,7 @@ def test_two_lists_of_legal_actions():
     assert not torch.equal(batch["legal_move"], batch["legal_aim"])
 
 
+@slow_on_every_version
 @copies
 @pytest.mark.parametrize("indices", [True, False])
 @pytest.mark.parametrize("order", ORDERS)

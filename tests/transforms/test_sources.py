@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -25,7 +26,7 @@ from torchrl.envs import (
 from torchrl_shapes import ShapeError
 from torchrl_shapes.transforms import ReadActionMask
 
-from ..versions import since
+from ..versions import since, slow_on_every_version
 
 
 def legal(state):
@@ -90,6 +91,7 @@ def assert_right(batch, key="action_mask"):
     assert batch[key].gather(-1, index[..., None]).all()
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("source", ["info", "dict", "method"])
 @pytest.mark.parametrize(
     "build",
@@ -121,8 +123,9 @@ def test_a_vector_environment_that_resets_itself():
         assert torch.equal(start["action_mask"], legal(start["observation"]))
 
 
+@slow_on_every_version
 def test_parallel_env():
-    env = ParallelEnv(2, lambda: single(Bits("info")), mp_start_method="fork").append_transform(
+    env = ParallelEnv(2, partial(single, Bits("info")), mp_start_method="fork").append_transform(
         ReadActionMask()
     )
     try:

@@ -27,6 +27,7 @@ from torchrl_shapes import MaskedCategorical, ReadActionMask, ShapeError, check
 from torchrl_shapes._versions import VERSION
 from torchrl_shapes.transforms.spaces import SpecMasker, spec_mask_shape
 
+from ..versions import slow_on_every_version
 from .judges import STATE, Judge, grid
 from .play import HOSTS, host, masked, play
 
@@ -51,6 +52,7 @@ parts = arrays | tuples | st.just(Box(0, 1, (2,)))
 dicts = st.builds(Dict, a=arrays, b=parts | st.builds(Dict, c=arrays, d=parts))
 
 
+@slow_on_every_version
 @settings(max_examples=settings().max_examples * 3)
 @given(
     arrays | tuples | dicts,
@@ -247,6 +249,7 @@ tictactoe_v3""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", GAMES)
+@pytest.mark.filterwarnings("ignore:.*precision lowered by casting")  # in poker's own space
 def test_pettingzoos_classic_games(name):
     game = importlib.import_module(f"pettingzoo.classic.{name}").env()
     played, step = [], game.step

@@ -24,6 +24,7 @@ from torchrl.envs import (
 
 from torchrl_shapes import ReadActionMask, ShapeError, ShapeWarning, check
 
+from ..versions import slow_on_every_version
 from .judges import Judge, is_legal
 from .play import host, masked
 from .test_several import collect, copies
@@ -99,6 +100,7 @@ def make_worker():
     return single(Game())
 
 
+@slow_on_every_version
 def test_a_parallel_environment():
     env = masked(ParallelEnv(2, make_worker, mp_start_method="fork"))
     try:
@@ -109,6 +111,7 @@ def test_a_parallel_environment():
         env.close()
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("indices", [True, False])
 @pytest.mark.parametrize("given", [None, GIVEN])
 @pytest.mark.parametrize("kind", ["pettingzoo", "pettingzoo, a group each"])
@@ -252,6 +255,7 @@ def test_the_spec_accepts_exactly_what_some_row_allows(indices):
         assert [bool(spec.is_in(x)) for x in values] == [True, *game.mask["target"].any(0)[1:]]
 
 
+@slow_on_every_version
 @pytest.mark.parametrize(("inner", "outer"), [(5, 5), (5, None), (None, 5)])
 def test_lists_of_legal_actions(inner, outer):
     env = masked(SerialEnv(3, lambda: single(Game(), max_legal=inner)), max_legal=outer)
