@@ -21,6 +21,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from torchrl_shapes import MaskedCategorical, ReadActionMask, wrap
+from torchrl_shapes.demo import COLLECTOR_OPTIONS
 
 
 class PickTheTarget(EnvBase):
@@ -145,7 +146,7 @@ def test_open_spiel_rollout_and_update():
         value=("agents", "state_value"),
         reward=("agents", "reward"),
     )
-    batch = next(iter(Collector(env, actor, frames_per_batch=60)))
+    batch = next(iter(Collector(env, actor, frames_per_batch=60, **COLLECTOR_OPTIONS)))
     assert batch["next", "done"].sum() >= 6
     assert batch["agents", "action_mask"].gather(-1, batch["agents", "action"][..., None]).all()
 

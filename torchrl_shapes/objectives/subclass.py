@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache, singledispatch, wraps
 from typing import Any, TypeVar
 
+import torchrl
 from tensordict import is_tensor_collection
 from tensordict.nn import TensorDictModuleBase, dispatch
 
@@ -48,6 +49,11 @@ _Method = TypeVar("_Method")
 
 def subclass(cls: type, mixins: tuple[type, ...], hooks: Mapping[str, Hook], **attributes: Any) -> type:
     """`cls` under `mixins`, with each hook around the method of its name."""
+    if missing := [name for name in hooks if not callable(getattr(cls, name, None))]:
+        raise RuntimeError(
+            f"{cls.__name__} of TorchRL {torchrl.__version__} has no {', '.join(missing)}, which wrap "
+            "needs to give right results. Install a TorchRL that this version of torchrl_shapes supports."
+        )
     methods = {name: around(getattr(cls, name), hook) for name, hook in hooks.items()}
     namespace = {"_plain_class": cls, "__module__": "torchrl_shapes", "__doc__": cls.__doc__}
     name = attributes.get("_plain_class", cls).__name__

@@ -33,7 +33,7 @@ def legal_slots(mask: Tensor) -> Slots:
 
 def _listed(hidden: Tensor, weight: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, Slots]:
     """The three, readable, and the legal slots. A dense product takes any strides."""
-    rows, n, width = len(hidden), len(weight), hidden.shape[-1]
+    rows, n, width = len(mask), mask.shape[1], hidden.shape[-1]
     by_row = legal_slots(mask := readable("mask", mask, BOOL, (rows, n), CPU, 1))
     strided = 2 if by_row.count is None else 0
     hidden = readable("hidden", hidden, FLOAT32, (rows, width), CPU, strided)
