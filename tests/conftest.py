@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -19,11 +17,6 @@ settings.register_profile(
 settings.register_profile("deep", settings.get_profile("seeded"), derandomize=False, max_examples=1000)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-
-
-def pytest_collection_finish():
-    """Each full garbage collection would go through all that the libraries hold."""
-    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

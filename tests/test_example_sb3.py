@@ -86,6 +86,7 @@ def scripted_actor(lost_at=None):
     return actor
 
 
+@pytest.mark.slow
 def test_the_evaluation_agrees_with_sb3_contrib(env):
     actor, starts = scripted_actor(lost_at=0), example.start_states(env, seed=3)
     ours = by_us(actor, env, seed=3)

@@ -22,6 +22,7 @@ from torchrl_shapes import (
     wrap,
 )
 
+from ..versions import slow_on_every_version
 from .setups import FEATURES, Game, Setup
 from .test_beyond_ppo import Heads
 from .test_check import faults, module, roll
@@ -66,6 +67,7 @@ def padded_dqn(nvec, width, how, fill=False, steps=24):
 HOW = ["in place", "beside", "in the network", "-inf"]
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("how", HOW)
 @pytest.mark.parametrize(
     ("nvec", "width", "steps"), [([3, 5, 2], 5, 24), ([3, 5, 2], 8, 24), ([2, 4], 4, 24), ([3, 2, 3], 3, 3)]
@@ -128,6 +130,7 @@ def dqn(layer, bias, key=None, space="categorical", cls=DQNLoss):
     return env.rollout(24, break_when_any_done=False), cls(actor, action_space=space), env
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("bias", [-10, 10], ids=["negative", "positive so far"])
 @pytest.mark.parametrize(
     ("cls", "space"), [(DQNLoss, "categorical"), (DQNLoss, "one-hot"), (DiscreteCQLLoss, "categorical")]

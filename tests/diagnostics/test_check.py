@@ -19,7 +19,7 @@ from torchrl.objectives.value import GAE
 from torchrl_shapes import MaskedCategorical, ReadActionMask, ShapeError, check, to_sequences, wrap
 
 from ..objectives.cases import LOSSES, Case
-from ..versions import since
+from ..versions import since, slow_on_every_version
 
 
 def module(net, source, *outputs):
@@ -89,6 +89,7 @@ def test_real_sound_batches_have_no_finding(make):
         report.raise_if_failed()
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize(
     ("batch", "agents", "nested"), [((3,), (3,), False), ((3, 3), (3,), True), ((3,), (1,), True)]
@@ -324,6 +325,7 @@ def test_a_function_of_a_plain_dict_gets_its_own_types_and_leaves_no_trace():
     assert list(faults(check(forbidden))) == [("action", "action")]
 
 
+@slow_on_every_version
 def test_a_compiled_loss_that_holds_a_graph():
     batch, loss = updated()
     loss.last = next(loss.parameters()).sum()

@@ -10,6 +10,7 @@ from torch import nn
 from torchrl.data import MultiStep
 from torchrl.objectives import LossModule
 
+from ..versions import slow_on_every_version
 from .setups import FAMILIES, Setup
 
 # Equal sizes hide axis mistakes.
@@ -166,6 +167,7 @@ SOUND = list(product(FAMILIES, SIZES, [False, True], ["plain", "wrapped", "padde
 SOUND = [case for case in SOUND if not (case[2] and case[3] == "own")]
 
 
+@slow_on_every_version
 @pytest.mark.parametrize(("name", "family", "size"), PLANTED)
 def test_a_planted_fault_is_found(name, family, size):
     kind, _, options, plant = FAULTS[name]
@@ -177,6 +179,7 @@ def test_a_planted_fault_is_found(name, family, size):
         assert kind in [finding.kind for finding in report.findings if finding.failure], report
 
 
+@slow_on_every_version
 @pytest.mark.parametrize(("family", "size", "one_hot", "loss"), SOUND)
 def test_a_sound_setup_passes(family, size, one_hot, loss):
     setup = Setup(family, **SIZES[size], one_hot=one_hot, wrapped=loss in ("wrapped", "padded"))

@@ -25,6 +25,7 @@ from torchrl_shapes import (
 )
 
 from ..strategies import seeds
+from ..versions import slow_on_every_version
 
 
 class Drawn:
@@ -355,6 +356,7 @@ def test_a_wrong_action_is_named():
     ]
 
 
+@slow_on_every_version
 def test_it_compiles_as_one_graph():
     params, options = game((4,))
 

@@ -14,6 +14,7 @@ from torchrl_shapes import MaskedCategorical, MaskedMultiCategorical, MaskedOneH
 
 from .. import oracle
 from ..strategies import batches, legal_rows, restrided, seeds, sizes
+from ..versions import slow_on_every_version
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchrl_shapes.ShapeWarning")
 FORMS = ["index", "probs", "indices", "probs indices", "one-hot", "one-hot indices", "multi"]
@@ -58,6 +59,7 @@ def gradient(log_prob, entropy, logits):
     )[0]
 
 
+@slow_on_every_version
 @every_form
 @given(st.data())
 def test_values_and_gradients_on_any_layout(form, data):
@@ -140,6 +142,7 @@ def test_permuting_rows_permutes_results(form, data):
     assert_close(moved.entropy(), plain.entropy()[order])
 
 
+@slow_on_every_version
 @every_form
 @given(st.data())
 def test_kl_is_exact_with_finite_gradients(form, data):

@@ -24,6 +24,7 @@ from torchrl_shapes import (
 
 from .. import oracle
 from ..strategies import seeds
+from ..versions import slow_on_every_version
 
 BATCHES = st.sampled_from([(), (1,), (4,), (4, 4), (2, 1, 3), (0,)])
 
@@ -212,6 +213,7 @@ def test_a_bad_temperature(temperature, message):
         MaskedCategorical(torch.zeros(3, 3, 4), mask=torch.ones(4), temperature=temperature)
 
 
+@slow_on_every_version
 def test_a_compiled_temperature():
     def entropy(temperature):
         return MaskedCategorical(logits, mask=mask, temperature=temperature).entropy()

@@ -22,6 +22,7 @@ def assert_agree(program, found, expected):
     assert_close(found, expected, atol=1e-4 * slack, rtol=1e-3 * slack, msg=lambda text: f"{program}\n{text}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
 def test_another_device_agrees(device, seed):  # noqa: F811
     loss, batch = build(program := draw(seed))

@@ -157,6 +157,7 @@ def with_factory(name, shape, agents=(), cls=ClipPPOLoss):
     return ppo(own, cls), case.batch.copy().set("action_mask", store(case.batch["action_mask"])), expected
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("action", [lambda x: x, lambda x: x.unsqueeze(-1)], ids=["flat", "column"])
 @pytest.mark.parametrize(
     ("shape", "agents"), [((6,), ()), ((12,), ()), ((1,), ()), ((6,), (6,)), ((5,), (2,))]
@@ -190,6 +191,7 @@ def test_a_factory_is_tried_once_and_only_on_what_was_stored():
     assert seen == [(12, 1, 6)] * 3
 
 
+@slow_on_every_version
 def test_a_trial_takes_linear_memory():
     loss, batch, expected = with_factory("passes it on", (200_000,))
     assert_same(results(wrap(loss), batch), expected)
@@ -308,6 +310,7 @@ def test_what_fits_in_no_way_is_named():
     assert caught.value.entry == "action_mask"
 
 
+@slow_on_every_version
 @since(0, 14, why="an entropy bonus that does not branch on values")
 @compiles_users_code
 def test_a_users_distribution_compiles_as_one_graph():

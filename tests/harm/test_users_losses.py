@@ -28,7 +28,7 @@ from ..objectives.cases import Case, assert_same, results
 from ..objectives.test_own_forward import Own, with_gradients
 from ..objectives.test_policies import layer
 from ..objectives.test_unusual_networks import actor
-from ..versions import compiles_users_code, since
+from ..versions import compiles_users_code, since, slow_on_every_version
 
 MASK = ("collector", "mask")
 
@@ -277,6 +277,7 @@ def test_a_subclass_names_its_own_loss_masks():
     )
 
 
+@slow_on_every_version
 @compiles_users_code
 def test_an_unnamed_network_under_compile():
     def function(loss, batch):

@@ -56,6 +56,7 @@ def torchrls(case, **kwargs):
     return found
 
 
+@slow_on_every_version
 @every_loss
 @quick
 @given(st.data())

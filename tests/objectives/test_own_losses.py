@@ -20,7 +20,7 @@ from torchrl_shapes import LossSpec, ShapeError, check, valid_mean, wrap
 
 from .. import oracle
 from ..strategies import restrided, seeds
-from ..versions import compiles_users_code
+from ..versions import compiles_users_code, slow_on_every_version
 from .cases import Case, assert_same, results
 from .test_layouts import spoil
 
@@ -142,6 +142,7 @@ def test_a_spec_adds_to_a_subclass_of_a_known_loss():
     assert_same(results(loss, case.batch.copy().set("weight", weight[:, 0])), expected)
 
 
+@slow_on_every_version
 @compiles_users_code
 def test_it_pickles_copies_and_compiles():
     loss, batch = weighted()

@@ -17,7 +17,7 @@ from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor, QValueMod
 
 from torchrl_shapes import ShapeError, ShapeWarning, check, to_sequences, wrap
 
-from ..versions import since
+from ..versions import since, slow_on_every_version
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:No target network updater",
@@ -100,6 +100,7 @@ LAYOUTS = {
 }
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["PPO", "DQN", "double DQN", "CQL", "SAC", "IQL"])
 def test_each_fragment_runs_from_its_stored_state(name, layout):

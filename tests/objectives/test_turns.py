@@ -24,7 +24,7 @@ from torchrl_shapes._versions import VERSION
 from torchrl_shapes.demo import COLLECTOR_OPTIONS
 
 from ..strategies import seeds
-from ..versions import since
+from ..versions import since, slow_on_every_version
 from .cases import LOSSES, POLICY_LOSSES, Case
 from .test_estimators import LAYOUTS
 from .test_layouts import spoil
@@ -86,6 +86,7 @@ def test_the_policy_counts_on_turn_and_the_critic_everywhere(seed, name, shape, 
     assert_close(found, {key: (every if key in CRITICS else on_turn)[key] for key in every})
 
 
+@slow_on_every_version
 @since(0, 14, why="a PPO loss that compiles as one graph")
 def test_it_pickles_compiles_and_serves_subclasses():
     class Passing(torchrl_shapes.ClipPPOLoss):

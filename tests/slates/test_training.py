@@ -202,6 +202,7 @@ class Shelf(EnvBase):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [1, 2, N])
 @pytest.mark.parametrize("kind", ["bounded", "multi", "categorical"])
 def test_a_collected_batch_passes_check(k, kind):

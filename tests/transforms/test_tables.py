@@ -73,6 +73,7 @@ def single(game, indices=True, **options):
     return masked(host("single", [game], indices), **options)
 
 
+@slow_on_every_version
 @pytest.mark.parametrize("indices", [True, False])
 @pytest.mark.parametrize("kind", ["single", "serial"])
 @pytest.mark.parametrize(("source", "targets"), [*((x, 5) for x in SOURCES), ("info", 3), ("observation", 3)])
