@@ -14,8 +14,9 @@ import torchrl.objectives
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
-from torchrl.envs import GymEnv
-from torchrl.modules import ProbabilisticActor, QValueActor
+from torchrl.envs import GymEnv, OpenSpielEnv
+from torchrl.modules import LLMMaskedCategorical, ProbabilisticActor, QValueActor
+from torchrl.objectives.llm import GRPOLoss
 from torchrl.objectives.value import GAE, TDLambdaEstimator, VTrace
 
 import torchrl_shapes
@@ -29,6 +30,13 @@ class Doubled(torchrl.objectives.A2CLoss):
         return super().forward(tensordict) * 2
 
 
+class Tokens(nn.Linear):
+    """A language model that names no class of transformers."""
+
+    def get_dist(self, tensordict, **_):
+        return LLMMaskedCategorical(self(tensordict["observation"]), tensordict["collector", "mask"])
+
+
 def make_batch():
     """`[2, 5]`, with an episode end, a padded step and a stray axis in the mask."""
     seen, done = torch.randn(2, 6, 3), torch.zeros(2, 5, 1, dtype=torch.bool)
@@ -40,6 +48,7 @@ def make_batch():
         "observation": seen[:, :5],
         "action_mask": mask[:, :5],
         "action": action,
+        "on_turn": torch.arange(10).reshape(2, 5) % 2 == 0,
         "action_log_prob": -torch.rand(2, 5),
         "advantage": torch.randn(2, 5, 1),
         "value_target": torch.randn(2, 5, 1),
@@ -77,7 +86,7 @@ def taxi(transform):
 
 
 def make_things(batch):
-    from tests.released.store import Doubled  # Not under the name `__main__`.
+    from tests.released.store import Doubled, Tokens  # Not under the name `__main__`.
 
     logits, mask, action = torch.randn(2, 5, 4), batch["action_mask"][:, :, 0], batch["action"]
     with_estimator, used = ppo(), MaskedCategorical(logits, mask=mask)
@@ -94,7 +103,17 @@ def make_things(batch):
         "target": {"logits": torch.randn(2, 5, 4, 4), "mask": mask},
     }
     structure = {"when": {"target": {"kind": [1, 2]}}, "given": {"target": "kind"}}
+    game = OpenSpielEnv("cliff_walking", categorical_actions=True).append_transform(ReadActionMask())
+    game.rollout(2)
+    grpo = GRPOLoss(Tokens(3, 4), masking_strategy="generic")
+    grpo.set_keys(action="action", sample_log_prob="action_log_prob")
+    bitmask = (mask * 2 ** torch.arange(4)).sum(-1, keepdim=True).int()
     return {
+        "game": game,
+        "tokens": wrap(grpo),
+        "distribution, bitmask": MaskedCategorical(logits, bitmask=bitmask),
+        "loss, with turns": wrap(torchrl.objectives.ClipPPOLoss(actor(), critic()), turn_key="on_turn"),
+        "estimator, as stored": wrap(GAE(gamma=0.9, lmbda=0.8, value_network=critic()), find_order=False),
         "composite": torchrl_shapes.MaskedComposite(TensorDict(params, [2, 5]), heads, **structure),
         "slate": torchrl_shapes.MaskedPlackettLuce(logits, mask=mask, k=2),
         "function, top_mask": partial(torchrl_shapes.top_mask, k=2),
@@ -134,6 +153,12 @@ def numbers(name, thing, batch):
         kind, thing = "loss", loss
     if kind == "loss":
         return thing(batch.exclude("advantage") if "estimator" in name else batch).detach().to_dict()
+    if kind == "tokens":
+        return thing(batch).to_tensordict(retain_none=False).detach().to_dict()
+    if kind == "game":
+        thing.set_seed(0)
+        up = TensorDict({("agents", "action"): torch.tensor([1])})
+        return thing.rollout(3, lambda tensordict: tensordict.update(up))["next", "agents", "reward"]
     if kind == "estimator":
         return thing(batch).select("advantage", "value_target").to_dict()
     if kind == "actor":
