@@ -23,7 +23,8 @@ def test_a_quick_run_rewrites_only_its_part_of_the_page(tmp_path):
     new = re.split("<!-- cpu:.* -->", page.read_text())
     assert new[::2] == [head, tail] and new[1] != old and "### How fast is a whole training?" in new[1]
     assert all((docs / name).stat().st_size > 10_000 for name in ("performance-cpu.png", "learning.png"))
-    assert all(words in new[1] for words in ("our Python calls", "a copy's bandwidth", "a graphed update"))
+    assert all(words in new[1] for words in ("a copy's bandwidth", "a graphed update"))
+    assert "our Python calls" in printed[printed.index("# Full") :]
 
 
 def test_a_run_that_is_out_of_time_writes_what_it_has(tmp_path, monkeypatch, capsys):

@@ -165,7 +165,10 @@ def test_a_ragged_advantage_that_is_too_short_is_not_filled_in():
     data = Sequences(actor := make_actor(is_padded=False))
     batch = data.batch()
     batch[1]["advantage"] = torch.ones(1, 1)
-    assert wrap(GRPOLoss(actor))(batch).loss_objective.isnan()
+    with pytest.raises(ShapeError, match=r"(?s)advantage is missing.*prompts included"):
+        wrap(GRPOLoss(actor))(batch)
+    batch[1]["advantage"] = data.advantage[1, -data.lengths[1] :]
+    assert_right(data, batch)
 
 
 def test_a_subclass_that_rebuilds_the_distribution_cannot_lose_the_mask(data):
@@ -226,7 +229,7 @@ def test_a_label_of_minus_100_has_a_log_prob_of_0():
         (lambda x: {"action_bitmask": x.legal}, "dtype torch.bool"),
         (lambda x: {"action_bitmask": packed(x.legal)[..., :1]}, "does not end in the 2 words"),
         (lambda x: {"action_bitmask": packed(x.legal), "action_mask": x.legal}, "both"),
-        (lambda x: {"advantage": x.advantage[:, :2]}, r"advantage \[4, 2, 1\] does not fit \[4, 4, 1\]"),
+        (lambda x: {"advantage": x.advantage[:, :2]}, r"(?s)\[4, 2, 1\] does not fit \[4, 4, 1\].*tokens"),
         (lambda x: {"advantage": x.advantage.expand(4, 4, 4)}, r"advantage \[4, 4, 4\] does not fit"),
     ],
 )

@@ -20,7 +20,7 @@ from ..distributions.categorical import MaskedCategorical
 from ..errors import ShapeError
 from ..kernels.bits import word_count
 from ..rows import read_bitmask
-from ..shapes import fit
+from ..shapes import squeezed
 from .batch.align import conform
 from .batch.kind import loss_masks
 from .processes import group_of
@@ -29,6 +29,7 @@ from .subclass import Wrapped, around, beneath, builder, is_torchrls, shallow_co
 SUPPORTED = (GRPOLoss, DAPO, CISPOLoss)
 MASK, BITMASK = "action_mask", "action_bitmask"
 _ALIGN = "Store in row t the tokens that were legal when token t was drawn, up to the last token."
+_ADVANTAGE = "Give one number for each sequence, or one for each of its tokens, prompts included."
 
 
 class TokenDistribution(LLMMaskedCategorical):
@@ -146,6 +147,11 @@ def _forward(loss: GRPOLoss, method: Callable[..., Any], tensordict: TensorDictB
             fix="Return one from the actor. If your own code applies the mask, store it under another name.",
             entry=names[0],
         )
+    key = loss.tensor_keys.advantage
+    if call.scored is not None and values.may_check(call.scored):
+        is_missing = call.scored & data[key][..., 0].isnan()
+        if (own := _padded(tensordict, key, 0)) is not None and not own.isnan().any():  # only padding is NaN
+            values.refuse(is_missing, label(key), f"{label(key)} is missing for a scored token", _ADVANTAGE)
     return out
 
 
@@ -160,8 +166,11 @@ def aligned(loss: GRPOLoss, data: TensorDictBase) -> tuple[TensorDictBase, Tenso
     batch, length = tuple(stored.shape[:-1]), stored.shape[-1]
     shares = [size in (1, own) for size, own in zip(advantage.shape, (*batch, length, 1), strict=False)]
     if advantage.ndim != stored.ndim + 1 or not all(shares):
-        view = fit(label(keys.advantage), advantage.shape, batch, (length,), (1,), True)
-        advantage = advantage.reshape(view)
+        name, shape = label(keys.advantage), advantage.shape
+        if shape[: len(batch)] != batch or squeezed(shape[len(batch) :]) not in ((), (length,)):
+            found = f"{name} {list(shape)} does not fit {[*batch, length, 1]}."
+            raise ShapeError(found, fix=_ADVANTAGE, entry=name)
+        advantage = advantage.reshape(*batch, shape[len(batch) :].numel(), 1)
     for key in loss_masks(loss, data):
         if (mask := _padded(data, key, 0)) is not None:
             valid = conform(key, values.read_mask(mask, label(key), True)[0], batch, (length,), ())
