@@ -220,7 +220,6 @@ def summary(suite: Suite) -> str:
         "How fast are the log-prob, the entropy and their gradient?": _speed_ups(suite, TRAINING, peers),
         "How fast is sampling?": sampling and f"{sampling}\n\n{plot}",
         "How fast are ClipPPO's loss and backward?": _speed_ups(suite, PPO, ["TorchRL", BY_HAND, NETWORKS]),
-        "How much work is a ClipPPO step?": _others(suite, "Python calls|launches"),
         "How fast is GAE with a critic?": _speed_ups(
             suite, ESTIMATING, ["TorchRL"], "a critic, short episodes"
         ),
