@@ -133,11 +133,14 @@ def test_a_packed_mask_is_checked():
 @pytest.mark.parametrize("share", [0.02, 0.5], ids=["listed", "dense"])
 def test_the_kernels_of_the_layer_check_each_tensor(share):
     hidden, weight, mask = torch.randn(8, 20), torch.randn(300, 20), torch.rand(8, 300) < share
-    assert_checks_each_tensor(cpu.linear, hidden, weight, torch.randn(300), mask)
+    slots = cpu.legal_slots(mask)
+    assert_checks_each_tensor(lambda *x: cpu.linear(*x, slots), hidden, weight, torch.randn(300), mask)
     assert_checks_each_tensor(
-        lambda *x: cpu.linear_backward(*x, True, True),
+        lambda *x: cpu.linear_backward(*x, [True] * 3, slots),
         *(hidden, weight, mask, torch.randn(8, 300)),
     )
+    with pytest.raises(ShapeError, match=r"mask is \[8, 300\].* its storage holds 0"):
+        cpu.legal_slots(freed(mask))
 
 
 @pytest.mark.parametrize("at", range(3))

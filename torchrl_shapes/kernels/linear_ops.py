@@ -21,9 +21,11 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) ->
     tensors = [x for x in (hidden, weight, bias) if x is not None]
     if not _has_kernel(tensors, mask):
         return reference.linear(hidden, weight, bias, savable(mask))
-    if is_compiling() or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+    if is_compiling():
+        return linear_op(hidden, weight, bias, mask, "numba")
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         # As in nn.Linear, a view is saved. It keeps these weights if the layer is converted before backward.
-        return linear_op(hidden, weight[...], bias, mask, "numba")
+        return _EagerLinear.apply(savable(hidden), weight[...], bias, savable(mask))
     return backends.load("numba").linear(hidden, weight, bias, mask)
 
 
@@ -39,17 +41,32 @@ def _has_kernel(tensors: list[Tensor], mask: Tensor) -> bool:
     return fits and is_wanted and backends.choose(forced, mask.device, torch.float32, True) == "numba"
 
 
+class _EagerLinear(torch.autograd.Function):
+    """Cheaper to call than the op, and lists the legal slots once for both passes."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) -> Tensor:
+        pointers.save(ctx, hidden, weight, mask)
+        ctx.slots = (cpu := backends.load("numba")).legal_slots(mask)
+        return cpu.linear(hidden, weight, bias, mask, ctx.slots)
+
+    @staticmethod
+    def backward(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, d_logits, None if is_compiling() else ctx.slots)[:4]
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     pointers.save(ctx, inputs[0], inputs[1], inputs[3])
 
 
-def _gradients(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, d_logits: Tensor, slots: Any = None) -> tuple[Tensor | None, ...]:
     (hidden, weight, mask), needs = pointers.saved(ctx, "hidden", "weight", "mask"), ctx.needs_input_grad[:3]
-    if torch.is_grad_enabled():  # create_graph=True: the gradient must be differentiable
+    if torch.is_grad_enabled() or (slots and not backends.is_plain(d_logits)):  # create_graph=True, or vmap
         kept, hidden = torch.where(mask, d_logits, 0), torch.where(mask.any(-1, keepdim=True), hidden, 0)
         grads = kept @ weight, kept.T @ hidden, kept.sum(0)
     else:
-        grads = linear_backward_op(hidden, weight, mask, d_logits, needs[0], needs[1] or needs[2], "numba")
+        fused = backends.load("numba").linear_backward if slots else linear_backward_op
+        grads = fused(hidden, weight, mask, d_logits, needs, slots or "numba")
     return *(grad if is_needed else None for grad, is_needed in zip(grads, needs, strict=True)), None, None
 
 
@@ -58,13 +75,14 @@ def _fake_linear(hidden: Tensor, weight: Tensor, *_: Any) -> Tensor:
 
 
 def _fake_backward(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    rows, n, width = hidden.shape[0] * int(rest[2]), weight.shape[0] * int(rest[3]), weight.shape[1]
+    needs, width = rest[2], weight.shape[1]
+    rows, n = hidden.shape[0] * int(needs[0]), weight.shape[0] * int(needs[1] or needs[2])
     return hidden.new_empty((rows, width)), hidden.new_empty((n, width)), hidden.new_empty(n)
 
 
 _FORWARD = "Tensor hidden, Tensor weight, Tensor? bias, Tensor mask, str name) -> Tensor"
-_BACKWARD = "Tensor hidden, Tensor weight, Tensor mask, Tensor d_logits, bool of_hidden, bool of_layer, "
-_BACKWARD += "str name) -> (Tensor, Tensor, Tensor)"
+_BACKWARD = "Tensor hidden, Tensor weight, Tensor mask, Tensor d_logits, bool[] needs, str name)"
+_BACKWARD += " -> (Tensor, Tensor, Tensor)"
 linear_op = define("linear", "linear", 0, _FORWARD, _fake_linear)
 linear_op.register_autograd(_gradients, setup_context=_save)
 linear_backward_op = define("linear_backward", "linear_backward", 0, _BACKWARD, _fake_backward)

@@ -1,5 +1,8 @@
 """`linear` on the CPU: only the legal products, or a dense one where that is faster."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,29 +22,30 @@ class Slots:
     def __init__(self, groups: int, n: int, room: int) -> None:
         self._arrays = np.zeros(groups + 2, np.int64), np.empty(room, np.int32)
         self.addresses = tuple([array.ctypes.data for array in self._arrays])
+        self.shape = groups, n
         self.count: int | None = None
 
 
 def legal_slots(mask: Tensor) -> Slots:
     rows, n = mask.shape
-    room = (rows + _WEIGHTS_COST) * n // _LISTED_COST
+    mask, room = readable("mask", mask, BOOL, (rows, n), CPU, 1), (rows + _WEIGHTS_COST) * n // _LISTED_COST
     by_row = Slots(rows, n, room + n)
     count = sparse.list_by_row(row_inputs(None, mask), rows, n, room, by_row.addresses)
     by_row.count = None if count > room else count
     return by_row
 
 
-def _listed(hidden: Tensor, weight: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, Slots]:
-    """The three, readable, and the legal slots. A dense product takes any strides."""
-    rows, n, width = len(mask), mask.shape[1], hidden.shape[-1]
-    by_row = legal_slots(mask := readable("mask", mask, BOOL, (rows, n), CPU, 1))
-    strided = 2 if by_row.count is None else 0
+def _readable(hidden: Tensor, weight: Tensor, mask: Tensor, by_row: Slots) -> tuple[Tensor, Tensor, Tensor]:
+    """The three in the sizes that were listed. A dense product takes any strides."""
+    (rows, n), width, strided = by_row.shape, hidden.shape[-1], 2 if by_row.count is None else 0
     hidden = readable("hidden", hidden, FLOAT32, (rows, width), CPU, strided)
-    return hidden, readable("weight", weight, FLOAT32, (n, width), CPU, strided), mask, by_row
+    weight = readable("weight", weight, FLOAT32, (n, width), CPU, strided)
+    return hidden, weight, readable("mask", mask, BOOL, (rows, n), CPU, 1)
 
 
-def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) -> Tensor:
-    hidden, weight, mask, by_row = _listed(hidden, weight, mask)
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor, slots: Any = None) -> Tensor:
+    """`slots` are the mask's `legal_slots`, if the caller has listed them."""
+    hidden, weight, mask = _readable(hidden, weight, mask, by_row := slots or legal_slots(mask))
     (rows, n), width = mask.shape, hidden.shape[1]
     bias = None if bias is None else readable("bias", bias, FLOAT32, (n,), CPU)
     logits = table(hidden, rows, n)
@@ -55,11 +59,11 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) ->
 
 
 def linear_backward(
-    hidden: Tensor, weight: Tensor, mask: Tensor, d_logits: Tensor, of_hidden: bool, of_layer: bool
+    hidden: Tensor, weight: Tensor, mask: Tensor, d_logits: Tensor, needs: Sequence[bool], slots: Any = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `hidden`, `weight` and the bias. One that is not asked for has no rows."""
-    hidden, weight, mask, by_row = _listed(hidden, weight, mask)
-    (rows, n), width = mask.shape, hidden.shape[1]
+    """The gradients of `hidden`, `weight` and the bias. Those that `needs` leaves out may have no rows."""
+    hidden, weight, mask = _readable(hidden, weight, mask, by_row := slots or legal_slots(mask))
+    (rows, n), width, of_hidden, of_layer = mask.shape, hidden.shape[1], needs[0], needs[1] or needs[2]
     d_logits = readable("gradient of the logits", d_logits, FLOAT32, (rows, n), CPU, 1)
     d_hidden, d_weight = table(hidden, rows * of_hidden, width), table(hidden, n * of_layer, width)
     d_bias = hidden.new_zeros(n * of_layer)
