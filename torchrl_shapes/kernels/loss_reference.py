@@ -27,6 +27,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
+def _whole_slope(clamped: Tensor, free: Tensor) -> Tensor:
+    """On a bound the slope is 1, as in the kernels. That of `clamp` depends on PyTorch's version."""
+    return torch.where(clamped == free, free, clamped)
+
+
 def _beside(bound: Tensor, table: Tensor) -> Tensor:
     """`clamp` takes no bound from the host, though arithmetic does."""
     is_apart = not table.is_cpu and isinstance(bound, Tensor) and bound.is_cpu
@@ -127,6 +132,7 @@ def clipped(
     below, above = (_beside(x, ratio.log_ratio) for x in epsilons)
     low, high = (-below).clamp_min(-1).log1p(), above.log1p()
     held = torch.where(ratio.advantage > 0, ratio.log_ratio.clamp(max=high), ratio.log_ratio.clamp(min=low))
+    held = _whole_slope(held, ratio.log_ratio)
     log_ratio = ratio.log_ratio.detach()
     live = keep(valid, ratio.weighted(log_ratio).detach(), -inf)
     squares = widened(live.squeeze(-1)).softmax(0).square().sum(0)
@@ -166,7 +172,7 @@ def value_loss(tables: Tables, settings: Tables, kind: str, reduction: str, expl
     if old is not None:
         moved = value - (old := keep(valid, old))
         clip = _beside(clip, moved)
-        step = moved.clamp(-clip, clip)
+        step = _whole_slope(moved.clamp(-clip, clip), moved)
         terms = torch.maximum(terms, DISTANCES[kind](old + step, target, reduction="none"))
         clip_fraction = mean(valid, (step != moved).to(value.dtype))
     loss = reduce(valid, terms if coeff is None else coeff * terms, reduction)
