@@ -200,7 +200,7 @@ def own_buffers(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
 def submodules(network: object) -> list[torch.nn.Module]:
     """The same as `network.modules()` in another order, and several times as fast. A function has none."""
     found = [network] if isinstance(network, torch.nn.Module) else []
-    seen = {id(network)}
+    seen = set(map(id, found))
     for module in found:
         for child in module._modules.values():
             if child is not None and id(child) not in seen:

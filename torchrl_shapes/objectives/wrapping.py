@@ -64,6 +64,7 @@ def wrap_module(
     group = None if process_group is None else processes.Group(process_group)
     if isinstance(module, (*estimators.SUPPORTED, *tokens.SUPPORTED)):
         _refuse_settings(module, spec, turn_key)
+        _ = module.tensor_keys  # built on first use, which PyTorch before 2.13 cannot compile
     elif isinstance(module, Wrapped) or kind_for(type(module)) or (spec and isinstance(module, nn.Module)):
         _check_settings(module, spec, turn_key, group)
     else:

@@ -121,7 +121,8 @@ def summed(batch: Batch, each: Tensor | TensorDictBase) -> tuple[Tensor, dict[st
     if isinstance(each, Tensor):
         return each, {}
     logged = each.detach().apply(lambda head: keep(batch.policy_rows, head))
-    return each.sum(dim="feature", reduce=True), {"composite_entropy": logged}
+    heads = [head[..., None].flatten(each.ndim) for head in each.values(True, True)]
+    return torch.cat(heads, -1).sum(-1), {"composite_entropy": logged}  # TensorDict's sum may not compile
 
 
 def entropies(loss: LossModule, batch: Batch, dist: Distribution) -> Tensor | TensorDictBase:
