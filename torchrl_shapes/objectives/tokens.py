@@ -20,7 +20,7 @@ from ..distributions.categorical import MaskedCategorical
 from ..errors import ShapeError
 from ..kernels.bits import word_count
 from ..rows import read_bitmask
-from ..shapes import squeezed
+from ..shapes import fit
 from .batch.align import conform
 from .batch.kind import loss_masks
 from .processes import group_of
@@ -166,11 +166,11 @@ def aligned(loss: GRPOLoss, data: TensorDictBase) -> tuple[TensorDictBase, Tenso
     batch, length = tuple(stored.shape[:-1]), stored.shape[-1]
     shares = [size in (1, own) for size, own in zip(advantage.shape, (*batch, length, 1), strict=False)]
     if advantage.ndim != stored.ndim + 1 or not all(shares):
-        name, shape = label(keys.advantage), advantage.shape
-        if shape[: len(batch)] != batch or squeezed(shape[len(batch) :]) not in ((), (length,)):
-            found = f"{name} {list(shape)} does not fit {[*batch, length, 1]}."
-            raise ShapeError(found, fix=_ADVANTAGE, entry=name)
-        advantage = advantage.reshape(*batch, shape[len(batch) :].numel(), 1)
+        try:
+            advantage = advantage.reshape(fit("advantage", advantage.shape, batch, (length,), (1,), True))
+        except ShapeError:  # whose message speaks of agents
+            found = f"{label(keys.advantage)} {list(advantage.shape)} does not fit {[*batch, length, 1]}."
+            raise ShapeError(found, fix=_ADVANTAGE, entry=label(keys.advantage)) from None
     for key in loss_masks(loss, data):
         if (mask := _padded(data, key, 0)) is not None:
             valid = conform(key, values.read_mask(mask, label(key), True)[0], batch, (length,), ())
